@@ -1,0 +1,420 @@
+/* Convoy: tensor send, receive and collectives among processes that may come and go.
+ *
+ * Rules that hold for every function unless its own comment says otherwise:
+ *
+ *  - Any thread may call it. Collectives on one group must be issued in the same order everywhere.
+ *  - On failure it returns a status and leaves one line in convoy_last_error(). A NULL or malformed
+ *    argument is CONVOY_ERR_ARGUMENT, and the line names the argument.
+ *  - If it takes `convoy_request **request`, it blocks when that is NULL. Otherwise it returns at
+ *    once, and the operation advances in the background until convoy_wait, convoy_test or
+ *    convoy_wait_any collects it. When the call itself fails, *request is NULL.
+ *  - Descriptors are copied. The memory that they describe belongs to the library until the
+ *    operation ends, with success or not; nothing touches it afterwards.
+ *  - A call that depends on a dead, frozen or unreachable member fails and names that member.
+ *  - In the child of a fork, calls on the parent's objects fail with CONVOY_ERR_UNSUPPORTED.
+ *  - `reserved` fields must be zero. */
+#ifndef CONVOY_H
+#define CONVOY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct convoy_config convoy_config;
+typedef struct convoy_member convoy_member;   /* this process's place in a job */
+typedef struct convoy_group convoy_group;     /* ranked members that run collectives together */
+typedef struct convoy_request convoy_request; /* an operation under way */
+typedef struct convoy_message convoy_message; /* announced by its sender, not yet received */
+typedef uint64_t convoy_id;                   /* a founder's is its launch rank; never reused */
+typedef uint64_t convoy_tag;                  /* any value but CONVOY_ANY_TAG */
+
+#define CONVOY_ANY_PEER UINT64_MAX
+#define CONVOY_ANY_TAG UINT64_MAX
+#define CONVOY_ANY_RANK (-1)
+#define CONVOY_NO_COLOR (-1)
+
+#define CONVOY_MAX_DIMS 12
+#define CONVOY_MAX_TENSORS 65536 /* in one message */
+#define CONVOY_MAX_META 4194304  /* bytes of metadata in one message */
+#define CONVOY_MAX_NAME 64       /* bytes in a member's or group's name, with the final NUL */
+
+/* ---- Errors ---- */
+
+typedef enum {
+    CONVOY_OK = 0,
+    CONVOY_ERR_ARGUMENT = 1,
+    CONVOY_ERR_MISMATCH = 2,    /* members disagree on an operation, dtype, count, root or size */
+    CONVOY_ERR_PEER_LOST = 3,   /* the member died, fell silent or left */
+    CONVOY_ERR_TIMEOUT = 4,     /* a live member did not arrive in time, or nothing did */
+    CONVOY_ERR_UNREACHABLE = 5, /* the member lives, but no path carries data to it */
+    CONVOY_ERR_DENIED = 6,      /* wrong or missing secret, another job, or another protocol */
+    CONVOY_ERR_EXPELLED = 7,    /* the group went on without this member, or has no quorum here */
+    CONVOY_ERR_STATE_LOST = 8,  /* no member that holds the group's state is left */
+    CONVOY_ERR_RESOURCE = 9,    /* out of memory, sockets, threads or the like */
+    CONVOY_ERR_UNSUPPORTED = 10,
+    CONVOY_ERR_CANCELLED = 11,
+} convoy_status;
+
+/* This thread's last failure in one line: who, what, over which path, and what to try. Never NULL;
+ * valid until the thread's next failure. */
+const char *convoy_last_error(void);
+
+/* The member that this thread's last failure is about, or CONVOY_ANY_PEER. */
+convoy_id convoy_last_error_peer(void);
+
+/* Makes `text` this thread's last failure and returns `status`. For layers built on Convoy, such as
+ * launchers, so that their users have one place to look. */
+convoy_status convoy_set_error(convoy_status status, const char *text);
+
+/* The enumerator's name, such as "CONVOY_ERR_TIMEOUT". Never NULL. */
+const char *convoy_status_name(convoy_status status);
+
+/* The version of the library that is loaded, as "major.minor.patch". */
+const char *convoy_version(void);
+
+/* ---- Tensors ---- */
+
+typedef enum {
+    CONVOY_BOOL = 1, /* one byte; anything but 0 is true */
+    CONVOY_INT8 = 2,
+    CONVOY_INT16 = 3,
+    CONVOY_INT32 = 4,
+    CONVOY_INT64 = 5,
+    CONVOY_UINT8 = 6,
+    CONVOY_UINT16 = 7,
+    CONVOY_UINT32 = 8,
+    CONVOY_UINT64 = 9,
+    CONVOY_FLOAT8_E4M3 = 10, /* the variant without infinities: a result beyond 448 is NaN */
+    CONVOY_FLOAT8_E5M2 = 11,
+    CONVOY_FLOAT16 = 12,
+    CONVOY_BFLOAT16 = 13,
+    CONVOY_FLOAT32 = 14,
+    CONVOY_FLOAT64 = 15,
+    CONVOY_COMPLEX64 = 16,
+    CONVOY_COMPLEX128 = 17,
+} convoy_dtype;
+
+/*            SUM  AVG  PROD  MIN  MAX  AND  OR  XOR
+ *  bool      or   -    and   and  or   yes  yes yes    results are 0 or 1
+ *  integers  yes  yes  yes   yes  yes  yes  yes yes    wrap; AVG truncates the wrapped sum / size
+ *  floats    yes  yes  yes   yes  yes  -    -   -      NaN wins MIN and MAX, and -0 < +0
+ *  complex   yes  yes  yes   -    -    -    -   -
+ *
+ * 8- and 16-bit floats accumulate in float32 and round once, to nearest even. A NaN result is the
+ * dtype's positive quiet NaN with no payload. */
+typedef enum {
+    CONVOY_SUM = 1,
+    CONVOY_AVG = 2,
+    CONVOY_PROD = 3,
+    CONVOY_MIN = 4,
+    CONVOY_MAX = 5,
+    CONVOY_AND = 6,
+    CONVOY_OR = 7,
+    CONVOY_XOR = 8,
+} convoy_op;
+
+/* A build without CUDA refuses CONVOY_MEMORY_CUDA with CONVOY_ERR_UNSUPPORTED. */
+typedef enum {
+    CONVOY_MEMORY_AUTO = 0,
+    CONVOY_MEMORY_HOST = 1,
+    CONVOY_MEMORY_CUDA = 2,
+} convoy_memory;
+
+/* Elements travel in row-major order of their indices, whatever the strides. The two ends of a
+ * transfer must agree on dtype and element count; their shapes and strides may differ. Strides may
+ * be negative, and zero in a tensor that is only read. A tensor that is written must not overlap
+ * itself. */
+typedef struct {
+    void *data; /* the element at index (0, ..., 0); may be NULL if there are no elements */
+    convoy_dtype dtype;
+    convoy_memory memory;
+    void *stream; /* the CUDA stream whose queued work comes first; NULL is the default stream */
+    int ndim;     /* 0 is a scalar */
+    int64_t shape[CONVOY_MAX_DIMS];
+    int64_t strides[CONVOY_MAX_DIMS]; /* in elements, as in DLPack */
+    uint64_t reserved[4];
+} convoy_tensor;
+
+/* Describe contiguous memory. They cannot fail: a bad argument yields a tensor that the call which
+ * is given it refuses. */
+convoy_tensor convoy_vector(void *data, convoy_dtype dtype, int64_t count);
+convoy_tensor convoy_array(void *data, convoy_dtype dtype, int ndim, const int64_t *shape);
+
+/* Bytes in one element, or 0 if `dtype` is none. */
+size_t convoy_dtype_size(convoy_dtype dtype);
+
+/* Such as "bfloat16" or "float8_e4m3", or NULL if `dtype` is none. */
+const char *convoy_dtype_name(convoy_dtype dtype);
+
+/* ---- Settings ---- */
+
+/* Each key has an environment variable (peer_timeout: CONVOY_PEER_TIMEOUT=2s); a key set here wins.
+ * An unknown key or a bad value is CONVOY_ERR_ARGUMENT. Wherever a config is taken, NULL means the
+ * defaults and the environment, and the config may be freed once the call returns. A config is not
+ * for several threads at once. */
+convoy_status convoy_config_create(convoy_config **config);
+convoy_status convoy_config_set(convoy_config *config, const char *key, const char *value);
+void convoy_config_free(convoy_config *config);
+
+/* ---- Ways into and out of a job ---- */
+
+/* What convoy_init needs from whatever started the processes. */
+typedef struct {
+    int rank, size;
+    /* Gathers `size` bytes from every rank into `all`, in rank order. Returns 0 on success. Called
+     * only inside convoy_init, on the calling thread. */
+    int (*allgather)(void *context, const void *mine, void *all, size_t size);
+    /* Optional. Called once: from convoy_leave, or before a failed convoy_init returns. */
+    void (*release)(void *context);
+    void *context;
+    uint64_t reserved[4];
+} convoy_launcher;
+
+/* Founds a job with the launcher's other ranks, which all call this too. If one of them cannot
+ * start, for a bad setting say, all fail and name it. convoy_mpi.h has this for MPI. */
+convoy_status convoy_init(const convoy_launcher *launcher, const convoy_config *config,
+                          convoy_member **member);
+
+/* The launcher that started every member of `group`, whose ids are then its ranks. NULL if one of
+ * them came by convoy_create or convoy_join. */
+const convoy_launcher *convoy_launcher_of(const convoy_group *group);
+
+/* Founds a job of one. Others can join it if the setting `secret` or `address_file` is given. */
+convoy_status convoy_create(const convoy_config *config, convoy_member **member);
+
+/* Joins a running job. `where` is "host:port[,host:port...]" of any live members, which needs the
+ * setting `secret`, or "file:PATH" of the job's address_file. A job that is not there yet is tried
+ * again until the setting `timeout` (CONVOY_ERR_TIMEOUT); a refusal is CONVOY_ERR_DENIED. */
+convoy_status convoy_join(const char *where, const convoy_config *config, convoy_member **member);
+
+/* Delivers what completed sends and collectives still owe, tells the job, and frees the member with
+ * its groups, requests and messages, whatever it returns. Unfinished operations are abandoned. It
+ * does not wait for other members to call anything. No other call on the member may be under way.
+ */
+convoy_status convoy_leave(convoy_member *member);
+
+/* Signal-safe. Calls on `member` that are blocked at this moment cancel their operation, as
+ * convoy_cancel does, and return CONVOY_ERR_CANCELLED. Later calls are not affected. */
+void convoy_interrupt(convoy_member *member);
+
+/* ---- Members ---- */
+
+convoy_id convoy_self(const convoy_member *member);
+
+/* Where this member can be joined, in the form that convoy_join takes. Valid until it leaves. */
+const char *convoy_address(const convoy_member *member);
+
+/* Stores the number of live members that this one knows, itself included, in *count, and the first
+ * `capacity` of their ids, in ascending order, in `ids`. */
+convoy_status convoy_members(convoy_member *member, convoy_id *ids, size_t capacity, size_t *count);
+
+/* Copies the name of a present or former member: its setting `name`, or "host:pid". Names hold
+ * printable ASCII only, and need not be unique. */
+convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONVOY_MAX_NAME]);
+
+/* The path that carries tensors to `peer`: "self", "shm", "rdma" or "tcp". Paths open on first use;
+ * NULL means that none is open. */
+const char *convoy_path_to(convoy_member *member, convoy_id peer);
+
+typedef enum {
+    CONVOY_EVENT_JOINED = 1,
+    CONVOY_EVENT_LEFT = 2, /* by convoy_leave; what it sent can still be received */
+    CONVOY_EVENT_LOST = 3, /* it died, fell silent or cut this member off */
+} convoy_event_kind;
+
+typedef struct {
+    convoy_event_kind kind;
+    convoy_id peer;
+    char name[CONVOY_MAX_NAME];
+    uint64_t reserved[4];
+} convoy_event;
+
+/* Takes the oldest change in the job's membership since this member came in. CONVOY_ERR_TIMEOUT if
+ * there is none within `timeout_ms`; a negative timeout waits without limit. */
+convoy_status convoy_next_event(convoy_member *member, int timeout_ms, convoy_event *event);
+
+/* A descriptor that polls readable while an event waits. Do not read or close it. -1 on error. */
+int convoy_event_fd(convoy_member *member);
+
+/* ---- Send and receive ---- */
+
+typedef struct {
+    convoy_id peer;
+    convoy_tag tag;
+    int rank; /* in the group, for a group's receive; otherwise CONVOY_ANY_RANK */
+    uint64_t reserved[4];
+} convoy_envelope;
+
+/* Between any two members, whatever groups they are in, or from a member to itself. Messages from
+ * one sender with one tag arrive in order, whole or not at all.
+ *
+ * A completed send means that the buffer is free, not that the message was received. A send may
+ * wait for its receive: always if it is large, and otherwise once the receiver holds too much from
+ * this sender. So a blocking send to oneself needs its receive posted first. */
+convoy_status convoy_send(convoy_member *member, convoy_id to, convoy_tag tag,
+                          const convoy_tensor *tensor, convoy_request **request);
+
+/* `from` may be CONVOY_ANY_PEER and `tag` CONVOY_ANY_TAG. `envelope` may be NULL; it is filled when
+ * the receive ends, if a message was matched.
+ *
+ * A message with another dtype or element count, with several tensors or with metadata is refused
+ * with CONVOY_ERR_MISMATCH, and stays to be received or probed. After any other failure the
+ * tensor's contents are undefined. A loss fails an any-source receive only once it is matched to
+ * that peer. */
+convoy_status convoy_recv(convoy_member *member, convoy_id from, convoy_tag tag,
+                          const convoy_tensor *tensor, convoy_envelope *envelope,
+                          convoy_request **request);
+
+/* Sends `count` tensors and `meta_size` bytes of metadata as one message that describes itself.
+ * Either may be zero. The metadata is copied before the call returns. */
+convoy_status convoy_send_message(convoy_member *member, convoy_id to, convoy_tag tag,
+                                  const convoy_tensor *tensors, size_t count, const void *meta,
+                                  size_t meta_size, convoy_request **request);
+
+/* Claims the next matching message, from convoy_send or convoy_send_message; no other receive can
+ * get it. Pass it to convoy_message_recv or convoy_message_discard. CONVOY_ERR_TIMEOUT if there is
+ * none within `timeout_ms`; a negative timeout waits without limit. */
+convoy_status convoy_probe(convoy_member *member, convoy_id from, convoy_tag tag, int timeout_ms,
+                           convoy_message **message);
+
+/* The source and tag of a claimed message, and the number of its tensors. */
+convoy_envelope convoy_message_envelope(const convoy_message *message);
+size_t convoy_message_count(const convoy_message *message);
+
+/* Its metadata, aligned to 8 bytes and valid until the message is received or discarded. `size` may
+ * be NULL. */
+const void *convoy_message_meta(const convoy_message *message, size_t *size);
+
+/* The dtype and shape of one of its tensors, with row-major strides and NULL data: point `data` at
+ * memory to receive into it. An index out of range yields a tensor of zeros. */
+convoy_tensor convoy_message_tensor(const convoy_message *message, size_t index);
+
+/* Receives all of a claimed message's tensors and frees the message. Only if the call is refused
+ * with CONVOY_ERR_ARGUMENT or CONVOY_ERR_MISMATCH does the message stay claimed. */
+convoy_status convoy_message_recv(convoy_message *message, const convoy_tensor *tensors,
+                                  size_t count, convoy_request **request);
+
+/* Frees a claimed message without moving its tensors. Its send succeeds. */
+void convoy_message_discard(convoy_message *message);
+
+/* ---- Requests ---- */
+
+/* Waits for the operation to end, frees the request and returns the operation's status. */
+convoy_status convoy_wait(convoy_request *request);
+
+/* Never blocks. If the operation has ended, sets *done and acts as convoy_wait. */
+convoy_status convoy_test(convoy_request *request, bool *done);
+
+/* Waits for one of `requests`, which belong to one member; NULL entries are skipped, but one must
+ * be live. Stores its position in *index, frees it, sets its entry to NULL and returns its status.
+ * If the call fails or is interrupted before any has ended, *index is `count` and all stay live. */
+convoy_status convoy_wait_any(convoy_request **requests, size_t count, size_t *index);
+
+/* Asks for the operation to end early; the request must still be collected. It ends with
+ * CONVOY_ERR_CANCELLED if it was withdrawn, and as it otherwise would if its data is already
+ * moving. A withdrawn send is never received. Cancelling a collective breaks its group, on every
+ * member, until the next commit. */
+convoy_status convoy_cancel(convoy_request *request);
+
+/* ---- Groups ---- */
+
+/* The group named "world": the founders in launch order, and whoever entered since. NULL for a
+ * joiner until it enters. */
+convoy_group *convoy_world(convoy_member *member);
+
+/* These change only in convoy_commit. Once this member is out of the group its rank is -1. */
+int convoy_rank(const convoy_group *group);
+int convoy_size(const convoy_group *group);
+convoy_id convoy_id_of(const convoy_group *group, int rank); /* CONVOY_ANY_PEER if out of range */
+
+/* Collective over `parent`. Members that pass the same `color` (0 or more) form a new group, ranked
+ * by `key` and then by their rank in `parent`; with CONVOY_NO_COLOR, *group is NULL. Members of one
+ * color pass the same `name`, by which others can enter the group; NULL makes it closed. */
+convoy_status convoy_group_split(convoy_group *parent, const char *name, int color, int key,
+                                 convoy_group **group);
+
+/* Forms a group of the listed members, ranked as listed. Each of them calls this with the same name
+ * and list, and nobody else takes part. */
+convoy_status convoy_group_create(convoy_member *member, const char *name, const convoy_id *ids,
+                                  size_t count, convoy_group **group);
+
+/* Gives up the handle, and with it this member's place: unless it retired first, members that go on
+ * using the group find it lost. Unfinished operations on the group are cancelled. */
+void convoy_group_free(convoy_group *group);
+
+/* As convoy_send and convoy_recv, but by rank and in a tag space of the group's own. `from` may be
+ * CONVOY_ANY_RANK. A change of membership cancels those under way and drops unreceived messages. */
+convoy_status convoy_group_send(convoy_group *group, int to, convoy_tag tag,
+                                const convoy_tensor *tensor, convoy_request **request);
+convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
+                                const convoy_tensor *tensor, convoy_envelope *envelope,
+                                convoy_request **request);
+
+/* ---- Collectives ----
+ *
+ * If members disagree on the operation, dtype, element count, op or root, the call fails on all of
+ * them with CONVOY_ERR_MISMATCH, and the error shows both sides. A live member that does not arrive
+ * within the setting `timeout` is CONVOY_ERR_TIMEOUT. These failures and a member's loss break the
+ * group: its later collectives fail in the same way until convoy_commit. The output of a failed
+ * collective is undefined. */
+
+/* Every rank gets the same bits, as does every run with the same group, placement and paths. `in`
+ * may be `out`; otherwise they must not overlap, and `in` is never written, also on failure. */
+convoy_status convoy_allreduce(convoy_group *group, const convoy_tensor *in,
+                               const convoy_tensor *out, convoy_op op, convoy_request **request);
+
+/* Copies the tensor of rank `root` into that of every other rank. */
+convoy_status convoy_broadcast(convoy_group *group, const convoy_tensor *tensor, int root,
+                               convoy_request **request);
+
+/* Ends once every member has called it. */
+convoy_status convoy_barrier(convoy_group *group, convoy_request **request);
+
+/* ---- Changing a group's membership ---- */
+
+typedef struct {
+    bool committed; /* all voted ok, and all their collectives since the last commit succeeded */
+    bool retired;   /* this member is now out of the group */
+    uint64_t epoch; /* grows with each change of membership */
+    int entered, removed; /* `removed` counts the retired and the lost */
+    uint64_t reserved[4];
+} convoy_verdict;
+
+/* Collective. Ends a step: the one place where ranks and size change, and a broken group is mended.
+ * All members whose commit returns CONVOY_OK get the same verdict and membership. Those that stay
+ * keep their order, and newcomers follow them.
+ *
+ * A vote of no is legal anywhere in a step, and ends the step's unmatched collectives on every
+ * member with CONVOY_ERR_CANCELLED. A vote of yes first waits for the caller's outstanding
+ * collectives.
+ *
+ * No retry can help after an error. CONVOY_ERR_MISMATCH and CONVOY_ERR_STATE_LOST come on every
+ * member. After CONVOY_ERR_EXPELLED, a timeout or an interrupt, this member is out of the group. */
+convoy_status convoy_commit(convoy_group *group, bool ok, convoy_verdict *verdict);
+
+/* Waits, up to the setting `timeout`, until a commit of the named group admits this member. A
+ * member enters one group at a time. */
+convoy_status convoy_enter(convoy_member *member, const char *name, convoy_group **group);
+
+/* Signal-safe. Asks to be dropped at the next commit, which costs the others no step. It is put off
+ * while it would leave them with no holder of the state. */
+void convoy_retire(convoy_group *group);
+
+/* Whether any member lacks the state. The same on every member, and constant between commits, so
+ * that shapes can be sent first. */
+bool convoy_sync_needed(const convoy_group *group);
+
+/* Collective. Copies `state` to the members that lack it, and sends nothing when all have it. They
+ * hold it once this step commits. A group's first sync copies from its lowest living founder to all
+ * others; a founder that it leaves half overwritten no longer counts as holding anything. */
+convoy_status convoy_sync_state(convoy_group *group, const convoy_tensor *state, size_t count);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,29 @@
+/* Convoy for programs that MPI starts. Build with pkg-config's `convoy-mpi`. */
+#ifndef CONVOY_MPI_H
+#define CONVOY_MPI_H
+
+#include <convoy.h>
+#include <mpi.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Founds a job of the processes in `comm`, any intracommunicator; all of them call this. A member's
+ * id is its rank in `comm`.
+ *
+ * MPI must be initialised, at any thread level, and stays the caller's to finalise. Convoy works on
+ * a duplicate of `comm`, and calls MPI only here, in convoy_group_to_mpi and in convoy_leave, on
+ * the calling thread. */
+convoy_status convoy_init_mpi(MPI_Comm comm, const convoy_config *config, convoy_member **member);
+
+/* Collective over `group` alone. Makes a communicator with the group's present members and ranks,
+ * which the caller frees. CONVOY_ERR_UNSUPPORTED if a member did not come from convoy_init_mpi.
+ * MPI builds the communicator, so a member that dies during this call is beyond Convoy's help. */
+convoy_status convoy_group_to_mpi(convoy_group *group, MPI_Comm *comm);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,35 @@
+/* A checked tensor, seen as the sequence of bytes that its elements form in row-major order. */
+#ifndef CONVOY_TENSOR_LAYOUT_H
+#define CONVOY_TENSOR_LAYOUT_H
+
+#include <convoy.h>
+
+struct layout {
+    char *data;
+    int64_t count; /* elements */
+    size_t size;   /* bytes in the sequence */
+    convoy_dtype dtype;
+    bool contiguous; /* the sequence lies at `data` as it is; the fields below are then unset */
+    int ndim;        /* after dropping dimensions of one and merging neighbours */
+    int64_t shape[CONVOY_MAX_DIMS];
+    int64_t strides[CONVOY_MAX_DIMS]; /* in bytes */
+};
+
+enum layout_access { LAYOUT_READ, LAYOUT_WRITE };
+
+/* Checks `tensor`, which may be NULL. An error names it as `argument`. */
+convoy_status layout_init(struct layout *layout, const convoy_tensor *tensor,
+                          enum layout_access access, const char *argument);
+
+/* Copy `size` bytes of the sequence from `offset` on. The range may begin or end inside an element,
+ * and may be empty. */
+void layout_read(const struct layout *layout, size_t offset, size_t size, void *to);
+void layout_write(const struct layout *layout, size_t offset, size_t size, const void *from);
+
+/* Whether both are the same bytes in the same order. */
+bool layout_same(const struct layout *a, const struct layout *b);
+
+/* Whether they share a byte. */
+bool layout_overlap(const struct layout *a, const struct layout *b);
+
+#endif
