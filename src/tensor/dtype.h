@@ -6,7 +6,15 @@
 
 enum { DTYPE_LIMIT = CONVOY_COMPLEX128 + 1 };
 
-extern const uint8_t dtype_sizes[DTYPE_LIMIT];
+/* In the header, so that the size of a constant dtype is a constant. */
+static const uint8_t dtype_sizes[DTYPE_LIMIT] = {
+    [CONVOY_BOOL] = 1,        [CONVOY_INT8] = 1,        [CONVOY_INT16] = 2,
+    [CONVOY_INT32] = 4,       [CONVOY_INT64] = 8,       [CONVOY_UINT8] = 1,
+    [CONVOY_UINT16] = 2,      [CONVOY_UINT32] = 4,      [CONVOY_UINT64] = 8,
+    [CONVOY_FLOAT8_E4M3] = 1, [CONVOY_FLOAT8_E5M2] = 1, [CONVOY_FLOAT16] = 2,
+    [CONVOY_BFLOAT16] = 2,    [CONVOY_FLOAT32] = 4,     [CONVOY_FLOAT64] = 8,
+    [CONVOY_COMPLEX64] = 8,   [CONVOY_COMPLEX128] = 16,
+};
 
 /* Bytes in one element, always a power of two, or 0 if `dtype` is none. */
 static inline size_t dtype_size(convoy_dtype dtype)

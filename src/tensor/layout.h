@@ -4,6 +4,9 @@
 
 #include <convoy.h>
 
+/* Bounds the bytes in a tensor and those that it spans, so that sums of a few cannot overflow. */
+#define LAYOUT_MAX_SIZE ((int64_t)(PTRDIFF_MAX / 4))
+
 struct layout {
     char *data;
     int64_t count; /* elements */
@@ -26,10 +29,11 @@ convoy_status layout_init(struct layout *layout, const convoy_tensor *tensor,
 void layout_read(const struct layout *layout, size_t offset, size_t size, void *to);
 void layout_write(const struct layout *layout, size_t offset, size_t size, const void *from);
 
-/* Whether both are the same bytes in the same order. */
+/* Whether both are the same bytes in the same order. Strided elements must also be of one size. */
 bool layout_same(const struct layout *a, const struct layout *b);
 
-/* Whether they share a byte. */
+/* Whether they share a byte. True is always right. So is false, except for strides contrived to
+ * defeat a bounded search; see overlap.c. */
 bool layout_overlap(const struct layout *a, const struct layout *b);
 
 #endif

@@ -1,0 +1,23 @@
+/* Descriptors of contiguous memory. A bad argument is passed on for layout_init to refuse. */
+#include <convoy.h>
+
+convoy_tensor convoy_vector(void *data, convoy_dtype dtype, int64_t count)
+{
+    return (convoy_tensor){
+        .data = data, .dtype = dtype, .ndim = 1, .shape = {count}, .strides = {1}};
+}
+
+convoy_tensor convoy_array(void *data, convoy_dtype dtype, int ndim, const int64_t *shape)
+{
+    convoy_tensor tensor = {.data = data, .dtype = dtype, .ndim = ndim};
+    if (ndim < 0 || ndim > CONVOY_MAX_DIMS)
+        return tensor;
+    uint64_t stride = 1; /* wraps only for a shape that is refused or has no elements */
+    for (int i = ndim - 1; i >= 0; i--) {
+        tensor.shape[i] = shape ? shape[i] : -1;
+        tensor.strides[i] = (int64_t)stride;
+        if (tensor.shape[i] > 1)
+            stride *= (uint64_t)tensor.shape[i];
+    }
+    return tensor;
+}
