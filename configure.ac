@@ -102,6 +102,9 @@ AC_DEFUN([CONVOY_FIND], [
   AC_ARG_VAR(UPPER[_LIBS], [linker flags for $1, in place of the search])
   AC_SUBST([HAVE_]UPPER, [no])
   AS_IF([test "$with_$1" != no], [
+    AS_CASE([$with_$1], [/*],
+      [test -n "$UPPER[]_CFLAGS" || find -L "$with_$1/include" -path '*/$3' 2>/dev/null | grep -q . ||
+         AC_MSG_ERROR([--with-$1: there is no $3 under $with_$1/include])])
     AC_MSG_CHECKING([for $1])
     take_flags $2
     : ${UPPER[]_CFLAGS=$found_cflags} ${UPPER[]_LIBS=$found_libs}
