@@ -1,0 +1,40 @@
+/* Tensors to test with: laid out at random in memory that shows any write outside the elements. */
+#ifndef CONFORMANCE_SAMPLE_H
+#define CONFORMANCE_SAMPLE_H
+
+#include "draw.h"
+
+struct sample {
+    convoy_tensor tensor;
+    int64_t count;
+    size_t size; /* bytes in all elements */
+    bool dense;
+    unsigned char *block; /* the elements, the gaps between them and a margin on each side */
+    size_t block_size;
+};
+
+struct sample sample_vector(convoy_dtype dtype, int64_t count);
+
+/* A vector of bytes, as sample_fill leaves it. */
+struct sample sample_bytes(size_t size, uint64_t key);
+
+/* Any number of dimensions, which are permuted, sliced and reversed. One in three is a vector. */
+struct sample sample_random(struct dice *dice, convoy_dtype dtype, int64_t count);
+
+/* Sets the elements, in row-major order, from `bytes` or from the random stream named by `key`. */
+void sample_store(const struct sample *sample, const void *bytes);
+void sample_fill(const struct sample *sample, uint64_t key);
+
+/* The elements in row-major order, for the caller to free. */
+unsigned char *sample_load(const struct sample *sample);
+
+/* These fail unless the elements are as given and all bytes around them are untouched. */
+void sample_expect(const struct sample *sample, const void *bytes);
+void sample_expect_filled(const struct sample *sample, uint64_t key);
+
+/* Ends a sample's life with sample_expect_filled. */
+void sample_finish(struct sample *sample, uint64_t key);
+
+void sample_free(struct sample *sample);
+
+#endif
