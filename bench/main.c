@@ -1,0 +1,27 @@
+/* convoy-bench: measures Convoy, and MPI beside it. docs/benchmarks.md gives the method. */
+#include "bench.h"
+#include "recover.h"
+
+#include <mpi.h>
+#include <stdio.h>
+
+int main(int argc, char **argv)
+{
+    if (run_as_worker(argc, argv))
+        return 0;
+    struct options options = parse_options(argc, argv);
+    if (options.mode == MODE_RECOVER) {
+        run_recover(&options);
+    } else {
+        /* MPI_THREAD_SINGLE, at which MPI takes no locks and is at its fastest. */
+        MPI_Init(&argc, &argv);
+        if (options.mode == MODE_COMMIT)
+            run_commit(&options);
+        else
+            run_sweep(&options);
+        MPI_Finalize();
+    }
+    if (fflush(stdout) != 0)
+        quit(1, "cannot write the results");
+    return 0;
+}
