@@ -1,0 +1,43 @@
+/* A member's log on stderr. */
+#include "base/log.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+const char *const log_level_names[LOG_LEVELS] = {"error", "warning", "info", "debug"};
+
+/* Whoever reads stderr may be gone, and a log line must not be what ends the process. */
+static void write_without_sigpipe(const char *line, size_t length)
+{
+    sigset_t sigpipe, previous;
+    sigemptyset(&sigpipe);
+    sigaddset(&sigpipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &sigpipe, &previous);
+    if (write(STDERR_FILENO, line, length) < 0 && errno == EPIPE)
+        sigtimedwait(&sigpipe, NULL, &(struct timespec){0});
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+void log_line(const struct log *log, enum log_level level, const char *format, ...)
+{
+    if (level > log->level)
+        return;
+    char text[ERROR_TEXT_SIZE + 256], line[sizeof text + 128];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+
+    text_format(line, sizeof line, "convoy[%s]: %s: ", log->name, log_level_names[level]);
+    size_t length = strlen(line);
+    text_escape(line + length, sizeof line - length, text, strlen(text));
+    length = strlen(line);
+    line[length] = '\n';
+    write_without_sigpipe(line, length + 1);
+}

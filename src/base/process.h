@@ -1,0 +1,37 @@
+/* Being a good guest in the application's process: threads, forks and processors. */
+#ifndef CONVOY_BASE_PROCESS_H
+#define CONVOY_BASE_PROCESS_H
+
+#include <convoy.h>
+#include <pthread.h>
+
+/* Grows by one in the child of each fork. */
+extern unsigned process_generation;
+
+/* Starts a thread that takes none of the application's signals. */
+convoy_status process_start_thread(pthread_t *thread, const char *name, void *(*run)(void *),
+                                   void *argument);
+
+/* A forked child that held this member's sockets would hide its death, so guarded descriptors are
+ * closed in every child. Open the descriptor between begin and end, which passes it through; a
+ * negative one is not guarded. */
+void process_guard_begin(void);
+int process_guard_end(int fd);
+void process_close_guarded(int fd);
+
+/* How many processors this process and its siblings can keep busy, given affinity and CPU quota. */
+int process_processors(void);
+
+/* Equal for two processes exactly if they share a kernel and a namespace such as "net" or "ipc". */
+uint64_t process_namespace(const char *kind);
+
+static inline void process_pause(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+#endif

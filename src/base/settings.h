@@ -1,0 +1,33 @@
+/* A member's settings: defaults, then the environment, then what the program set. */
+#ifndef CONVOY_BASE_SETTINGS_H
+#define CONVOY_BASE_SETTINGS_H
+
+#include "base/log.h"
+
+#include <limits.h>
+
+/* Best first. */
+enum path { PATH_SHM, PATH_RDMA, PATH_TCP, PATH_COUNT };
+
+extern const char *const path_names[PATH_COUNT];
+
+enum { HOST_SIZE = 256, SECRET_SIZE = 1024 };
+
+struct settings {
+    unsigned paths; /* bit per enum path */
+    bool quorum;
+    char listen_host[HOST_SIZE];          /* empty if not set */
+    int listen_port, port_low, port_high; /* 0 if not set */
+    char secret[SECRET_SIZE];             /* empty if not set */
+    char address_file[PATH_MAX];          /* empty if not set */
+    int64_t peer_timeout, timeout;
+    struct log log; /* holds the member's name */
+};
+
+/* `config` may be NULL. The defaults are filled in even on failure. */
+convoy_status settings_load(struct settings *settings, const convoy_config *config);
+
+/* Splits "host", "host:port" or "[host]:port" of `length` bytes. *port is 0 if there is none. */
+bool settings_split_address(const char *text, size_t length, char host[HOST_SIZE], int *port);
+
+#endif

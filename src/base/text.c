@@ -1,0 +1,73 @@
+/* Bounded strings, and text from elsewhere made safe to print. */
+#include "base/text.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+void text_format(char *to, size_t size, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(to, size, format, arguments);
+    va_end(arguments);
+}
+
+void text_append(char *to, size_t size, const char *format, ...)
+{
+    size_t used = strlen(to);
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(to + used, size - used, format, arguments);
+    va_end(arguments);
+}
+
+void text_copy(char *to, size_t size, const char *from)
+{
+    size_t length = strnlen(from, size - 1);
+    memmove(to, from, length);
+    to[length] = '\0';
+}
+
+static bool printable(char character)
+{
+    return character >= ' ' && character <= '~';
+}
+
+void text_escape(char *to, size_t size, const char *from, size_t length)
+{
+    size_t used = 0;
+    for (size_t i = 0; i < length; i++) {
+        size_t width = printable(from[i]) ? 1 : 4;
+        if (used + width >= size)
+            break;
+        if (width == 1)
+            to[used] = from[i];
+        else
+            text_format(to + used, size - used, "\\x%02x", (unsigned char)from[i]);
+        used += width;
+    }
+    to[used] = '\0';
+}
+
+struct quoted text_quote(const char *text)
+{
+    struct quoted quoted = {"\""};
+    text_escape(quoted.text + 1, sizeof quoted.text - 2, text, strnlen(text, sizeof quoted.text));
+    text_append(quoted.text, sizeof quoted.text, "\"");
+    return quoted;
+}
+
+bool text_is_name(const char *text)
+{
+    size_t length = 0;
+    while (length < CONVOY_MAX_NAME && printable(text[length]))
+        length++;
+    return length > 0 && length < CONVOY_MAX_NAME && text[length] == '\0';
+}
+
+const char *text_errno(int error)
+{
+    static _Thread_local char buffer[128];
+    return strerror_r(error, buffer, sizeof buffer);
+}

@@ -1,0 +1,28 @@
+/* Bounded strings, and text from elsewhere made safe to print. */
+#ifndef CONVOY_BASE_TEXT_H
+#define CONVOY_BASE_TEXT_H
+
+#include "base/error.h"
+
+/* These cut their result to fit `size`, which is not 0, and always terminate it. */
+void text_format(char *to, size_t size, const char *format, ...) PRINTF_LIKE(3);
+void text_append(char *to, size_t size, const char *format, ...) PRINTF_LIKE(3);
+void text_copy(char *to, size_t size, const char *from);
+
+/* Copies `length` bytes, writing each that is not printable ASCII as \xNN. Text that is already
+ * escaped passes unchanged, so it may be relayed. */
+void text_escape(char *to, size_t size, const char *from, size_t length);
+
+/* For one use within an expression, as in printf("%s", text_quote(value).text). */
+struct quoted {
+    char text[160];
+};
+struct quoted text_quote(const char *text);
+
+/* Whether `text` is 1 to CONVOY_MAX_NAME - 1 bytes of printable ASCII. */
+bool text_is_name(const char *text);
+
+/* The description of an errno value. Safe on any thread. */
+const char *text_errno(int error);
+
+#endif

@@ -1,0 +1,61 @@
+/* A link carries frames between two members, in order, over one path.
+ *
+ * Its user works in the link's own memory: it builds a payload in reserved room, and reads one
+ * where it arrived. So a reduction can run from one peer's ring straight into another's. */
+#ifndef CONVOY_WIRE_LINK_H
+#define CONVOY_WIRE_LINK_H
+
+#include "base/macros.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define FRAME_MAX (64 * KIB) /* bytes of payload */
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames and tensors travel unconverted");
+
+enum frame_kind {
+    FRAME_PROBE = 1,  /* proves a new link */
+    FRAME_COLLECTIVE, /* one step's data; the header is the operation's signature */
+    FRAME_WINDOW,     /* `count` more bytes of FRAME_COLLECTIVE may be sent in `space` */
+    FRAME_MESSAGE,    /* opens a message, and carries its first bytes */
+    FRAME_MORE,       /* continues the last message opened */
+    FRAME_PULL,       /* asks for the tensors of message number `count` */
+    FRAME_DATA,       /* carries them */
+    FRAME_DISCARD,    /* declines them */
+    FRAME_ABORT,      /* withdraws message number `count` */
+    FRAME_CREDIT,     /* `count` more bytes of messages may be sent */
+    FRAME_STALL,      /* the sender is out of credit (`count` is 1), or no longer (0) */
+    FRAME_WANT,       /* tells a stalled sender of a receive for `space` and `tag` */
+};
+
+struct frame {
+    uint8_t kind, variant, dtype, op;
+    uint32_t length; /* of the payload */
+    uint64_t space;  /* the group and its round or epoch; 0 between peers */
+    uint64_t tag;
+    uint64_t count;
+};
+
+struct link;
+
+struct link_methods {
+    /* Room for a payload, or NULL if the link is full. Reserving commits to nothing. */
+    void *(*reserve)(struct link *link, size_t length);
+    /* Sends the last reservation, whose length is frame->length. */
+    void (*commit)(struct link *link, const struct frame *frame);
+    /* The oldest frame and its payload, or NULL. Its length is at most FRAME_MAX. */
+    const void *(*peek)(struct link *link, struct frame *frame);
+    /* Drops the frame that was peeked. */
+    void (*consume)(struct link *link);
+    /* Frees the link. Frames still on their way may be lost. */
+    void (*close)(struct link *link);
+};
+
+struct link {
+    const struct link_methods *methods;
+    size_t fragment;   /* the payload that best overlaps a sender's copy with a receiver's */
+    const char *error; /* set, to a string that is never freed, once the link is broken */
+};
+
+#endif

@@ -1,0 +1,50 @@
+/* A link through memory that both ends can see.
+ *
+ * Each end writes only its own window and reads the other's, so a process that dies at any
+ * instruction leaves nothing locked or half published. */
+#ifndef CONVOY_WIRE_RING_H
+#define CONVOY_WIRE_RING_H
+
+#include "base/bell.h"
+#include "wire/link.h"
+
+struct window;
+
+struct ring_end {
+    struct window *window;
+    size_t bulk_size;
+    uint64_t cells, bytes; /* how much has been written to, or read from, this window */
+};
+
+struct ring {
+    struct link link;
+    struct ring_end out, in;
+    uint64_t cells_freed, bytes_freed; /* of `out`, when last looked at */
+    uint32_t peeked;                   /* the length of the frame at the head of `in` */
+    bool starved;
+    struct bell *peer_bell;
+};
+
+/* The size of a window whose room for payloads is `bulk_size`, a power of two. */
+size_t ring_window_size(size_t bulk_size);
+bool ring_bulk_size_valid(size_t bulk_size);
+
+/* Windows are zeroed and aligned to a cache line. They may be one and the same. The caller sets
+ * link.methods, to RING_METHODS with a close of its own. */
+void ring_init(struct ring *ring, void *mine, size_t my_bulk_size, void *theirs,
+               size_t their_bulk_size, struct bell *peer_bell);
+
+void *ring_reserve(struct link *link, size_t length);
+void ring_commit(struct link *link, const struct frame *frame);
+const void *ring_peek(struct link *link, struct frame *frame);
+void ring_consume(struct link *link);
+
+#define RING_METHODS(close)                                       \
+    {                                                             \
+        ring_reserve, ring_commit, ring_peek, ring_consume, close \
+    }
+
+/* A link from a member to itself. NULL if memory ran out. */
+struct link *ring_open_loop(struct bell *bell);
+
+#endif
