@@ -133,6 +133,7 @@ static void start_receive_by_mpi(const struct buffer *buffer, int from, int slot
 
 static void wait_all_by_mpi(int slots)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): other functions started them */
     MPI_Waitall(slots, mpi_requests, MPI_STATUSES_IGNORE);
 }
 
