@@ -1,0 +1,145 @@
+/* Makes hosts out of namespaces, joins them by a bridge, and cuts the links between them. */
+#include "rig.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mount.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+int rig_host_count = 3;
+
+/* A host's first process, which only keeps its namespaces alive. */
+static pid_t keepers[RIG_MAX_HOSTS];
+static bool bridge_made;
+
+const char *rig_host_address(int host)
+{
+    static char addresses[RIG_MAX_HOSTS][24];
+    (void)snprintf(addresses[host], sizeof addresses[host], "10.77.0.%d", host + 1);
+    return addresses[host];
+}
+
+static void enter_namespace(pid_t owner, const char *kind)
+{
+    char path[64];
+    (void)snprintf(path, sizeof path, "/proc/%d/ns/%s", (int)owner, kind);
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    EXPECT(descriptor >= 0 && setns(descriptor, 0) == 0);
+    close(descriptor);
+}
+
+/* A namespace of process ids applies to later children, so the parent goes back to its own. */
+static pid_t fork_and_restore(void)
+{
+    pid_t pid = fork();
+    EXPECT(pid >= 0);
+    if (pid > 0)
+        enter_namespace(getpid(), "pid");
+    return pid;
+}
+
+static _Noreturn void keep_host(const char *name)
+{
+    EXPECT(unshare(CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNS) == 0);
+    EXPECT(sethostname(name, strlen(name)) == 0);
+    EXPECT(mount("proc", "/proc", "proc", 0, NULL) == 0);
+    EXPECT(mount("sysfs", "/sys", "sysfs", 0, NULL) == 0); /* UCX finds its devices here */
+    EXPECT(mount("tmpfs", "/dev/shm", "tmpfs", 0, NULL) == 0);
+    rig_mark(name);
+    for (;;)
+        pause();
+}
+
+static void make_host(int host)
+{
+    static char names[RIG_MAX_HOSTS][24];
+    if (!bridge_made)
+        rig_shell(RIG_NO_HOST, "ip link add bridge0 up type bridge");
+    bridge_made = true;
+
+    (void)snprintf(names[host], sizeof names[host], "host%d", host);
+    EXPECT(unshare(CLONE_NEWPID) == 0);
+    keepers[host] = fork_and_restore();
+    if (keepers[host] == 0)
+        keep_host(names[host]);
+    rig_await(names[host], 1);
+
+    rig_shell(RIG_NO_HOST, "ip link add port%d up master bridge0 type veth peer name eth0 netns %d",
+              host, (int)keepers[host]);
+    /* A link runs, and its bridge port forwards, only a moment after it is set up. */
+    rig_shell(host,
+              "ip link set lo up && ip address add %s/24 dev eth0 && ip link set eth0 up && "
+              "until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done",
+              rig_host_address(host));
+    rig_shell(RIG_NO_HOST,
+              "until bridge link show dev port%d | grep -q forwarding; do sleep 0.01; done", host);
+}
+
+pid_t rig_fork_on(int host)
+{
+    if (host == RIG_NO_HOST)
+        return fork_and_restore();
+    EXPECT(host < RIG_MAX_HOSTS);
+    if (keepers[host] == 0)
+        make_host(host);
+    enter_namespace(keepers[host], "pid");
+    pid_t pid = fork_and_restore();
+    if (pid == 0) {
+        enter_namespace(keepers[host], "net");
+        enter_namespace(keepers[host], "uts");
+        enter_namespace(keepers[host], "ipc");
+        enter_namespace(keepers[host], "mnt"); /* last, because it replaces /proc */
+    }
+    return pid;
+}
+
+void rig_shell(int host, const char *format, ...)
+{
+    char command[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(command, sizeof command, format, arguments);
+    va_end(arguments);
+    EXPECT(length < (int)sizeof command);
+
+    pid_t pid = rig_fork_on(host);
+    if (pid == 0) {
+        execl("/bin/sh", "sh", "-c", command, (char *)NULL);
+        _exit(127);
+    }
+    int status = 0;
+    EXPECT(waitpid(pid, &status, 0) == pid);
+    if (status != 0)
+        rig_fail("command failed: %s", command);
+}
+
+static void list_ports(unsigned hosts, char *list, size_t capacity)
+{
+    size_t used = 0;
+    for (int host = 0; host < RIG_MAX_HOSTS; host++)
+        if (hosts >> host & 1)
+            used += (size_t)snprintf(list + used, capacity - used, "port%d, ", host);
+}
+
+void rig_partition(unsigned some, unsigned others)
+{
+    char left[RIG_MAX_HOSTS * 8] = "";
+    char right[RIG_MAX_HOSTS * 8] = "";
+    list_ports(some, left, sizeof left);
+    list_ports(others, right, sizeof right);
+    rig_shell(RIG_NO_HOST,
+              "nft 'add table bridge cut; "
+              "add chain bridge cut links { type filter hook forward priority 0; }; "
+              "add rule bridge cut links iifname { %s} oifname { %s} ether type ip drop; "
+              "add rule bridge cut links iifname { %s} oifname { %s} ether type ip drop'",
+              left, right, right, left);
+}
+
+void rig_heal(void)
+{
+    rig_shell(RIG_NO_HOST, "nft delete table bridge cut");
+}
