@@ -27,7 +27,7 @@ INLINE vector blend(vector mask, vector yes, vector no)
 INLINE vector spread(vector packed, size_t width)
 {
     __m128i half = low_half(packed);
-    return (vector)(width == 1 ? _mm256_cvtepu8_epi32(half) : _mm256_cvtepu16_epi32(half));
+    return (vector)(width == 1 ? _mm256_cvtepu8_epi16(half) : _mm256_cvtepu16_epi32(half));
 }
 
 INLINE vector pack(vector lanes, size_t width)
@@ -50,21 +50,19 @@ INLINE vector load(const char *from, size_t size)
 {
     if (size == 32)
         return (vector)_mm256_loadu_si256((const void *)from);
-    return from_half(size == 16 ? _mm_loadu_si128((const void *)from) : _mm_loadu_si64(from));
+    return from_half(_mm_loadu_si128((const void *)from));
 }
 
 INLINE void store(char *to, vector value, size_t size, bool streaming)
 {
     if (streaming && size == 32)
         _mm256_stream_si256((void *)to, (__m256i)value);
-    else if (streaming && size == 16)
-        _mm_stream_si128((void *)to, low_half(value));
     else if (streaming)
-        _mm_stream_si64((void *)to, ((int64s)value)[0]);
+        _mm_stream_si128((void *)to, low_half(value));
     else if (size == 32)
         _mm256_storeu_si256((void *)to, (__m256i)value);
     else
-        store_piece(to, value, size);
+        _mm_storeu_si128((void *)to, low_half(value));
 }
 
 INLINE void finish_streaming(void)

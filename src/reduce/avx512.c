@@ -27,7 +27,7 @@ INLINE vector blend(vector mask, vector yes, vector no)
 
 INLINE vector spread(vector packed, size_t width)
 {
-    return (vector)(width == 1 ? _mm512_cvtepu8_epi32(low_quarter(packed))
+    return (vector)(width == 1 ? _mm512_cvtepu8_epi16(low_half(packed))
                                : _mm512_cvtepu16_epi32(low_half(packed)));
 }
 

@@ -16,10 +16,12 @@ static const struct instruction_set *best = &reduce_portable;
 
 __attribute__((constructor)) static void choose_instruction_set(void)
 {
-    const struct instruction_set *const *set = reduce_instruction_sets;
-    while (!(*set)->available())
-        set++;
-    best = *set;
+    for (const struct instruction_set *const *set = reduce_instruction_sets; *set; set++) {
+        if ((*set)->available()) {
+            best = *set;
+            return;
+        }
+    }
 }
 
 /* A caller may flush subnormals to zero, round another way or trap on overflow, and ranks must get

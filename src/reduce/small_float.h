@@ -31,17 +31,12 @@ INLINE vector subnormal_anchor(struct small_float format)
     return splat(exponent << FLOAT32_FRACTION);
 }
 
-INLINE vector widen_small(struct small_float format, vector packed)
+/* An E4M3 is 256 times the float16 with the same sign, exponent and fraction, but for NaN. */
+INLINE vector widen_e4m3(vector packed)
 {
-    vector code = spread(packed, format.bits / 8), anchor = subnormal_anchor(format);
-    vector sign = code >> (format.bits - 1) << 31;
-    code &= (1U << (format.bits - 1)) - 1;
-    vector normal = (code << (FLOAT32_FRACTION - format.fraction_bits)) +
-                    ((FLOAT32_BIAS - format.bias) << FLOAT32_FRACTION);
-    floats subnormal = (floats)(anchor + code) - (floats)anchor;
-    vector special =
-        (vector)((int32s)code > (int32_t)format.overflow - 1) & (uint32_t)FLOAT32_INFINITY;
-    return sign | special | CHOOSE((int32s)code < 1 << format.fraction_bits, subnormal, normal);
+    uint16s code = (uint16s)spread(packed, 1), magnitude = code & 0x7f;
+    uint16s half = (code ^ magnitude) << 8 | magnitude << 7 | (uint16s)(magnitude == 0x7f);
+    return (vector)((floats)widen_float16((vector)half) * 256);
 }
 
 INLINE vector shift_rounding(vector value, unsigned shift)
@@ -68,9 +63,10 @@ INLINE vector widen(convoy_dtype dtype, vector packed)
 {
     switch (dtype) {
     case CONVOY_FLOAT8_E4M3:
-        return widen_small(FLOAT8_E4M3_FORMAT, packed);
+        return widen_e4m3(packed);
     case CONVOY_FLOAT8_E5M2:
-        return widen_small(FLOAT8_E5M2_FORMAT, packed);
+        return widen_float16(
+            (vector)((uint16s)spread(packed, 1) << 8)); /* a float16's upper half */
     case CONVOY_FLOAT16:
         return widen_float16(packed);
     case CONVOY_BFLOAT16:

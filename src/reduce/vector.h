@@ -49,16 +49,17 @@ enum { LANES = VECTOR_SIZE / sizeof(uint32_t) };
 /* `mask` is all ones or all zeros in each lane. */
 INLINE vector blend(vector mask, vector yes, vector no);
 
-/* Between LANES packed integers of `width` 1 or 2 bytes, at the start of a vector, and one in each
- * 32-bit lane. The values fit. */
+/* Zero-extends the integers of `width` 1 or 2 bytes in the first half of a vector to twice that. */
 INLINE vector spread(vector packed, size_t width);
+
+/* Packs lanes whose values fit in `width` 1 or 2 bytes at the start of a vector. */
 INLINE vector pack(vector lanes, size_t width);
 
 /* Between LANES packed float16 and float32. A NaN to be narrowed is the canonical one. */
 INLINE vector widen_float16(vector packed);
 INLINE vector narrow_float16(vector lanes);
 
-/* The first `size` bytes of a vector: a power of two, from LANES to VECTOR_SIZE. A streaming store
+/* The first `size` bytes of a vector: a power of two, from 16 to VECTOR_SIZE. A streaming store
  * is aligned to its size, and is ordered with later stores only by finish_streaming. */
 INLINE vector load(const char *from, size_t size);
 INLINE void store(char *to, vector value, size_t size, bool streaming);

@@ -1,5 +1,4 @@
 /* Copies between a strided tensor and the packed sequence of its bytes. */
-#include "tensor/dtype.h"
 #include "tensor/layout.h"
 
 #include <stdlib.h>
@@ -47,7 +46,7 @@ static void cursor_init(struct cursor *cursor, const struct layout *layout)
 {
     int ndim = layout->ndim;
     cursor->address = layout->data;
-    cursor->unit = (int64_t)dtype_size(layout->dtype);
+    cursor->unit = (int64_t)layout->size / layout->count;
     if (layout->strides[ndim - 1] == cursor->unit)
         cursor->unit *= layout->shape[--ndim];
     cursor->ndim = ndim < 2 ? 2 : ndim;

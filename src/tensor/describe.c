@@ -3,8 +3,15 @@
 
 convoy_tensor convoy_vector(void *data, convoy_dtype dtype, int64_t count)
 {
-    return (convoy_tensor){
-        .data = data, .dtype = dtype, .ndim = 1, .shape = {count}, .strides = {1}};
+    /* Callers describe tensors on their hot path. A compiler would clear this many bytes with a
+     * string instruction, which is slow to start; a copy of unknown bytes takes vector moves. */
+    static const convoy_tensor blank = {.ndim = 1, .strides = {1}};
+    const convoy_tensor *volatile opaque = &blank;
+    convoy_tensor tensor = *opaque;
+    tensor.data = data;
+    tensor.dtype = dtype;
+    tensor.shape[0] = count;
+    return tensor;
 }
 
 convoy_tensor convoy_array(void *data, convoy_dtype dtype, int ndim, const int64_t *shape)

@@ -91,7 +91,6 @@ static bool remainders_fit(const struct sum *sum, int first, int64_t target)
     return true;
 }
 
-/* NOLINTNEXTLINE(misc-no-recursion): at most MAX_TERMS deep */
 static bool search(const struct sum *sum, int first, int64_t target, int *steps)
 {
     if (first == sum->count)

@@ -168,7 +168,7 @@ static inline void reference_integer(const struct reduction *reduction, size_t i
         const __int128 results[] = {
             [CONVOY_SUM] = a + b,
             [CONVOY_AVG] = a + b,
-            [CONVOY_PROD] = (uint64_t)a * (uint64_t)b,
+            [CONVOY_PROD] = (__int128)((unsigned __int128)a * (unsigned __int128)b),
             [CONVOY_MIN] = a < b ? a : b,
             [CONVOY_MAX] = a < b ? b : a,
             [CONVOY_AND] = a & b,

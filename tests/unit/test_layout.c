@@ -196,10 +196,10 @@ TEST(overlap_is_exact_for_views_of_a_huge_matrix)
     for (size_t i = 0; i < LENGTH(views); i++) {
         uintptr_t address = (uintptr_t)arena + 4 * (uintptr_t)(views[i].row * n + views[i].column);
         /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-        struct layout view =
-            checked(MATRIX((void *)address, CONVOY_FLOAT32, views[i].rows, views[i].columns,
-                           views[i].row_step * n, views[i].column_step),
-                    LAYOUT_WRITE);
+        void *data = (void *)address;
+        struct layout view = checked(MATRIX(data, CONVOY_FLOAT32, views[i].rows, views[i].columns,
+                                            views[i].row_step * n, views[i].column_step),
+                                     LAYOUT_WRITE);
         assert_int_equal(layout_overlap(&even, &view), views[i].overlaps);
     }
     assert_refused(MATRIX(arena, CONVOY_FLOAT32, n, n, 3 * n - 3, 3), CONVOY_ERR_ARGUMENT,

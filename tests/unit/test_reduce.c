@@ -131,7 +131,7 @@ TEST(every_op_on_every_dtype_at_any_length_and_alignment)
                              round < 20
                                  ? round
                                  : (size_t)random_between(
-                                       20, 700 / (int64_t)dtype_size(dtype_accumulator(dtype))));
+                                       20, 3000 / (int64_t)dtype_size(dtype_accumulator(dtype))));
 }
 
 TEST(every_pair_of_8_bit_values)
