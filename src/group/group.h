@@ -1,0 +1,178 @@
+/* One member's view of a group: its roster, its queue of collectives, and its commits.
+ *
+ * This folder sees no socket, clock or thread. Its host feeds it messages, losses and nudges, and
+ * acts through a port. The engine is one host and the simulator is another. */
+#ifndef CONVOY_GROUP_GROUP_H
+#define CONVOY_GROUP_GROUP_H
+
+#include "base/error.h"
+#include "base/standing.h"
+#include "coll/collective.h"
+
+struct group;
+
+/* A member that wants to enter. `wish` tells one of its attempts from the next. */
+struct entrant {
+    convoy_id id;
+    uint64_t wish;
+};
+
+/* No method calls back into the group. */
+struct group_port {
+    /* Messages to one member arrive in order, unless either end comes to find the other gone. */
+    void (*send)(struct group *group, convoy_id to, const struct writer *message);
+    /* Sets *fault if the member is gone or no path reaches it, and to NULL otherwise. */
+    enum standing (*standing)(struct group *group, convoy_id id, const struct fault **fault);
+    /* Takes over another member's finding. From now on nothing from `id` may be delivered, and `id`
+     * must be told so before anything that is sent later. Other groups hear of it afterwards. */
+    void (*condemn)(struct group *group, convoy_id id, enum standing standing);
+    /* Appends a struct entrant for each live member that asks for this group's name. */
+    void (*entrants)(struct group *group, struct writer *entrants);
+    /* `fault` is NULL on success. */
+    void (*finished)(struct group *group, struct collective *collective, const struct fault *fault);
+    /* The round has changed, and perhaps the roster; or this member is out. */
+    void (*renewed)(struct group *group);
+    const char *(*name_of)(struct group *group, convoy_id id);
+};
+
+struct seat {
+    convoy_id id;
+    uint64_t since; /* the first commit that it takes part in */
+    uint8_t standing;
+    bool quit;     /* it gave up its place, though it may live */
+    bool dead_end; /* nothing more will come from it over a data path */
+    bool holder;   /* of the state; before the group is seeded, of a founder's own */
+
+    /* The leader's notes on the commit under way. */
+    uint8_t report;
+    bool accepted;
+    bool cut_off; /* it has no path to a senior member */
+};
+
+enum commit_phase { COMMIT_IDLE, COMMIT_POLL, COMMIT_CONFIRM, COMMIT_AGREE };
+
+/* A decision that some leader has proposed. An empty one says "committed, and nothing changes". */
+struct proposal {
+    uint32_t ballot; /* 0 for none, 1 for the fast path, and 2 + the leader's rank */
+    struct writer decision;
+};
+
+/* The commit under way. All but the first three fields are reset once it is decided. */
+struct commit {
+    enum commit_phase phase;
+    struct fault result; /* valid when the phase returns to idle */
+    convoy_verdict verdict;
+
+    bool vote;
+    uint8_t changes;
+    struct layout changes_layout;
+    struct collective collective;
+    struct proposal accepted;
+    int leader; /* the rank that has this member's report, or -1 */
+
+    /* Gathered from reports, in case this member comes to lead. */
+    struct proposal highest;
+    struct writer entrants; /* that every report lists */
+    bool any_report;
+    char mismatch[ERROR_TEXT_SIZE];
+    uint32_t attempt; /* 0 until this member proposes */
+};
+
+struct group {
+    const struct group_port *port;
+    struct exchange exchange; /* holds rank and size; the rank is -1 once this member is out */
+    convoy_id self;
+    uint64_t id;
+    char name[CONVOY_MAX_NAME]; /* empty if the group is closed */
+    bool quorum;
+    struct seat *seats;
+    bool seeded; /* a sync has committed */
+
+    uint64_t epoch;    /* counts changes of membership */
+    uint64_t round;    /* counts fresh starts of the collectives */
+    uint64_t instance; /* counts commits */
+    uint64_t first_instance;
+
+    struct list queue; /* the first collective runs */
+    uint64_t next_sequence;
+    uint64_t broken_from; /* collectives from this one on fail with `fault`; UINT64_MAX if none */
+    struct fault fault;
+    convoy_id straggler; /* who the awaited rank says it is waiting for, or CONVOY_ANY_PEER */
+
+    /* What this member has to report. */
+    _Atomic bool retiring;
+    bool uses_state, step_failed, synced, torn;
+    convoy_id unreachable;
+    char mismatch[ERROR_TEXT_SIZE];
+
+    struct commit commit;
+    struct writer newcomers; /* struct entrant: those of the last decision, until welcomed */
+    struct writer deferred;  /* messages from members that are ahead */
+    bool has_quit;
+};
+
+#define GROUP_ID_BITS 40
+#define GROUP_ROUND_BITS (64 - GROUP_ID_BITS)
+
+/* Before either of these the host zeroes the group and sets port, exchange.methods, self and
+ * quorum. They return false if memory ran out or the welcome is malformed. */
+bool group_found(struct group *group, uint64_t id, const char *name, const convoy_id *members,
+                 int size);
+bool group_enter(struct group *group, struct reader welcome);
+
+void group_destroy(struct group *group);
+
+/* What a host must know of a message to route it. False if it is malformed. */
+struct group_address {
+    uint64_t id, instance;
+    bool is_welcome;
+    uint64_t wish; /* that a welcome answers */
+};
+bool group_address_of(struct reader message, struct group_address *address);
+
+void group_receive(struct group *group, convoy_id from, struct reader message);
+
+/* Tells the group that the port's answer about `id` has changed. */
+void group_note_peer(struct group *group, convoy_id id);
+
+/* Queues a collective whose signature, tensors and spread are set. It ends through the port, in
+ * this call or a later one. */
+void group_post(struct group *group, struct collective *collective);
+
+/* Advances the queue. Returns whether anything happened. */
+bool group_poll(struct group *group);
+
+/* Breaks the group, for all members, from this collective on. */
+void group_cancel(struct group *group, const struct collective *collective);
+
+/* Begins a commit, which has ended once commit.phase is idle again. */
+void group_commit(struct group *group, bool vote);
+
+static inline bool group_is_busy(const struct group *group)
+{
+    return !list_empty(&group->queue) || group->commit.phase != COMMIT_IDLE;
+}
+
+/* The host calls this now and then while the group is busy and nothing happens. It finds the
+ * mismatches that no frame reveals, and the members that have quit unnoticed. */
+void group_nudge(struct group *group);
+
+/* The member that holds up a busy group, as far as is known. */
+convoy_id group_straggler(const struct group *group);
+
+/* Gives up on the straggler. `waited` is in nanoseconds. */
+void group_time_out(struct group *group, int64_t waited);
+
+/* Takes this member out of the group, ending its collectives and its commit with `why`. */
+void group_quit(struct group *group, const struct fault *why);
+
+/* -1 if `id` has no seat. */
+int group_rank_of(const struct group *group, convoy_id id);
+
+bool group_sync_needed(const struct group *group);
+
+/* Sets who takes part in copying the state, in `ranks`, which has room for the whole group. This
+ * member's position is -1 if it has no part. False if nobody holds the state. */
+bool group_plan_sync(struct group *group, struct spread *spread, int *ranks);
+
+#endif

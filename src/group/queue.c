@@ -1,0 +1,285 @@
+/* Runs a group's collectives in order, and makes them fail everywhere once they fail anywhere. */
+#include "group/internal.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+
+#include <inttypes.h>
+
+static struct collective *first(const struct group *group)
+{
+    return list_first(&group->queue, struct collective, node);
+}
+
+uint64_t queue_front(const struct group *group)
+{
+    return list_empty(&group->queue) ? group->next_sequence : first(group)->sequence;
+}
+
+bool queue_break(struct group *group, uint64_t sequence, const struct fault *fault)
+{
+    if (fault->status == CONVOY_ERR_MISMATCH && !group->mismatch[0])
+        text_copy(group->mismatch, sizeof group->mismatch, fault->text);
+    if (sequence >= group->broken_from)
+        return false;
+    /* Once a collective has failed, its cause stays the group's. */
+    if (group->broken_from > queue_front(group))
+        group->fault = *fault;
+    group->broken_from = sequence;
+    return true;
+}
+
+void queue_break_all(struct group *group, uint64_t sequence, const struct fault *fault)
+{
+    if (!queue_break(group, sequence, fault))
+        return;
+    struct writer message = notice_begin(group, NOTICE_BREAK);
+    put_u64(&message, sequence);
+    put_u8(&message, fault->status);
+    put_u64(&message, fault->peer);
+    put_text(&message, fault->text);
+    notice_flood(group, &message);
+}
+
+static void break_on_mismatch(struct group *group, const struct collective *collective,
+                              convoy_id other, const struct frame *theirs)
+{
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_MISMATCH, other,
+              "members of %s disagree: %s called %s, but %s called %s", roster_title(group).text,
+              roster_label(group, other).text, signature_describe(theirs).text,
+              roster_label(group, group->self).text,
+              signature_describe(&collective->signature).text);
+    queue_break_all(group, collective->sequence, &fault);
+}
+
+static void break_on_dead_end(struct group *group, const struct collective *collective)
+{
+    const struct fault *fault;
+    convoy_id id = group->seats[collective->awaited].id;
+    if (group->port->standing(group, id, &fault) == STANDING_LIVE)
+        group->unreachable = id;
+    queue_break_all(group, collective->sequence, fault);
+}
+
+static void break_on_memory(struct group *group, const struct collective *collective)
+{
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_RESOURCE, group->self, "%s is out of memory",
+              roster_label(group, group->self).text);
+    queue_break_all(group, collective->sequence, &fault);
+}
+
+static void finish(struct group *group, struct collective *collective, const struct fault *fault)
+{
+    list_remove(&collective->node);
+    group->straggler = CONVOY_ANY_PEER;
+    if (!list_empty(&group->queue))
+        collective_start(first(group), &group->exchange);
+    if (collective == &group->commit.collective) {
+        commit_collective_ended(group, !fault);
+        return;
+    }
+    if (unlikely(collective->signature.variant == COLLECTIVE_SYNC)) {
+        group->synced = !fault;
+        group->torn |= fault && collective->wrote;
+    }
+    group->step_failed |= fault != NULL;
+    group->port->finished(group, collective, fault);
+    if (unlikely(group->commit.phase == COMMIT_AGREE))
+        agreement_advance(group);
+}
+
+void group_post(struct group *group, struct collective *collective)
+{
+    collective->wrote = false;
+    if (unlikely(group_is_out(group))) {
+        group->port->finished(group, collective, &group->fault);
+        return;
+    }
+    collective->sequence = group->next_sequence++;
+    collective->signature.tag |= (uint32_t)collective->sequence;
+    if (list_empty(&group->queue))
+        collective_start(collective, &group->exchange);
+    list_append(&group->queue, &collective->node);
+}
+
+bool group_poll(struct group *group)
+{
+    bool moved = false;
+    for (struct collective *collective; (collective = first(group)); moved = true) {
+        if (unlikely(collective->sequence >= group->broken_from)) {
+            finish(group, collective, &group->fault);
+            continue;
+        }
+        switch (collective_advance(collective, &group->exchange)) {
+        case COLLECTIVE_DONE:
+            finish(group, collective, NULL);
+            break;
+        case COLLECTIVE_MOVED:
+            return true;
+        case COLLECTIVE_BLOCKED:
+            if (likely(!group->seats[collective->awaited].dead_end))
+                return moved;
+            break_on_dead_end(group, collective);
+            break;
+        case COLLECTIVE_MISMATCHED:
+            break_on_mismatch(group, collective, group->seats[collective->awaited].id,
+                              &collective->dissent);
+            break;
+        case COLLECTIVE_NO_MEMORY:
+            break_on_memory(group, collective);
+            break;
+        }
+    }
+    return moved;
+}
+
+void group_cancel(struct group *group, const struct collective *collective)
+{
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_CANCELLED, group->self, "%s cancelled %s in %s",
+              roster_label(group, group->self).text,
+              signature_describe(&collective->signature).text, roster_title(group).text);
+    /* Earlier collectives go too: a cancelled one must not have to wait for its turn. */
+    queue_break_all(group, queue_front(group), &fault);
+    group_poll(group);
+}
+
+convoy_id group_straggler(const struct group *group)
+{
+    if (list_empty(&group->queue))
+        return agreement_straggler(group);
+    return group->straggler != CONVOY_ANY_PEER ? group->straggler
+                                               : group->seats[first(group)->awaited].id;
+}
+
+void group_time_out(struct group *group, int64_t waited)
+{
+    bool committing = group->commit.phase != COMMIT_IDLE;
+    convoy_id straggler = group_straggler(group);
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_TIMEOUT, straggler,
+              "%s is alive, but has not come to %s in %s within %.3g s (setting `timeout`)",
+              roster_label(group, straggler).text,
+              list_empty(&group->queue) ? "commit"
+                                        : signature_describe(&first(group)->signature).text,
+              roster_title(group).text, clock_seconds(waited));
+    if (committing) {
+        group_quit(group, &fault);
+    } else {
+        queue_break_all(group, queue_front(group), &fault);
+        group_poll(group);
+    }
+}
+
+/* Ranks that disagree may run different algorithms, and then wait without a frame ever crossing
+ * between them. But some rank waits for one that disagrees, so asking the awaited rank is enough.
+ */
+void queue_nudge(struct group *group)
+{
+    const struct collective *collective = first(group);
+    if (collective->awaited == group->exchange.rank)
+        return;
+    struct writer message = notice_begin(group, NOTICE_CHECK);
+    put_u64(&message, collective->sequence);
+    signature_put(&message, &collective->signature);
+    notice_send(group, group->seats[collective->awaited].id, &message);
+}
+
+void group_nudge(struct group *group)
+{
+    if (!list_empty(&group->queue))
+        queue_nudge(group);
+    else if (group->commit.phase == COMMIT_AGREE)
+        agreement_nudge(group);
+}
+
+static void receive_check(struct group *group, struct notice *notice)
+{
+    uint64_t sequence = get_u64(&notice->body);
+    struct frame theirs = signature_get(&notice->body);
+    const struct collective *mine = first(group);
+    if (notice->body.failed || sequence < queue_front(group) || sequence >= group->broken_from)
+        return;
+    if (mine && mine->sequence == sequence && !signature_equal(&mine->signature, &theirs)) {
+        break_on_mismatch(group, mine, notice->from, &theirs);
+        return;
+    }
+    struct writer message = notice_begin(group, NOTICE_WAITING);
+    put_u64(&message, sequence);
+    put_u64(&message, mine ? group_straggler(group) : group->self);
+    notice_send(group, notice->from, &message);
+}
+
+static void receive_waiting(struct group *group, struct notice *notice)
+{
+    uint64_t sequence = get_u64(&notice->body);
+    convoy_id straggler = get_u64(&notice->body);
+    if (!notice->body.failed && !list_empty(&group->queue) && sequence == queue_front(group) &&
+        straggler != group->self && group_rank_of(group, straggler) >= 0)
+        group->straggler = straggler;
+}
+
+static void receive_break(struct group *group, struct notice *notice)
+{
+    struct fault fault;
+    uint64_t sequence = get_u64(&notice->body);
+    fault.status = (convoy_status)get_enum(&notice->body, CONVOY_ERR_CANCELLED + 1);
+    fault.peer = get_u64(&notice->body);
+    get_text(&notice->body, fault.text, sizeof fault.text);
+    if (!notice->body.failed && fault.status != CONVOY_OK)
+        queue_break_all(group, sequence, &fault);
+}
+
+static struct writer quit_notice(const struct group *group, convoy_id id, uint64_t instance,
+                                 uint64_t sequence)
+{
+    struct writer message = notice_begin_for(group, NOTICE_QUIT, instance);
+    put_u64(&message, id);
+    put_u64(&message, sequence);
+    return message;
+}
+
+void queue_send_quit(struct group *group, convoy_id to)
+{
+    struct writer message = quit_notice(group, group->self, group->instance, group->next_sequence);
+    if (to == CONVOY_ANY_PEER)
+        notice_flood(group, &message);
+    else
+        notice_send(group, to, &message);
+}
+
+/* Collectives that the member finished still succeed: their frames are on the way. */
+static void receive_quit(struct group *group, struct notice *notice)
+{
+    convoy_id id = get_u64(&notice->body);
+    uint64_t sequence = get_u64(&notice->body);
+    int rank = notice->body.failed || id == group->self ? -1 : group_rank_of(group, id);
+    if (rank < 0 || group->seats[rank].quit || group->seats[rank].since > notice->instance)
+        return;
+    if (notice->round < group->round)
+        sequence = 0;
+    group->seats[rank].quit = true;
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_PEER_LOST, id, "%s has left %s", roster_label(group, id).text,
+              roster_title(group).text);
+    queue_break(group, sequence, &fault);
+    struct writer message = quit_notice(group, id, notice->instance, sequence);
+    notice_flood(group, &message);
+    agreement_seat_lost(group, rank);
+}
+
+void queue_receive(struct group *group, struct notice *notice)
+{
+    if (notice->type == NOTICE_QUIT)
+        receive_quit(group, notice);
+    else if (notice->round < group->round)
+        return;
+    else if (notice->type == NOTICE_BREAK)
+        receive_break(group, notice);
+    else if (notice->type == NOTICE_CHECK)
+        receive_check(group, notice);
+    else
+        receive_waiting(group, notice);
+}
