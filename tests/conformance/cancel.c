@@ -12,7 +12,7 @@ static void expect_withdrawn(struct transfer *transfer)
     EXPECT_STATUS(convoy_wait(transfer->request), CONVOY_ERR_CANCELLED);
 }
 
-static void recv(struct job *job)
+static void cancel_recv(struct job *job)
 {
     struct transfer withdrawn = start_recv(job, job->previous, 0, 100);
     struct transfer kept = start_recv(job, job->previous, 0, 100);
@@ -24,7 +24,7 @@ static void recv(struct job *job)
     sample_finish(&withdrawn.sample, 1);
 }
 
-static void send(struct job *job)
+static void cancel_send(struct job *job)
 {
     struct transfer withdrawn = start_send(job, job->next, 0, LARGE, 1);
     struct transfer kept = start_send(job, job->next, 0, LARGE, 2);
@@ -107,8 +107,8 @@ static void claimed_send(struct job *job)
     sample_free(&send.sample);
 }
 
-/* One rank has withdrawn from a barrier. Its part may have gone out before, so that the barrier ends
- * on the others, but the next cannot. */
+/* One rank has withdrawn from a barrier. Its part may have gone out before, so that the barrier
+ * ends on the others, but the next cannot. */
 static void expect_broken_until_commit(struct job *job, convoy_group *group, int culprit)
 {
     side_barrier();
@@ -263,8 +263,8 @@ static void interrupt_commit(struct job *job)
 }
 
 const struct test_case cancel_cases[] = {
-    {"cancel.recv", recv, 1, 2},
-    {"cancel.send", send, 1, 2},
+    {"cancel.recv", cancel_recv, 1, 2},
+    {"cancel.send", cancel_send, 1, 2},
     {"cancel.too_late", too_late, 1, 2},
     {"cancel.race", race, 2, 2},
     {"cancel.claimed_send", claimed_send, 1, 2},

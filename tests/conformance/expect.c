@@ -29,10 +29,12 @@ void fail_at(struct place place, const char *format, ...)
     va_end(arguments);
 
     pthread_mutex_lock(&lock);
-    dprintf(STDERR_FILENO, "FAILED on rank %d: conformance --seed %" PRIu64 " %s\n  %s%s%s:%d: %s %s\n",
+    dprintf(STDERR_FILENO,
+            "FAILED on rank %d: conformance --seed %" PRIu64 " %s\n  %s%s%s:%d: %s %s\n",
             current.rank, current.seed, current.name, current.trial, *current.trial ? "\n  " : "",
             place.file, place.line, place.code, reason);
-    /* The launcher kills the other ranks once this one exits, and one of them may know the cause. */
+    /* The launcher kills the other ranks once this one exits, and one of them may know the cause.
+     */
     sleep_us(300000);
     _exit(EXIT_FAILURE);
 }

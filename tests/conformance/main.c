@@ -18,10 +18,9 @@ static const char usage[] =
     "  --watchdog SECONDS    after which a case counts as hanging (default 60)\n";
 
 static const struct test_case *const tables[] = {
-    send_cases,     request_cases,   cancel_cases,     message_cases,  pressure_cases,
-    thread_cases,   allreduce_cases, collective_cases, mismatch_cases, group_cases,
-    commit_cases,   join_cases,      init_cases,       setting_cases,  argument_cases,
-    process_cases,  heavy_cases,
+    send_cases,      request_cases,    cancel_cases,   message_cases, pressure_cases, thread_cases,
+    allreduce_cases, collective_cases, mismatch_cases, group_cases,   commit_cases,   join_cases,
+    init_cases,      setting_cases,    argument_cases, process_cases, heavy_cases,
 };
 
 struct options {

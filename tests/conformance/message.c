@@ -236,8 +236,8 @@ static convoy_tensor *split_into_scalars(const struct sample *numbers)
     static const int64_t shape[CONVOY_MAX_DIMS] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     convoy_tensor *tensors = allocate((size_t)numbers->count * sizeof *tensors);
     for (int64_t i = 0; i < numbers->count; i++)
-        tensors[i] = convoy_array((int32_t *)numbers->tensor.data + i, CONVOY_INT32,
-                                  CONVOY_MAX_DIMS, shape);
+        tensors[i] =
+            convoy_array((int32_t *)numbers->tensor.data + i, CONVOY_INT32, CONVOY_MAX_DIMS, shape);
     return tensors;
 }
 
@@ -249,9 +249,9 @@ static void limits(struct job *job)
     convoy_tensor *sent = split_into_scalars(&source), *received = split_into_scalars(&target);
     sample_fill(&source, 1);
 
-    EXPECT_REFUSED(convoy_send_message(job->member, job->next, 0, sent, CONVOY_MAX_TENSORS + 1,
-                                       NULL, 0, NULL),
-                   "count");
+    EXPECT_REFUSED(
+        convoy_send_message(job->member, job->next, 0, sent, CONVOY_MAX_TENSORS + 1, NULL, 0, NULL),
+        "count");
     EXPECT_REFUSED(
         convoy_send_message(job->member, job->next, 0, NULL, 0, meta.tensor.data, meta.size, NULL),
         "meta_size");

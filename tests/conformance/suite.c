@@ -124,8 +124,9 @@ bool ends_within(convoy_request *request, int milliseconds)
 void expect_no_message(const struct job *job, int milliseconds)
 {
     convoy_message *message;
-    EXPECT_STATUS(convoy_probe(job->member, CONVOY_ANY_PEER, CONVOY_ANY_TAG, milliseconds, &message),
-                  CONVOY_ERR_TIMEOUT);
+    EXPECT_STATUS(
+        convoy_probe(job->member, CONVOY_ANY_PEER, CONVOY_ANY_TAG, milliseconds, &message),
+        CONVOY_ERR_TIMEOUT);
 }
 
 void expect_members(convoy_group *group, convoy_id self, const convoy_id *ids, int count)

@@ -50,7 +50,8 @@ convoy_config *config_for(int rank, const char *key, const char *value);
 /* Valid until the next call. */
 const char *name_of_rank(int rank);
 
-/* Founds another job of the same processes, for a case that needs a setting or changes the world. */
+/* Founds another job of the same processes, for a case that needs a setting or changes the world.
+ */
 struct job job_found(const struct job *parent, const char *key, const char *value);
 
 /* Leaves once all ranks are here. */
