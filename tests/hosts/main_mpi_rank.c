@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 static void expect_communicator(convoy_group *group)
 {
@@ -22,14 +23,17 @@ static void expect_communicator(convoy_group *group)
     MPI_Comm_free(&comm);
 }
 
-static void lose_a_rank(convoy_group *world, int victim)
+/* Returns the victim's process id. */
+static int lose_a_rank(convoy_group *world, int victim, int signal_number)
 {
     convoy_verdict verdict;
+    int pid = getpid();
+    MPI_Bcast(&pid, 1, MPI_INT, victim, MPI_COMM_WORLD);
     EXPECT_OK(sum_ranks(world));
     MPI_Barrier(MPI_COMM_WORLD); /* so that MPI has connections to the victim too */
     EXPECT_OK(convoy_commit(world, true, &verdict));
     if (convoy_rank(world) == victim)
-        raise(SIGKILL);
+        raise(signal_number);
     if (verdict.removed == 0) {
         EXPECT_STATUS(sum_ranks(world), CONVOY_ERR_PEER_LOST);
         EXPECT_EQUAL(convoy_last_error_peer(), victim);
@@ -37,6 +41,7 @@ static void lose_a_rank(convoy_group *world, int victim)
     }
     EXPECT_EQUAL(verdict.removed, 1);
     EXPECT_OK(sum_ranks(world));
+    return pid;
 }
 
 static void retire_a_rank(convoy_group *world, int leaver)
@@ -72,7 +77,7 @@ static void admit_a_joiner(convoy_group *world)
 int main(int argc, char **argv)
 {
     if (argc != 4) {
-        fprintf(stderr, "usage: %s DIRECTORY lose|retire|admit RANK\n", argv[0]);
+        fprintf(stderr, "usage: %s DIRECTORY kill|freeze|retire|admit RANK\n", argv[0]);
         return 2;
     }
     int subject = (int)rig_parse_number("RANK", argv[3]);
@@ -83,14 +88,19 @@ int main(int argc, char **argv)
 
     convoy_member *member;
     EXPECT_OK(convoy_init_mpi(MPI_COMM_WORLD, NULL, &member));
-    if (strcmp(argv[2], "lose") == 0)
-        lose_a_rank(convoy_world(member), subject);
+    int frozen = 0;
+    if (strcmp(argv[2], "kill") == 0)
+        lose_a_rank(convoy_world(member), subject, SIGKILL);
+    else if (strcmp(argv[2], "freeze") == 0)
+        frozen = lose_a_rank(convoy_world(member), subject, SIGSTOP);
     else if (strcmp(argv[2], "retire") == 0)
         retire_a_rank(convoy_world(member), subject);
     else
         admit_a_joiner(convoy_world(member));
     EXPECT_OK(convoy_leave(member));
     EXPECT(MPI_Finalize() == MPI_SUCCESS);
+    if (frozen != 0 && rank == (subject == 0))
+        EXPECT(kill(frozen, SIGKILL) == 0); /* mpirun would wait for it */
 
     char path[4096];
     snprintf(path, sizeof path, "%s/%d", argv[1], rank);
