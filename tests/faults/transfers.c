@@ -5,11 +5,12 @@
 #include <pthread.h>
 
 enum { ECHO_TAG = 1, STREAM_TAG = 2, SCRIBBLE = 1 << 30 };
+enum { HUGE = 4 * LARGE }; /* more than any path buffers, so a freeze stops it half way */
 
 static rig_process *sender, *receiver, *partner, *bystander;
 static size_t length;
 static uint64_t *inbox; /* the receiver's buffer, shared so that the director can watch it fill */
-static uint64_t outbox[4 * LARGE];
+static uint64_t outbox[HUGE];
 
 /* ---- Beside the stream ---- */
 
@@ -206,7 +207,7 @@ static void sender_frozen_in_small_transfer(void)
 
 static void sender_frozen_in_large_transfer(void)
 {
-    freeze_in_stream(SENDER, 4 * LARGE);
+    freeze_in_stream(SENDER, HUGE);
 }
 
 static void receiver_frozen_in_small_transfer(void)
@@ -216,13 +217,13 @@ static void receiver_frozen_in_small_transfer(void)
 
 static void receiver_frozen_in_large_transfer(void)
 {
-    freeze_in_stream(RECEIVER, 4 * LARGE);
+    freeze_in_stream(RECEIVER, HUGE);
 }
 
 /* No timeout comes to the rescue here, so the echoes pass the stuck transfer or the case hangs. */
 static void receiver_frozen_in_mid_read_holds_up_nobody(void)
 {
-    start_stream(RECEIVER, 4 * LARGE);
+    start_stream(RECEIVER, HUGE);
     freeze_victim_in_transfer();
     await_echoes();
     uint64_t received = receiver->progress;

@@ -252,7 +252,7 @@ void rig_begin(rig_fabric fabric, uint64_t seed)
     random_state = seed;
     members_stdout = memfd_create("stdout", MFD_CLOEXEC);
     EXPECT(members_stdout >= 0);
-    EXPECT(signal(SIGALRM, report_hang) != SIG_ERR);
+    EXPECT(sigaction(SIGALRM, &(struct sigaction){.sa_handler = report_hang}, NULL) == 0);
     rig_renew_deadline();
 
     rig_set("paths", fabric == RIG_SHM ? "shm" : fabric == RIG_TCP ? "tcp" : NULL);
