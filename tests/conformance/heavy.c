@@ -49,7 +49,7 @@ static void allreduce_memory(struct job *parent)
     for (size_t i = 0; i < COUNT; i++)
         ones[i] = 0x3f80;
     convoy_tensor transposed = {results, CONVOY_BFLOAT16, .ndim = 3, .shape = {32, KIB, KIB},
-                                .strides = {KIB, 32 * KIB, 1}};
+                                .strides = {KIB, INT64_C(32) * KIB, 1}};
 
     int64_t baseline = start_measuring();
     struct job job = job_found(parent, NULL, NULL);
@@ -137,15 +137,15 @@ static void unreceived_memory(struct job *job)
     free(requests);
 }
 
-/* Each word is its index times an odd number, so no two are alike. Returns how many were not
- * multiples of `old` before. */
+/* Counts the words that are not `(index * first) ^ (index * second)`, and sets each to
+ * `index * next`. The factors are odd or zero, so a word in the wrong place shows. */
 __attribute__((no_sanitize("address", "undefined"))) static size_t
-renumber(uint64_t *words, size_t count, uint64_t old, uint64_t new, uint64_t old_mask)
+renumber(uint64_t *words, size_t count, uint64_t first, uint64_t second, uint64_t next)
 {
     size_t wrong = 0;
     for (size_t i = 0; i < count; i++) {
-        wrong += words[i] != ((i * old) ^ (i * old_mask));
-        words[i] = i * new;
+        wrong += words[i] != ((i * first) ^ (i * second));
+        words[i] = i * next;
     }
     return wrong;
 }
@@ -163,15 +163,15 @@ static void beyond_32_bits(struct job *job)
         keys[i] = draw(&job->common) | 1;
 
     describe_trial("send");
-    renumber(words, count, 0, job->rank == 0 ? keys[0] : 0, 0);
+    renumber(words, count, 0, 0, job->rank == 0 ? keys[0] : 0);
     int64_t baseline = start_measuring();
     EXPECT_OK(job->rank == 0 ? convoy_send(job->member, 1, 0, &tensor, NULL)
                              : convoy_recv(job->member, 0, 0, &tensor, NULL, NULL));
-    EXPECT_EQUAL(renumber(words, count, keys[0], keys[1 + job->rank], 0), 0);
+    EXPECT_EQUAL(renumber(words, count, keys[0], 0, keys[1 + job->rank]), 0);
 
     describe_trial("allreduce");
     EXPECT_OK(convoy_allreduce(job->world, &tensor, &tensor, CONVOY_XOR, NULL));
-    EXPECT_EQUAL(renumber(words, count, keys[1], job->rank == 1 ? keys[3] : 0, keys[2]), 0);
+    EXPECT_EQUAL(renumber(words, count, keys[1], keys[2], job->rank == 1 ? keys[3] : 0), 0);
 
     describe_trial("broadcast");
     EXPECT_OK(convoy_broadcast(job->world, &tensor, 1, NULL));

@@ -178,14 +178,9 @@ static void run_cases(struct options *options)
 
 static void list_cases(void)
 {
-    for (size_t i = 0; i < LENGTH(tables); i++) {
-        for (const struct test_case *test = tables[i]; test->name; test++) {
-            if (test->most_ranks == MANY)
-                printf("%-32s %d or more ranks\n", test->name, test->least_ranks);
-            else
-                printf("%-32s %d to %d ranks\n", test->name, test->least_ranks, test->most_ranks);
-        }
-    }
+    for (size_t i = 0; i < LENGTH(tables); i++)
+        for (const struct test_case *test = tables[i]; test->name; test++)
+            printf("%-32s %d to %d ranks\n", test->name, test->least_ranks, test->most_ranks);
 }
 
 int main(int argc, char **argv)

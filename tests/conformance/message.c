@@ -134,7 +134,7 @@ static void probe_plain(struct job *job)
 
         convoy_message *message = claim(job, 2);
         EXPECT_EQUAL(convoy_message_count(message), 1);
-        expect_meta(message, &(struct sample){0});
+        expect_meta(message, &(struct sample){.tensor.data = ""});
         expect_description(message, 0, &send.sample.tensor);
         struct sample target = sample_vector(dtype, count);
         convoy_tensor described = convoy_message_tensor(message, 0);

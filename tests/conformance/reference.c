@@ -26,12 +26,17 @@ static const struct format formats[] = {
 
 static uint64_t ones(int count)
 {
-    return count == 64 ? UINT64_MAX : (UINT64_C(1) << count) - 1;
+    return count >= 64 ? UINT64_MAX : (UINT64_C(1) << count) - 1;
 }
 
 static int bits_in(convoy_dtype dtype)
 {
     return 8 * (int)convoy_dtype_size(dtype);
+}
+
+static uint64_t sign_bit(convoy_dtype dtype)
+{
+    return ones(bits_in(dtype)) / 2 + 1;
 }
 
 static bool is_complex(convoy_dtype dtype)
@@ -65,8 +70,8 @@ static uint64_t beyond_finite(convoy_dtype dtype)
 double reference_decode(convoy_dtype dtype, uint64_t bits)
 {
     struct format format = formats[dtype];
-    double sign = bits >> (bits_in(dtype) - 1) & 1 ? -1 : 1;
-    uint64_t magnitude = bits & ones(bits_in(dtype) - 1);
+    double sign = bits & sign_bit(dtype) ? -1 : 1;
+    uint64_t magnitude = bits & (sign_bit(dtype) - 1);
     if (magnitude == beyond_finite(dtype) && dtype != CONVOY_FLOAT8_E4M3)
         return sign * INFINITY;
     if (magnitude >= beyond_finite(dtype))
@@ -75,7 +80,7 @@ double reference_decode(convoy_dtype dtype, uint64_t bits)
     int exponent = (int)(magnitude >> format.fraction_bits);
     uint64_t digits = magnitude & ones(format.fraction_bits);
     if (exponent > 0)
-        digits |= UINT64_C(1) << format.fraction_bits;
+        digits += ones(format.fraction_bits) + 1;
     else
         exponent = 1;
     int bias = (int)ones(format.exponent_bits - 1);
@@ -95,8 +100,8 @@ uint64_t reference_encode(convoy_dtype dtype, double value)
         magnitude = ((uint64_t)(exponent - least) << format.fraction_bits) + digits;
     }
     if (isnan(value) || (magnitude >= limit && dtype == CONVOY_FLOAT8_E4M3))
-        return limit | UINT64_C(1) << (format.fraction_bits - 1);
-    uint64_t sign = signbit(value) ? UINT64_C(1) << (bits_in(dtype) - 1) : 0;
+        return limit | (ones(format.fraction_bits) + 1) / 2;
+    uint64_t sign = signbit(value) ? sign_bit(dtype) : 0;
     return sign | (magnitude < limit ? magnitude : limit);
 }
 
@@ -104,7 +109,7 @@ uint64_t reference_encode(convoy_dtype dtype, double value)
 
 static uint64_t draw_special(struct dice *dice, convoy_dtype dtype)
 {
-    uint64_t sign = (draw(dice) & 1) << (bits_in(dtype) - 1);
+    uint64_t sign = draw(dice) & sign_bit(dtype);
     if (one_in(dice, 2))
         return sign;
     uint64_t payload = one_in(dice, 2) ? draw(dice) & ones(formats[dtype].fraction_bits) : 0;

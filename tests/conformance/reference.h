@@ -5,7 +5,7 @@
 #include <convoy.h>
 
 /* A reduction of random inputs. They are drawn so that no step before the last rounds, which makes
- * one result right in whatever order the ranks are combined. */
+ * one result right in whatever order up to 15 ranks are combined. */
 struct problem {
     convoy_dtype dtype;
     convoy_op op;

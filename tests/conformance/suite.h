@@ -15,7 +15,7 @@ enum {
     MIB = 1 << 20,
     LARGE = 5 * MIB + 24, /* bytes; a send of this size must wait for its receive */
     SETTLE_MS = 20,       /* how long a case looks for something that must not happen */
-    MANY = INT_MAX,
+    MANY = 15,            /* the most ranks for which the reference is exact */
 };
 
 /* All processes as members of one job. Ids are ranks. */
