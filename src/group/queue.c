@@ -29,15 +29,22 @@ bool queue_break(struct group *group, uint64_t sequence, const struct fault *fau
     return true;
 }
 
-void queue_break_all(struct group *group, uint64_t sequence, const struct fault *fault)
+static struct writer break_notice(const struct group *group, uint64_t sequence,
+                                  const struct fault *fault)
 {
-    if (!queue_break(group, sequence, fault))
-        return;
     struct writer message = notice_begin(group, NOTICE_BREAK);
     put_u64(&message, sequence);
     put_u8(&message, fault->status);
     put_u64(&message, fault->peer);
     put_text(&message, fault->text);
+    return message;
+}
+
+void queue_break_all(struct group *group, uint64_t sequence, const struct fault *fault)
+{
+    if (!queue_break(group, sequence, fault))
+        return;
+    struct writer message = break_notice(group, sequence, fault);
     notice_flood(group, &message);
 }
 
@@ -200,7 +207,15 @@ static void receive_check(struct group *group, struct notice *notice)
     uint64_t sequence = get_u64(&notice->body);
     struct frame theirs = signature_get(&notice->body);
     const struct collective *mine = first(group);
-    if (notice->body.failed || sequence < queue_front(group) || sequence >= group->broken_from)
+    if (notice->body.failed)
+        return;
+    if (sequence >= group->broken_from) {
+        /* The cause may be known here alone, as when one member has cut this one off. */
+        struct writer message = break_notice(group, group->broken_from, &group->fault);
+        notice_send(group, notice->from, &message);
+        return;
+    }
+    if (sequence < queue_front(group))
         return;
     if (mine && mine->sequence == sequence && !signature_equal(&mine->signature, &theirs)) {
         break_on_mismatch(group, mine, notice->from, &theirs);
