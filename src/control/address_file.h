@@ -1,0 +1,32 @@
+/* The file through which a joiner finds a job. Version 1 is these lines:
+ *
+ *   convoy-address-file 1
+ *   job HEX
+ *   secret HEX
+ *   member HOST:PORT[,HOST:PORT...]     one or more
+ *
+ * Readers skip blank lines, comments (#) and keys that they do not know. */
+#ifndef CONVOY_CONTROL_ADDRESS_FILE_H
+#define CONVOY_CONTROL_ADDRESS_FILE_H
+
+#include "control/card.h"
+
+enum { ADDRESS_FILE_MEMBERS = 32, ADDRESS_LIST_SIZE = ADDRESS_FILE_MEMBERS * ADDRESS_SIZE };
+
+struct address_file {
+    struct job job;
+    int count;
+    char members[ADDRESS_FILE_MEMBERS][ADDRESS_SIZE];
+};
+
+/* Replaces the file atomically, with mode 0600. */
+convoy_status address_file_write(const char *path, const struct address_file *file);
+
+/* CONVOY_ERR_TIMEOUT if the file is missing or empty, and so may yet come. */
+convoy_status address_file_read(const char *path, struct address_file *file);
+
+/* Changes `text`. `path` is for errors. */
+convoy_status address_file_parse(const char *path, char *text, size_t size,
+                                 struct address_file *file);
+
+#endif

@@ -1,0 +1,88 @@
+/* The acceptor's side of the handshake: who gets in, and what a joiner is told. */
+#include "control/internal.h"
+
+#include <string.h>
+
+static convoy_id choose_id(const struct control *control)
+{
+    /* Later than every id known here, even if this host's clock runs slow. */
+    uint64_t age = (uint64_t)((control->now - control->job.born) / MILLISECOND);
+    age = MAX(age, control->ring[control->ring_size - 1]->card.id >> JOINER_RANDOM_BITS) + 1;
+    convoy_id id;
+    do {
+        uint32_t random;
+        handshake_random(&random, sizeof random);
+        id = age << JOINER_RANDOM_BITS | random >> (32 - JOINER_RANDOM_BITS);
+    } while (table_get(&control->contacts, id));
+    return id;
+}
+
+static enum answer judge(const struct control *control, const uint8_t job[JOB_ID_SIZE],
+                         convoy_id expected, const struct card *card)
+{
+    static const uint8_t any_job[JOB_ID_SIZE];
+    bool joins = expected == CONVOY_ANY_PEER;
+    if (memcmp(job, control->job.id, JOB_ID_SIZE) != 0 &&
+        !(joins && memcmp(job, any_job, JOB_ID_SIZE) == 0))
+        return ANSWER_OTHER_JOB;
+    /* A member that the others have expelled must not gather a second job around itself. */
+    if (joins)
+        return control->phase != PHASE_RUNNING || control->cut_off ? ANSWER_GOING_AWAY
+                                                                   : ANSWER_WELCOME;
+    if (expected != control->self->card.id || card->id == expected || card->id == CONVOY_ANY_PEER)
+        return ANSWER_OTHER_MEMBER;
+    const struct contact *contact = table_get(&control->contacts, card->id);
+    return contact && contact->standing != STANDING_LIVE ? ANSWER_CUT : ANSWER_WELCOME;
+}
+
+static void put_directory(const struct control *control, convoy_id joiner, struct writer *reply)
+{
+    put_bytes(reply, control->job.id, JOB_ID_SIZE);
+    put_u64(reply, (uint64_t)(control->now - control->job.born));
+    put_u64(reply, joiner);
+    put_u64(reply, control->self->card.id);
+    for (size_t i = 0; i < control->contacts.capacity; i++)
+        if (control->contacts.slots[i].value)
+            directory_put_news(reply, control->contacts.slots[i].value);
+}
+
+struct contact *admit(struct control *control, struct connection *connection, struct reader request)
+{
+    uint8_t job[JOB_ID_SIZE];
+    struct card card;
+    struct writer reply = {0};
+    bool genuine = handshake_open(&connection->handshake, &control->job, &request);
+    get_bytes(&request, job, sizeof job);
+    convoy_id expected = get_u64(&request);
+    card_get(&request, &card);
+    if (!genuine || request.failed || !card.address[0]) {
+        log_line(&control->settings->log, LOG_INFO, "refused a caller without the job's secret");
+        connection_send(control, connection, &reply);
+        connection_close(control, connection);
+        return NULL;
+    }
+
+    bool joins = expected == CONVOY_ANY_PEER;
+    enum answer answer = judge(control, job, expected, &card);
+    if (answer == ANSWER_WELCOME && joins)
+        card.id = choose_id(control);
+    struct contact *contact = answer == ANSWER_WELCOME ? directory_learn(control, &card) : NULL;
+    put_u8(&reply, answer);
+    if (contact && joins) {
+        put_directory(control, card.id, &reply);
+        contact->vouched = connection->opened;
+        contact->used = control->now;
+        watch_activate(control, contact);
+    }
+    handshake_seal(&connection->handshake, &control->job, &reply);
+    connection_send(control, connection, &reply);
+    if (contact && joins) {
+        /* The joiner hangs up once it has read the answer, which may be long. */
+        connection->stream.limit = 0;
+        connection->state = CONNECTION_HELLO;
+        return NULL;
+    }
+    if (!contact)
+        connection_close(control, connection);
+    return contact;
+}

@@ -1,0 +1,55 @@
+/* What identifies a job, and what every member knows about every other. */
+#ifndef CONVOY_CONTROL_CARD_H
+#define CONVOY_CONTROL_CARD_H
+
+#include "wire/codec.h"
+
+#include <convoy.h>
+
+enum { JOB_ID_SIZE = 16, JOB_KEY_SIZE = 32, ADDRESS_SIZE = 192 };
+
+/* A joiner's id is the job's age in milliseconds, above this many random bits. So ids need no
+ * agreement, never repeat, and order members by seniority. */
+enum { JOINER_RANDOM_BITS = 24 };
+
+struct job {
+    uint8_t id[JOB_ID_SIZE];
+    uint8_t key[JOB_KEY_SIZE];
+    int64_t born; /* on this host's clock */
+};
+
+struct card {
+    convoy_id id;
+    uint64_t network, memory; /* equal for members that share loopback, and shared memory */
+    uint8_t paths;
+    bool keeps_file;
+    char name[CONVOY_MAX_NAME];
+    char address[ADDRESS_SIZE]; /* numeric "host:port" entries, between commas */
+};
+
+/* The most that card_put writes. */
+enum { CARD_MAX_SIZE = 34 + CONVOY_MAX_NAME + ADDRESS_SIZE };
+
+static inline void card_put(struct writer *writer, const struct card *card)
+{
+    put_u64(writer, card->id);
+    put_u64(writer, card->network);
+    put_u64(writer, card->memory);
+    put_u8(writer, card->paths);
+    put_u8(writer, card->keeps_file);
+    put_text(writer, card->name);
+    put_text(writer, card->address);
+}
+
+static inline void card_get(struct reader *reader, struct card *card)
+{
+    card->id = get_u64(reader);
+    card->network = get_u64(reader);
+    card->memory = get_u64(reader);
+    card->paths = (uint8_t)get_u8(reader);
+    card->keeps_file = get_u8(reader);
+    get_text(reader, card->name, sizeof card->name);
+    get_text(reader, card->address, sizeof card->address);
+}
+
+#endif

@@ -1,0 +1,85 @@
+/* The control plane: who is in the job, who is gone, and small ordered messages between members.
+ *
+ * It runs over plain TCP on a thread of its own, which never waits for the application. So a member
+ * that computes still answers, and a broken data path can be talked about. Any thread may call in,
+ * and no call blocks unless it says so. */
+#ifndef CONVOY_CONTROL_CONTROL_H
+#define CONVOY_CONTROL_CONTROL_H
+
+#include "base/list.h"
+#include "base/settings.h"
+#include "base/standing.h"
+#include "control/card.h"
+
+struct control;
+
+struct wish {
+    uint64_t number;             /* grows with each change */
+    char group[CONVOY_MAX_NAME]; /* empty if the member does not want to enter one */
+};
+
+enum control_event_kind {
+    CONTROL_PRESENT, /* it was there before this member: `card` */
+    CONTROL_JOINED,  /* `card` */
+    CONTROL_GONE,    /* `standing`; nothing about the member follows */
+    CONTROL_WISH,    /* `wish` */
+    CONTROL_MESSAGE, /* `size` and `data` */
+};
+
+/* The taker frees it. */
+struct control_event {
+    struct list node;
+    enum control_event_kind kind;
+    convoy_id peer;
+    union {
+        struct card card;
+        enum standing standing;
+        struct wish wish;
+        size_t size;
+    };
+    uint8_t data[];
+};
+
+/* Called on any thread, with the control plane locked. */
+struct control_listener {
+    void (*events_wait)(struct control_listener *listener);
+    void (*descriptor_ready)(struct control_listener *listener);
+};
+
+/* `settings` and `listener` outlive the control plane. NULL if memory ran out. */
+struct control *control_create(const struct settings *settings, struct control_listener *listener);
+
+/* A founder listens, which completes its card, and then starts with all the founders' cards. */
+convoy_status control_listen(struct control *control, bool beyond_host, struct card *card);
+convoy_status control_found(struct control *control, const struct job *job,
+                            const struct card *cards, int size, int rank);
+
+/* Blocks until a member admits this one. Completes `card`, and fills `job`. */
+convoy_status control_join(struct control *control, const char *where, struct card *card,
+                           struct job *job);
+
+/* Sees all messages delivered, and announces this member's leaving. Blocks for a bounded time. */
+void control_leave(struct control *control);
+void control_destroy(struct control *control);
+
+/* Appends the events since the last call to `events`. False if one was lost for lack of memory. */
+bool control_take_events(struct control *control, struct list *events);
+
+/* `channel` becomes the message's first byte. A message that cannot be delivered ends with one of
+ * the two members finding the other gone. */
+void control_send(struct control *control, convoy_id to, unsigned channel,
+                  const struct writer *message);
+
+/* Watches this member directly for a while, because something waits for it. */
+void control_watch(struct control *control, convoy_id id);
+
+/* Declares a member gone, and tells it so before returning. */
+void control_condemn(struct control *control, convoy_id id, enum standing standing);
+
+/* Tells everybody. */
+void control_wish(struct control *control, const struct wish *wish);
+
+/* Calls descriptor_ready once, when `fd` polls readable. */
+void control_await_descriptor(struct control *control, int fd);
+
+#endif
