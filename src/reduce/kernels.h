@@ -6,13 +6,14 @@
 #ifndef CONVOY_REDUCE_KERNELS_H
 #define CONVOY_REDUCE_KERNELS_H
 
+#include "base/macros.h"
 #include "reduce/arithmetic.h"
 #include "reduce/instruction_set.h"
 #include "reduce/small_float.h"
 
 #include <string.h>
 
-enum { BLOCK_VECTORS = 4, ALIGN_FROM_BLOCKS = 8, CACHE_LINE = 64 };
+enum { BLOCK_VECTORS = 4, ALIGN_FROM_BLOCKS = 8 };
 
 #define UNROLLED _Pragma("GCC unroll 4")
 

@@ -1,6 +1,7 @@
 /* Picks the kernel for a reduction, and runs it in the default floating-point mode. */
 #include "reduce/reduce.h"
 
+#include "base/macros.h"
 #include "reduce/instruction_set.h"
 
 const struct instruction_set *const reduce_instruction_sets[] = {
@@ -65,7 +66,7 @@ void reduce_run(const struct reduction *reduction)
 {
     reduce_kernel *kernel = best->kernels[reduction->dtype][reduction->op];
     uint64_t mode = get_mode();
-    if (__builtin_expect((mode & ~(uint64_t)STATUS_FLAGS) == DEFAULT_MODE, true)) {
+    if (likely((mode & ~(uint64_t)STATUS_FLAGS) == DEFAULT_MODE)) {
         kernel(reduction);
         return;
     }

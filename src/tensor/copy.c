@@ -1,4 +1,5 @@
 /* Copies between a strided tensor and the packed sequence of its bytes. */
+#include "base/macros.h"
 #include "tensor/layout.h"
 
 #include <stdlib.h>
@@ -21,11 +22,6 @@ struct plane {
     char *address;
     int64_t row_stride, column_stride;
 };
-
-static int64_t smaller(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
 
 /* Moves on by `steps` units, from the last one back to the first. */
 static void cursor_advance(struct cursor *cursor, int64_t steps)
@@ -94,9 +90,9 @@ static void copy_tile(struct plane to, struct plane from, int64_t rows, int64_t 
 static int64_t copy_rectangle(const struct cursor *cursor, char *packed, int64_t units,
                               enum layout_access access)
 {
-    int64_t columns = smaller(units, cursor->shape[0] - cursor->index[0]), rows = 1;
+    int64_t columns = MIN(units, cursor->shape[0] - cursor->index[0]), rows = 1;
     if (columns == cursor->shape[0])
-        rows = smaller(units / columns, cursor->shape[1] - cursor->index[1]);
+        rows = MIN(units / columns, cursor->shape[1] - cursor->index[1]);
     struct plane tensor = {cursor->address, cursor->strides[1], cursor->strides[0]};
     struct plane sequence = {packed, columns * cursor->unit, cursor->unit};
     struct plane to = access == LAYOUT_WRITE ? tensor : sequence;
@@ -107,7 +103,7 @@ static int64_t copy_rectangle(const struct cursor *cursor, char *packed, int64_t
     for (int64_t row = 0; row < rows; row += height)
         for (int64_t column = 0; column < columns; column += width)
             copy_tile(plane_at(to, row, column), plane_at(from, row, column),
-                      smaller(height, rows - row), smaller(width, columns - column), cursor->unit);
+                      MIN(height, rows - row), MIN(width, columns - column), cursor->unit);
     return rows * columns;
 }
 
@@ -118,7 +114,7 @@ static void copy_strided(const struct layout *layout, int64_t offset, int64_t si
     cursor_init(&cursor, layout);
     cursor_advance(&cursor, offset / cursor.unit);
     for (int64_t skip = offset % cursor.unit; size > 0; skip = 0) {
-        int64_t units = 1, done = smaller(size, cursor.unit - skip);
+        int64_t units = 1, done = MIN(size, cursor.unit - skip);
         if (done == cursor.unit) {
             units = copy_rectangle(&cursor, packed, size / cursor.unit, access);
             done *= units;

@@ -2,6 +2,7 @@
 #include "tensor/layout.h"
 
 #include "base/error.h"
+#include "base/macros.h"
 #include "tensor/dtype.h"
 #include "tensor/overlap.h"
 
@@ -142,7 +143,7 @@ static bool is_plain_vector(const convoy_tensor *tensor)
 convoy_status layout_init(struct layout *layout, const convoy_tensor *tensor,
                           enum layout_access access, const char *argument)
 {
-    if (__builtin_expect(!is_plain_vector(tensor), false))
+    if (unlikely(!is_plain_vector(tensor)))
         return init_general(layout, tensor, access, argument);
     init_contiguous(layout, tensor, tensor->shape[0]);
     return CONVOY_OK;

@@ -7,6 +7,7 @@
  * tensor is never refused and no call hangs. */
 #include "tensor/overlap.h"
 
+#include "base/macros.h"
 #include "tensor/dtype.h"
 
 #include <stdlib.h>
@@ -99,7 +100,7 @@ static bool search(const struct sum *sum, int first, int64_t target, int *steps)
         return false;
     struct term term = sum->terms[first];
     int64_t rest = sum_reach(sum, first + 1);
-    int64_t x = target / term.stride < term.bound ? target / term.stride : term.bound;
+    int64_t x = MIN(target / term.stride, term.bound);
     for (; x >= 0 && target - x * term.stride <= rest && ++*steps < MAX_STEPS; x--)
         if (search(sum, first + 1, target - x * term.stride, steps))
             return true;

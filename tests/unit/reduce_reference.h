@@ -1,6 +1,6 @@
 /* What convoy.h says a reduction yields, one element at a time. It shares no method with the
  * kernels: a small float's value is computed from its fields, and rounding is a search for the
- * nearest value. Assumes a little-endian machine. */
+ * nearest value. */
 #ifndef CONVOY_TESTS_REDUCE_REFERENCE_H
 #define CONVOY_TESTS_REDUCE_REFERENCE_H
 

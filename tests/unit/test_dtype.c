@@ -21,7 +21,7 @@ TEST(a_name_tells_the_size)
 TEST(other_numbers_are_no_dtype)
 {
     const int numbers[] = {0, -1, CONVOY_COMPLEX128 + 1, INT32_MAX, INT32_MIN};
-    for (size_t i = 0; i < LENGTH(numbers); i++) {
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
         assert_int_equal(convoy_dtype_size((convoy_dtype)numbers[i]), 0);
         assert_null(convoy_dtype_name((convoy_dtype)numbers[i]));
     }
@@ -69,7 +69,7 @@ TEST(bad_arguments_yield_a_tensor_that_is_refused)
         convoy_array(data, CONVOY_INT8, 2, (int64_t[]){0, -1}),
     };
     struct layout layout;
-    for (size_t i = 0; i < LENGTH(tensors); i++)
+    for (size_t i = 0; i < COUNT_OF(tensors); i++)
         assert_int_equal(layout_init(&layout, &tensors[i], LAYOUT_READ, "in"), CONVOY_ERR_ARGUMENT);
 }
 

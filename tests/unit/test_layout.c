@@ -193,7 +193,7 @@ TEST(overlap_is_exact_for_views_of_a_huge_matrix)
     /* The even rows and even columns of the left half. */
     struct layout even =
         checked(MATRIX(arena, CONVOY_FLOAT32, n / 2, n / 4, 2 * n, 2), LAYOUT_WRITE);
-    for (size_t i = 0; i < LENGTH(views); i++) {
+    for (size_t i = 0; i < COUNT_OF(views); i++) {
         uintptr_t address = (uintptr_t)arena + 4 * (uintptr_t)(views[i].row * n + views[i].column);
         /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
         void *data = (void *)address;

@@ -89,7 +89,7 @@ static void fill(void *array, convoy_dtype dtype, size_t count)
                          (kind < 4 ? UINT64_C(1) << (8 * size - 1) : 0));
         else if (kind < 4)
             put_real(array, part, i,
-                     sign * edges[random_between(0, 1) ? 0 : random_bits() % LENGTH(edges)]);
+                     sign * edges[random_between(0, 1) ? 0 : random_bits() % COUNT_OF(edges)]);
         else
             put_real(array, part, i, sign * 0x1p-62 * (double)random_bits());
     }
@@ -202,8 +202,8 @@ static uint64_t reduced(convoy_dtype dtype, convoy_op op, int count, const uint6
     return result;
 }
 
-#define REDUCED(dtype, op, ...)                                               \
-    reduced(CONVOY_##dtype, CONVOY_##op, LENGTH(((uint64_t[]){__VA_ARGS__})), \
+#define REDUCED(dtype, op, ...)                                                 \
+    reduced(CONVOY_##dtype, CONVOY_##op, COUNT_OF(((uint64_t[]){__VA_ARGS__})), \
             (uint64_t[]){__VA_ARGS__})
 
 TEST(known_answers)

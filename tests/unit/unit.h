@@ -2,6 +2,8 @@
 #ifndef CONVOY_TESTS_UNIT_H
 #define CONVOY_TESTS_UNIT_H
 
+#include "base/macros.h"
+
 #include <convoy.h>
 
 #include <setjmp.h>
@@ -18,7 +20,6 @@
     (print_error(__VA_ARGS__), print_error("\n"), _fail(__FILE__, __LINE__), abort())
 
 #define TEST(name) static void name(void **state __attribute__((unused)))
-#define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 #define assert_contains(text, part) \
     ((void)(strstr(text, part) || (fail_msg("\"%s\" lacks \"%s\"", text, part), 0)))
