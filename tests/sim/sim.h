@@ -1,0 +1,294 @@
+/* A seeded simulator that hosts the shipped group and collective code; see docs/agreement.md.
+ *
+ *   trainer.c   the application of each member: the training loop
+ *   host.c      its engine: drives the group, routes messages and implements the port
+ *   control.c   its control plane: failure detection and gossip
+ *   network.c   lanes between members, and the exchange of frames
+ *   faults.c    what goes wrong, and when
+ *   oracle.c    what must hold
+ *   world.c     virtual time, chance and the trace */
+#ifndef CONVOY_TESTS_SIM_H
+#define CONVOY_TESTS_SIM_H
+
+#include "base/table.h"
+#include "group/internal.h"
+
+#include <inttypes.h>
+
+/* Time is in ticks. A message takes 1 to 30 of them. */
+enum { PEER_TIMEOUT = 1000, HEARTBEAT = 100 };
+
+/* What a member knows of another. */
+struct view {
+    uint8_t standing;
+    bool no_path;
+    uint8_t
+        wish; /* counts its wishes to enter and their withdrawals, so it is odd while one stands */
+};
+
+enum stage {
+    STAGE_OUTSIDE, /* in the job, but not in the group */
+    STAGE_ENTERING,
+    STAGE_READY,
+    STAGE_SYNCING,
+    STAGE_COMPUTING,
+    STAGE_REDUCING,
+    STAGE_COMMITTING,
+    STAGE_LEAVING,
+};
+
+/* How a member's next step departs from the usual. */
+enum quirk {
+    QUIRK_NONE,
+    QUIRK_NO_AT_ONCE, /* votes no in place of the allreduce */
+    QUIRK_NO_AT_END,
+    QUIRK_OTHER_OP, /* this one and those below are mismatches */
+    QUIRK_OTHER_COUNT,
+    QUIRK_NO_ALLREDUCE,
+};
+
+struct request {
+    struct collective collective;
+    bool pending, succeeded;
+};
+
+struct member {
+    convoy_id id;
+    bool alive;
+    int64_t frozen_until;
+
+    struct view *views;
+    int64_t *heard; /* when each was last heard; for one that is cut, when to tell the others */
+
+    struct group group;
+    bool has_group; /* if only as a tombstone */
+    bool run_is_due, has_news;
+    int64_t last_moved;
+    struct list kept; /* messages for a group that is not entered yet */
+
+    enum stage stage;
+    enum quirk quirk;
+    int64_t computes_until;
+    uint64_t instance; /* of the step under way */
+    uint64_t step;     /* the state is this and the weights */
+    uint32_t *weights, *gradient, *sum;
+    struct layout state[2], input, output;
+    int *sync_ranks;
+    struct request sync, allreduce;
+
+    /* The oracle's notes. */
+    bool holds_state;
+    bool doubted;  /* someone holds it cut or silent, or it lacks a path */
+    bool departed; /* it has ended, quit or asked to retire, at least once */
+    uint64_t frames_sent, messages_sent, gossip_sent;
+};
+
+struct world {
+    /* Fixed for a run. */
+    int founders, capacity;
+    int64_t elements;
+    int64_t latency, compute_time, run_delay; /* upper bounds */
+    int window;                               /* frames that may be unconsumed, per pair */
+    bool quorum; /* without one, a scheduler kills whoever is suspected */
+    bool heartbeats;
+    bool upgrades; /* a member that is cut or silent can later be found exited */
+
+    int64_t now;
+    struct member *members; /* by id */
+    int count;
+    bool stormy;            /* faults are still to come */
+    uint64_t last_step;     /* members leave once they have committed it */
+    uint64_t last_instance; /* members pause before any later step */
+    bool commit_only;       /* steps have no allreduce */
+};
+
+extern struct world world;
+extern bool tracing;
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): `each` is declared. */
+#define each_member(each) \
+    for (struct member *each = world.members; each < world.members + world.count; each++)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+static inline bool is_frozen(const struct member *member)
+{
+    return member->frozen_until > world.now;
+}
+
+static inline bool is_seated(const struct member *member)
+{
+    return member->alive && member->stage >= STAGE_READY && member->stage <= STAGE_COMMITTING;
+}
+
+static inline bool listens_to(const struct member *member, const struct member *other)
+{
+    return member->views[other->id].standing == STANDING_LIVE;
+}
+
+/* ---- world.c ---- */
+
+/* Founds a job from the fields of `world` that are fixed for a run. */
+void world_begin(void);
+void world_end(void);
+
+/* Actions that are due at the same time run in the order they were scheduled. */
+void world_schedule(int64_t time, void (*action)(void *), void *subject);
+
+/* Runs the next action. False if there is none. */
+bool world_step(void);
+
+void random_seed(uint64_t seed);
+int64_t random_between(int64_t low, int64_t high); /* both included */
+bool one_in(int chances);
+
+void *allocate(size_t count, size_t size); /* zeros, or the end of the process */
+
+/* `member` may be NULL. */
+void trace_line(const struct member *member, const char *format, ...) PRINTF_LIKE(2);
+#define trace(...) (tracing ? trace_line(__VA_ARGS__) : (void)0)
+
+/* Reports a broken promise, which the text names first, and ends the process. */
+_Noreturn void violation(const struct member *member, const char *format, ...) PRINTF_LIKE(2);
+#define require(condition, ...) ((condition) ? (void)0 : violation(__VA_ARGS__))
+
+/* ---- network.c ---- */
+
+enum packet_kind {
+    PACKET_FRAME,
+    PACKET_MESSAGE, /* of the group */
+    PACKET_FINDING, /* `subject` has the standing `value` */
+    PACKET_WISH,    /* `subject` has come to the wish `value` */
+    PACKET_CLOSE,   /* of a socket, by the end of its process */
+};
+
+struct packet {
+    struct list node;
+    enum packet_kind kind;
+    int64_t sent, due;
+    struct member *from, *subject;
+    unsigned value;
+    struct frame frame;
+    size_t size;
+    uint8_t data[];
+};
+
+enum lane_kind { LANE_CONTROL, LANE_DATA, LANES };
+
+extern const struct exchange_methods network_exchange;
+
+struct packet *packet_make(enum packet_kind kind, size_t size);
+void packets_free(struct list *packets);
+
+/* Takes the packet. A dead member sends nothing, and a frozen one only when it thaws. */
+void network_send(struct member *from, struct member *to, struct packet *packet);
+
+void network_hold(struct member *from, struct member *to, enum lane_kind lane, int64_t until);
+bool network_is_held(struct member *from, struct member *to);
+bool network_is_drained(struct member *from, struct member *to);
+
+/* Loses some of the last frames and group messages that are under way. */
+void network_lose_tail(struct member *from, struct member *to);
+
+/* From now on no frame passes. */
+void network_break_path(struct member *from, struct member *to);
+void network_end(void);
+
+/* ---- control.c ---- */
+
+void control_begin(struct member *member, const struct member *sponsor);
+void control_receive(struct member *member, const struct packet *packet);
+
+/* Returns whether this was news. The caller tells the group. */
+bool control_adopt(struct member *member, struct member *subject, enum standing standing);
+
+void control_wish(struct member *member, bool to_enter);
+void control_crash(struct member *member, bool closes_sockets);
+
+/* ---- host.c ---- */
+
+/* A founder if `sponsor` is NULL. */
+struct member *host_start(const struct member *sponsor);
+void host_free(struct member *member);
+
+/* Lets the group and the trainer do what they can: now, or soon. */
+void host_run(struct member *member);
+void host_wake(struct member *member);
+
+void host_receive(struct member *member, struct packet *packet); /* takes it */
+void host_replay(struct member *member);
+void host_note_peer(struct member *member, const struct member *peer);
+void host_quit(struct member *member);
+
+/* ---- trainer.c ---- */
+
+void trainer_begin(struct member *member, bool founder);
+void trainer_free(struct member *member);
+
+/* Returns whether it did anything. */
+bool trainer_advance(struct member *member);
+void trainer_finished(struct member *member, struct collective *collective,
+                      const struct fault *fault);
+void trainer_enter(struct member *member);
+void trainer_leave(struct member *member);
+void trainer_step_out(struct member *member);
+
+/* The model's arithmetic wraps, so it is exact. A gradient is linear in its member's share. */
+uint32_t model_initial(convoy_id founder, int64_t index);
+uint32_t model_share(convoy_id id, uint64_t instance);
+uint32_t model_gradient(uint32_t weight, int64_t index, uint32_t share);
+uint32_t model_update(uint32_t weight, uint32_t sum);
+
+/* ---- faults.c ---- */
+
+/* What a member is about to send. The first are the values of enum notice_type. */
+enum moment {
+    MOMENT_SYNC = NOTICE_TYPES,
+    MOMENT_ALLREDUCE,
+    MOMENT_POLL,
+    MOMENT_CONFIRM,
+    MOMENT_GOSSIP,
+    MOMENT_ANY, /* no send: a fault that strikes by the clock */
+    MOMENTS
+};
+
+extern const char *const moment_names[MOMENTS];
+
+void faults_begin(void);
+
+/* Called before every send, so that a fault can fall between any two. */
+void faults_consider(struct member *member, enum moment moment);
+
+/* Starts a new member, if the job has room and a live member to join through. */
+void faults_join(void);
+
+/* When the last freeze or partition so far ends. */
+int64_t faults_end_time(void);
+
+/* Prints how often each fault struck at each moment. False if some never did. */
+bool faults_print_coverage(void);
+
+/* ---- oracle.c ---- */
+
+void oracle_end(void);
+
+/* Something has happened that may fail a step, and the errors should name `culprit`. */
+void oracle_disturb(const struct member *culprit);
+
+/* False if this step cannot have a mismatch, or has one already. */
+bool oracle_allow_mismatch(const struct member *member);
+
+void oracle_check_roster(const struct member *member); /* as a step begins */
+void oracle_check_state(const struct member *member);  /* after a sync */
+void oracle_check_sum(const struct member *member);
+void oracle_check_failure(const struct member *member, const struct fault *fault);
+void oracle_note_yes(const struct member *member);
+void oracle_check_commit(struct member *member); /* once the trainer has applied it */
+
+uint64_t oracle_steps(void); /* committed so far */
+void oracle_print_totals(void);
+
+/* ---- scale.c ---- */
+
+void scale_run(int size);
+
+#endif
