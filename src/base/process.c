@@ -130,6 +130,8 @@ uint64_t process_namespace(const char *kind)
     read_small_file("/proc/sys/kernel/random/boot_id", kernel, sizeof kernel);
     if (!kernel[0])
         gethostname(kernel, sizeof kernel - 1);
+    if (!kind)
+        return hash_text(0, kernel);
     text_format(path, sizeof path, "/proc/thread-self/ns/%s", kind);
     struct stat status;
     return hash_text(stat(path, &status) == 0 ? status.st_ino : 0, kernel);

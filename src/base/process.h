@@ -22,7 +22,8 @@ void process_close_guarded(int fd);
 /* How many processors this process and its siblings can keep busy, given affinity and CPU quota. */
 int process_processors(void);
 
-/* Equal for two processes exactly if they share a kernel and a namespace such as "net" or "ipc". */
+/* Equal for two processes exactly if they share a kernel and, unless `kind` is NULL, a namespace
+ * such as "net" or "ipc". */
 uint64_t process_namespace(const char *kind);
 
 static inline void process_pause(void)

@@ -8,10 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* An output this large has left the cache before anyone reads it. Bypassing the cache then spares
- * reading each line that is about to be overwritten. */
-#define STREAMING_MIN_BYTES (8 * MIB)
-
 enum { STEPS_PER_CALL = 16 };
 
 /* Chunks of the workspace: partial results, and the two ends of a strided tensor's detour. */

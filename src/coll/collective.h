@@ -7,6 +7,10 @@
 #include "coll/signature.h"
 #include "tensor/layout.h"
 
+/* An output this large has left the cache before anyone reads it. Bypassing the cache then spares
+ * reading each line that is about to be overwritten. */
+#define STREAMING_MIN_BYTES (8 * MIB)
+
 struct exchange;
 
 /* As struct link_methods, but by rank, and for the collective frames of one group. */

@@ -20,7 +20,7 @@ struct job {
 
 struct card {
     convoy_id id;
-    uint64_t network, memory; /* equal for members that share loopback, and shared memory */
+    uint64_t kernel, network, memory; /* equal for members that share processors, loopback, shm */
     uint8_t paths;
     bool keeps_file;
     char name[CONVOY_MAX_NAME];
@@ -28,11 +28,12 @@ struct card {
 };
 
 /* The most that card_put writes. */
-enum { CARD_MAX_SIZE = 34 + CONVOY_MAX_NAME + ADDRESS_SIZE };
+enum { CARD_MAX_SIZE = 42 + CONVOY_MAX_NAME + ADDRESS_SIZE };
 
 static inline void card_put(struct writer *writer, const struct card *card)
 {
     put_u64(writer, card->id);
+    put_u64(writer, card->kernel);
     put_u64(writer, card->network);
     put_u64(writer, card->memory);
     put_u8(writer, card->paths);
@@ -44,6 +45,7 @@ static inline void card_put(struct writer *writer, const struct card *card)
 static inline void card_get(struct reader *reader, struct card *card)
 {
     card->id = get_u64(reader);
+    card->kernel = get_u64(reader);
     card->network = get_u64(reader);
     card->memory = get_u64(reader);
     card->paths = (uint8_t)get_u8(reader);

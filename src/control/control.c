@@ -52,6 +52,7 @@ struct control_event *control_emit(struct control *control, enum control_event_k
         return NULL;
     }
     event->kind = kind;
+    event->past = control->phase == PHASE_NEW;
     event->peer = peer;
     event->size = size;
     list_append(&control->events, &event->node);
@@ -261,18 +262,27 @@ void control_leave(struct control *control)
     unlock(control);
 }
 
+void control_stop(struct control *control)
+{
+    lock(control);
+    bool running = control->phase != PHASE_NEW && control->phase != PHASE_STOPPED;
+    control->phase = PHASE_STOPPED;
+    control_wake(control);
+    unlock(control);
+    if (running)
+        pthread_join(control->thread, NULL);
+    lock(control);
+    process_close_guarded(control->listen_fd);
+    control->listen_fd = -1;
+    list_each_safe (struct connection, connection, &control->connections, node)
+        connection_close(control, connection);
+    free_closed(control);
+    unlock(control);
+}
+
 void control_destroy(struct control *control)
 {
-    if (control->phase != PHASE_NEW) {
-        lock(control);
-        control->phase = PHASE_STOPPED;
-        control_wake(control);
-        unlock(control);
-        pthread_join(control->thread, NULL);
-    }
-    process_close_guarded(control->listen_fd);
-    list_splice(&control->closed, &control->connections);
-    free_closed(control);
+    control_stop(control);
     list_each_safe (struct control_event, event, &control->events, node)
         free(event);
     for (size_t i = 0; i < control->contacts.capacity; i++) {

@@ -19,7 +19,6 @@ struct wish {
 };
 
 enum control_event_kind {
-    CONTROL_PRESENT, /* it was there before this member: `card` */
     CONTROL_JOINED,  /* `card` */
     CONTROL_GONE,    /* `standing`; nothing about the member follows */
     CONTROL_WISH,    /* `wish` */
@@ -30,6 +29,7 @@ enum control_event_kind {
 struct control_event {
     struct list node;
     enum control_event_kind kind;
+    bool past; /* it happened before this member came in */
     convoy_id peer;
     union {
         struct card card;
@@ -60,6 +60,9 @@ convoy_status control_join(struct control *control, const char *where, struct ca
 
 /* Sees all messages delivered, and announces this member's leaving. Blocks for a bounded time. */
 void control_leave(struct control *control);
+
+/* Closes all sockets, which to the others is an exit. Later calls do nothing of use. */
+void control_stop(struct control *control);
 void control_destroy(struct control *control);
 
 /* Appends the events since the last call to `events`. False if one was lost for lack of memory. */

@@ -125,8 +125,7 @@ struct contact *directory_learn(struct control *control, const struct card *card
     contact->card = *card;
     ring_insert(control, contact);
     control->cut_off = false;
-    struct control_event *event = control_emit(
-        control, control->phase == PHASE_NEW ? CONTROL_PRESENT : CONTROL_JOINED, card->id, 0);
+    struct control_event *event = control_emit(control, CONTROL_JOINED, card->id, 0);
     if (event)
         event->card = *card;
     directory_publish(control, contact);

@@ -1,0 +1,164 @@
+/* The collective frames of one group between this member and one peer.
+ *
+ * The executor reads a frame where it lies, at the head of the link. One that has to wait there for
+ * long is stashed, so that it holds up nothing behind it. A window bounds the stash. */
+#include "engine/groups.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Well above what any schedule sends to one rank before it needs that rank to have read. */
+#define WINDOW (16 * FRAME_MAX)
+
+struct channel {
+    struct list node;
+    struct peer *peer;
+    uint64_t space;
+    struct list stash;
+    int64_t window;  /* bytes that may still be sent */
+    size_t consumed; /* bytes not yet given back */
+};
+
+struct stashed {
+    struct list node;
+    struct frame frame;
+    char payload[];
+};
+
+static struct channel *find_channel(const struct peer *peer, uint64_t space)
+{
+    list_each (struct channel, channel, &peer->channels, node)
+        if (channel->space == space)
+            return channel;
+    return NULL;
+}
+
+static struct channel *get_channel(struct peer *peer, uint64_t space)
+{
+    struct channel *channel = find_channel(peer, space);
+    if (channel)
+        return channel;
+    channel = malloc(sizeof *channel);
+    if (!channel) {
+        member_starve(peer->member);
+        return NULL;
+    }
+    *channel = (struct channel){.peer = peer, .space = space, .window = WINDOW};
+    list_init(&channel->stash);
+    list_append(&peer->channels, &channel->node);
+    return channel;
+}
+
+static convoy_group *group_of(struct exchange *exchange)
+{
+    return container_of(exchange, convoy_group, core.exchange);
+}
+
+__attribute__((cold)) static struct channel *attach(convoy_group *group, int rank)
+{
+    struct peer *peer = peer_get(group->member, group->core.seats[rank].id);
+    if (!group->channels)
+        group->channels = calloc((size_t)group->core.exchange.size, sizeof(struct channel *));
+    if (!peer || !group->channels) {
+        member_starve(group->member);
+        return NULL;
+    }
+    path_open(peer);
+    return group->channels[rank] = get_channel(peer, group->collective_space);
+}
+
+static struct channel *channel_to(struct exchange *exchange, int rank)
+{
+    convoy_group *group = group_of(exchange);
+    return likely(group->channels && group->channels[rank]) ? group->channels[rank]
+                                                            : attach(group, rank);
+}
+
+static void *reserve(struct exchange *exchange, int rank, size_t length)
+{
+    struct channel *channel = channel_to(exchange, rank);
+    struct link *link = channel ? channel->peer->link : NULL;
+    return likely(link && channel->window > 0) ? link->methods->reserve(link, length) : NULL;
+}
+
+static void commit(struct exchange *exchange, int rank, const struct frame *frame)
+{
+    struct channel *channel = group_of(exchange)->channels[rank];
+    struct link *link = channel->peer->link;
+    struct frame addressed = *frame;
+    addressed.space = channel->space;
+    link->methods->commit(link, &addressed);
+    channel->window -= FRAME_OVERHEAD + frame->length;
+}
+
+static const void *peek(struct exchange *exchange, int rank, struct frame *frame)
+{
+    struct channel *channel = channel_to(exchange, rank);
+    if (unlikely(!channel))
+        return NULL;
+    const struct stashed *stashed = list_first(&channel->stash, struct stashed, node);
+    if (unlikely(stashed)) {
+        *frame = stashed->frame;
+        return stashed->payload;
+    }
+    struct link *link = channel->peer->link;
+    const void *payload = likely(link) ? link->methods->peek(link, frame) : NULL;
+    return payload && frame->kind == FRAME_COLLECTIVE && frame->space == channel->space ? payload
+                                                                                        : NULL;
+}
+
+static void consume(struct exchange *exchange, int rank, size_t length)
+{
+    struct channel *channel = group_of(exchange)->channels[rank];
+    struct peer *peer = channel->peer;
+    struct stashed *stashed = list_first(&channel->stash, struct stashed, node);
+    if (unlikely(stashed)) {
+        list_remove(&stashed->node);
+        free(stashed);
+    } else {
+        peer->link->methods->consume(peer->link);
+        peer->parked = 0;
+    }
+    channel->consumed += FRAME_OVERHEAD + length;
+    if (unlikely(channel->consumed >= WINDOW / 4)) {
+        peer_note(peer, FRAME_WINDOW, channel->space, 0, channel->consumed);
+        channel->consumed = 0;
+    }
+}
+
+const struct exchange_methods channel_methods = {reserve, commit, peek, consume};
+
+bool channel_stash(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    if (groups_round_is_past(peer->member, frame->space))
+        return true;
+    struct channel *channel = get_channel(peer, frame->space);
+    struct stashed *stashed = channel ? malloc(sizeof *stashed + frame->length) : NULL;
+    if (!stashed) {
+        member_starve(peer->member);
+        return false;
+    }
+    stashed->frame = *frame;
+    memcpy(stashed->payload, payload, frame->length);
+    list_append(&channel->stash, &stashed->node);
+    return true;
+}
+
+void channel_take_window(struct peer *peer, const struct frame *frame)
+{
+    struct channel *channel = find_channel(peer, frame->space);
+    if (channel)
+        channel->window += (int64_t)MIN(frame->count, WINDOW);
+}
+
+void channel_sweep(struct peer *peer, bool all)
+{
+    list_each_safe (struct channel, channel, &peer->channels, node) {
+        if (!all && !groups_round_is_past(peer->member, channel->space))
+            continue;
+        list_each_safe (struct stashed, stashed, &channel->stash, node)
+            free(stashed);
+        list_remove(&channel->node);
+        free(channel);
+    }
+}

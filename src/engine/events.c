@@ -1,0 +1,69 @@
+/* The application's queue of joins, leaves and losses. */
+#include "engine/peer.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+struct queued_event {
+    struct list node;
+    convoy_event event;
+};
+
+void events_add(convoy_member *member, convoy_event_kind kind, const struct peer *peer)
+{
+    struct queued_event *queued = malloc(sizeof *queued);
+    if (!queued) {
+        member_starve(member);
+        return;
+    }
+    queued->event = (convoy_event){.kind = kind, .peer = peer->id};
+    text_copy(queued->event.name, sizeof queued->event.name, peer->card.name);
+    if (list_empty(&member->events) && member->event_fd >= 0)
+        eventfd_write(member->event_fd, 1);
+    list_append(&member->events, &queued->node);
+}
+
+static bool has_event(const void *member)
+{
+    return !list_empty(&((const convoy_member *)member)->events);
+}
+
+convoy_status events_take(convoy_member *member, int timeout_ms, convoy_event *event)
+{
+    if (timeout_ms == 0)
+        member_poll(member, false);
+    else if (member_wait(member, has_event, member, clock_deadline_ms(timeout_ms)) ==
+             WAIT_INTERRUPTED)
+        return fail(CONVOY_ERR_CANCELLED, "the wait for an event was interrupted");
+    struct queued_event *queued = list_first(&member->events, struct queued_event, node);
+    if (!queued)
+        return fail(CONVOY_ERR_TIMEOUT, "no event within %d ms", timeout_ms);
+    *event = queued->event;
+    list_remove(&queued->node);
+    free(queued);
+    eventfd_t ignored;
+    if (list_empty(&member->events) && member->event_fd >= 0)
+        eventfd_read(member->event_fd, &ignored);
+    return CONVOY_OK;
+}
+
+convoy_status events_open_fd(convoy_member *member)
+{
+    if (member->event_fd < 0)
+        member->event_fd = eventfd(has_event(member), EFD_CLOEXEC | EFD_NONBLOCK);
+    if (member->event_fd < 0)
+        return fail(CONVOY_ERR_RESOURCE, "cannot make a descriptor: %s", text_errno(errno));
+    return CONVOY_OK;
+}
+
+void events_destroy(convoy_member *member)
+{
+    list_each_safe (struct queued_event, queued, &member->events, node)
+        free(queued);
+    if (member->event_fd >= 0)
+        close(member->event_fd);
+}

@@ -1,0 +1,388 @@
+/* Hosts src/group in the engine. */
+#include "engine/groups.h"
+
+#include "base/text.h"
+#include "engine/transfer.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WARN_AFTER (60 * SECOND)
+
+/* A member that quits a group says so over the control plane, which may overtake its messages. */
+#define QUIT_GRACE SECOND
+
+enum { MAX_ORPHANS = 65536 };
+
+static convoy_group *host_of(struct group *core)
+{
+    return container_of(core, convoy_group, core);
+}
+
+static bool is_out(const convoy_group *group)
+{
+    return group->core.exchange.rank < 0;
+}
+
+/* `current` is the group's own space. One that is out has no more use for that either. */
+static bool is_past(const convoy_group *group, uint64_t space, uint64_t current)
+{
+    int64_t ahead = (int64_t)((space - current) << GROUP_ID_BITS);
+    return ahead < 0 || (ahead == 0 && is_out(group));
+}
+
+bool groups_epoch_is_past(const convoy_member *member, uint64_t space)
+{
+    const convoy_group *group = table_get(&member->groups, space >> GROUP_ROUND_BITS);
+    return group && is_past(group, space, group->message_space);
+}
+
+bool groups_round_is_past(const convoy_member *member, uint64_t space)
+{
+    const convoy_group *group = table_get(&member->groups, space >> GROUP_ROUND_BITS);
+    return group && is_past(group, space, group->collective_space);
+}
+
+static void port_send(struct group *core, convoy_id to, const struct writer *message)
+{
+    control_send(host_of(core)->member->control, to, TOPIC_GROUP, message);
+}
+
+static enum standing port_standing(struct group *core, convoy_id id, const struct fault **fault)
+{
+    const struct peer *peer = table_get(&host_of(core)->member->peers, id);
+    *fault = peer && peer->fault.status != CONVOY_OK ? &peer->fault : NULL;
+    return peer ? peer->standing : STANDING_LIVE;
+}
+
+static void port_condemn(struct group *core, convoy_id id, enum standing standing)
+{
+    convoy_member *member = host_of(core)->member;
+    struct peer *peer = peer_get(member, id);
+    control_condemn(member->control, id, standing);
+    if (peer)
+        peer_mark_gone(peer, standing);
+}
+
+static void port_entrants(struct group *core, struct writer *entrants)
+{
+    list_each (struct peer, peer, &host_of(core)->member->wishers, wisher_node)
+        if (strcmp(peer->wish.group, core->name) == 0)
+            put_bytes(entrants, &(struct entrant){peer->id, peer->wish.number},
+                      sizeof(struct entrant));
+}
+
+static void port_finished(struct group *core, struct collective *collective,
+                          const struct fault *fault)
+{
+    (void)core;
+    request_finish(container_of(collective, convoy_request, collective), fault);
+}
+
+static void drop_messages(convoy_group *group, uint64_t space)
+{
+    convoy_member *member = group->member;
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,
+              is_out(group) ? "this member has left the group"
+                            : "the group's membership has changed");
+    list_each_safe (convoy_request, request, &member->posted, transfer.node)
+        if (request->transfer.space == space)
+            receive_finish(request, &fault);
+    for (size_t i = 0; i < member->peers.capacity; i++) {
+        struct peer *peer = member->peers.slots[i].value;
+        if (!peer)
+            continue;
+        send_fail(peer, &space, &fault);
+        receive_drop_space(peer, space, &fault);
+    }
+}
+
+static void adopt_spaces(convoy_group *group)
+{
+    group->collective_space = space_of(group->core.id, group->core.round);
+    group->message_space = space_of(group->core.id, group->core.epoch);
+}
+
+static void port_renewed(struct group *core)
+{
+    convoy_group *group = host_of(core);
+    convoy_member *member = group->member;
+    uint64_t old_space = group->message_space;
+    adopt_spaces(group);
+    if (old_space != group->message_space || is_out(group))
+        drop_messages(group, old_space);
+    free(group->channels);
+    group->channels = NULL;
+    for (size_t i = 0; i < member->peers.capacity; i++)
+        if (member->peers.slots[i].value)
+            channel_sweep(member->peers.slots[i].value, false);
+}
+
+static const char *port_name_of(struct group *core, convoy_id id)
+{
+    return peer_name(host_of(core)->member, id);
+}
+
+static convoy_group *create(convoy_member *member)
+{
+    static const struct group_port port = {port_send,     port_standing, port_condemn,
+                                           port_entrants, port_finished, port_renewed,
+                                           port_name_of};
+    convoy_group *group = calloc(1, sizeof *group);
+    if (!group)
+        return NULL;
+    group->member = member;
+    group->core.port = &port;
+    group->core.exchange.methods = &channel_methods;
+    group->core.self = member->card.id;
+    group->core.quorum = member->settings.quorum;
+    list_init(&group->busy_node);
+    return group;
+}
+
+static void destroy(convoy_group *group)
+{
+    group_destroy(&group->core);
+    free(group->channels);
+    free(group);
+}
+
+static struct reader body_of(const struct control_event *event)
+{
+    return reader_of(event->data + 1, event->size - 1);
+}
+
+static void drop_orphan(convoy_member *member, struct control_event *event)
+{
+    list_remove(&event->node);
+    member->orphan_count--;
+    free(event);
+}
+
+static void adopt_orphans(convoy_group *group)
+{
+    convoy_member *member = group->member;
+    list_each_safe (struct control_event, event, &member->orphans, node) {
+        struct group_address address;
+        const struct fault *fault;
+        group_address_of(body_of(event), &address);
+        if (address.id != group->core.id)
+            continue;
+        enum standing standing = port_standing(&group->core, event->peer, &fault);
+        if (standing == STANDING_LIVE || standing_is_final(standing))
+            group_receive(&group->core, event->peer, body_of(event));
+        drop_orphan(member, event);
+    }
+}
+
+/* Takes over a group whose core has been set up, with success or not. */
+static convoy_group *install(convoy_group *group, bool ready)
+{
+    convoy_member *member = group->member;
+    if (!ready || !table_put(&member->groups, group->core.id, group)) {
+        destroy(group);
+        return NULL;
+    }
+    adopt_spaces(group);
+    list_append(&member->all_groups, &group->node);
+    adopt_orphans(group);
+    return group;
+}
+
+uint64_t groups_choose_id(const convoy_member *member, uint64_t seed)
+{
+    uint64_t id;
+    do {
+        seed = hash_mix(seed, 0);
+        id = seed >> GROUP_ROUND_BITS;
+    } while (id <= WORLD_ID || table_get(&member->groups, id));
+    return id;
+}
+
+convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
+                           const convoy_id *members, int size)
+{
+    convoy_group *group = create(member);
+    return group ? install(group, group_found(&group->core, id, name, members, size)) : NULL;
+}
+
+static void set_wish(convoy_member *member, const char *name)
+{
+    member->wish.number++;
+    text_copy(member->wish.group, sizeof member->wish.group, name);
+    control_wish(member->control, &member->wish);
+}
+
+static void take_welcome(convoy_member *member, const convoy_group *former,
+                         const struct group_address *address, struct reader welcome)
+{
+    if (former && (!is_out(former) || former->core.instance >= address->instance))
+        return;
+    convoy_group *group = create(member);
+    if (group)
+        group = install(group, group_enter(&group->core, welcome));
+    if (!group) {
+        member_starve(member);
+    } else if (address->wish == member->wish.number && member->wish.group[0] && !member->entered) {
+        member->entered = group;
+    } else {
+        struct fault fault;
+        fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "the wish to enter was withdrawn");
+        group_quit(&group->core, &fault);
+    }
+}
+
+static bool has_entered(const void *argument)
+{
+    const convoy_member *member = argument;
+    return member->entered || member->abandoned;
+}
+
+convoy_status groups_enter(convoy_member *member, const char *name, convoy_group **group)
+{
+    if (member->wish.group[0])
+        return fail(CONVOY_ERR_ARGUMENT, "argument `member` is already entering a group");
+    list_each (convoy_group, own, &member->all_groups, node)
+        if (!is_out(own) && strcmp(own->core.name, name) == 0)
+            return fail(CONVOY_ERR_ARGUMENT, "argument `name`: this member is already in \"%s\"",
+                        name);
+    set_wish(member, name);
+    int64_t began = clock_now(), timeout = member->settings.timeout;
+    enum wait_result result =
+        member_wait(member, has_entered, member, began + MIN(timeout, WARN_AFTER));
+    if (result == WAIT_TIMED_OUT && timeout > WARN_AFTER) {
+        log_line(&member->settings.log, LOG_WARNING,
+                 "no commit of a group \"%s\" has admitted this member yet", name);
+        result = member_wait(member, has_entered, member, began + timeout);
+    }
+    set_wish(member, "");
+    *group = member->entered;
+    member->entered = NULL;
+    if (*group && (*group)->core.id == WORLD_ID)
+        member->world = *group;
+    if (*group)
+        return CONVOY_OK;
+    if (result == WAIT_DONE)
+        return fail_memory();
+    if (result == WAIT_INTERRUPTED)
+        return fail(CONVOY_ERR_CANCELLED, "entering \"%s\" was interrupted", name);
+    return fail(CONVOY_ERR_TIMEOUT,
+                "no commit of a group \"%s\" admitted this member within %.3g s (setting "
+                "`timeout`); does the group exist, and do its members call convoy_commit?",
+                name, clock_seconds(timeout));
+}
+
+void groups_receive(convoy_member *member, struct control_event *event)
+{
+    struct group_address address;
+    if (!group_address_of(body_of(event), &address)) {
+        free(event);
+        return;
+    }
+    convoy_group *group = table_get(&member->groups, address.id);
+    if (address.is_welcome)
+        take_welcome(member, group, &address, body_of(event));
+    else if (group)
+        group_receive(&group->core, event->peer, body_of(event));
+    /* Others may have formed a group, or admitted this member to one, before it knows. */
+    if (address.is_welcome || (group && !(is_out(group) && member->wish.group[0]))) {
+        free(event);
+        return;
+    }
+    list_append(&member->orphans, &event->node);
+    if (++member->orphan_count > MAX_ORPHANS)
+        drop_orphan(member, list_first(&member->orphans, struct control_event, node));
+}
+
+void groups_note_peer(struct peer *peer)
+{
+    list_each (convoy_group, group, &peer->member->all_groups, node)
+        group_note_peer(&group->core, peer->id);
+}
+
+void groups_run(convoy_group *group)
+{
+    group->moved = true;
+    group_poll(&group->core);
+    if (group_is_busy(&group->core) && list_empty(&group->busy_node))
+        list_append(&group->member->busy_groups, &group->busy_node);
+}
+
+bool groups_poll(convoy_member *member)
+{
+    bool moved = false;
+    list_each_safe (convoy_group, group, &member->busy_groups, busy_node) {
+        if (group_poll(&group->core))
+            moved = group->moved = true;
+        if (!group_is_busy(&group->core))
+            list_remove(&group->busy_node);
+    }
+    return moved;
+}
+
+static void tend_group(convoy_group *group, int64_t now)
+{
+    convoy_member *member = group->member;
+    if (group->moved) {
+        group->moved = group->warned = false;
+        group->stalled_since = group->next_nudge = now;
+        return;
+    }
+    int64_t waited = now - group->stalled_since, timeout = member->settings.timeout;
+    if (waited >= timeout) {
+        group_time_out(&group->core, timeout);
+        return;
+    }
+    if (waited >= WARN_AFTER && !group->warned) {
+        convoy_id straggler = group_straggler(&group->core);
+        log_line(&member->settings.log, LOG_WARNING,
+                 "group \"%s\" has waited %.0f s for rank %d (member %" PRIu64 ", %s)",
+                 group->core.name, clock_seconds(waited), group_rank_of(&group->core, straggler),
+                 straggler, peer_name(member, straggler));
+        group->warned = true;
+    }
+    if (now >= group->next_nudge) {
+        group_nudge(&group->core);
+        group->next_nudge = now + MIN(waited / 4, SECOND);
+    }
+}
+
+static void tend_receive(convoy_request *request, int64_t now)
+{
+    struct transfer *receive = &request->transfer;
+    const struct group *core = &request->group->core;
+    int rank = group_rank_of(core, receive->peer->id);
+    if (rank < 0 || !core->seats[rank].quit)
+        return;
+    if (!receive->doomed)
+        receive->doomed = now;
+    if (now - receive->doomed < QUIT_GRACE)
+        return;
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_PEER_LOST, receive->peer->id,
+              "rank %d (member %" PRIu64 ", %s) has left the group", rank, receive->peer->id,
+              receive->peer->card.name);
+    receive_finish(request, &fault);
+}
+
+void groups_tend(convoy_member *member, int64_t now)
+{
+    list_each (convoy_group, group, &member->busy_groups, busy_node)
+        if (group_is_busy(&group->core))
+            tend_group(group, now);
+    list_each (convoy_request, request, &member->requests, node)
+        if (request->kind == REQUEST_RECEIVE && request->group && !request->done &&
+            request->transfer.peer && !request->transfer.message)
+            tend_receive(request, now);
+}
+
+void groups_destroy(convoy_member *member)
+{
+    list_each_safe (convoy_group, group, &member->all_groups, node)
+        destroy(group);
+    list_each_safe (struct control_event, event, &member->orphans, node)
+        free(event);
+    table_free(&member->groups);
+}

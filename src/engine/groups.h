@@ -1,0 +1,70 @@
+/* Hosts src/group in the engine: gives each group links, control messages and a clock. */
+#ifndef CONVOY_ENGINE_GROUPS_H
+#define CONVOY_ENGINE_GROUPS_H
+
+#include "engine/peer.h"
+#include "group/group.h"
+
+#define WORLD_ID 1
+#define WORLD_NAME "world"
+
+/* A group stays in memory until its member leaves, to answer others that lag or have not heard. */
+struct convoy_group {
+    struct group core;
+    convoy_member *member;
+    struct channel **channels; /* by rank; each is found on first use */
+    uint64_t collective_space, message_space;
+    struct list node, busy_node;
+
+    bool moved; /* since the last tick */
+    bool warned;
+    int64_t stalled_since, next_nudge;
+};
+
+/* A space keeps one group's traffic apart from another's, and from its own earlier traffic. */
+static inline uint64_t space_of(uint64_t group_id, uint64_t round_or_epoch)
+{
+    return group_id << GROUP_ROUND_BITS | (round_or_epoch & ((1U << GROUP_ROUND_BITS) - 1));
+}
+
+/* ---- groups.c ---- */
+
+/* An id for a new group, the same on all its members, who pass the same seed. */
+uint64_t groups_choose_id(const convoy_member *member, uint64_t seed);
+
+/* NULL if memory ran out. */
+convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
+                           const convoy_id *members, int size);
+
+/* Asks to enter, and waits. */
+convoy_status groups_enter(convoy_member *member, const char *name, convoy_group **group);
+
+/* Call after giving a group something to do. */
+void groups_run(convoy_group *group);
+
+bool groups_poll(convoy_member *member);
+void groups_tend(convoy_member *member, int64_t now);
+
+/* Takes over the event. */
+void groups_receive(convoy_member *member, struct control_event *event);
+
+void groups_note_peer(struct peer *peer);
+void groups_destroy(convoy_member *member);
+
+/* Whether traffic in this space, of messages or of collectives, has no more use. */
+bool groups_epoch_is_past(const convoy_member *member, uint64_t space);
+bool groups_round_is_past(const convoy_member *member, uint64_t space);
+
+/* ---- channel.c ---- */
+
+extern const struct exchange_methods channel_methods;
+
+/* Takes a collective frame out of the way of those behind it. False if memory ran out. */
+bool channel_stash(struct peer *peer, const struct frame *frame, const void *payload);
+
+void channel_take_window(struct peer *peer, const struct frame *frame);
+
+/* Frees the peer's channels whose round is past, or with `all` every one. */
+void channel_sweep(struct peer *peer, bool all);
+
+#endif

@@ -1,0 +1,61 @@
+/* Keeps the address file current. Of the members that have one, the senior writes it. */
+#include "engine/peer.h"
+
+#include "base/text.h"
+#include "control/address_file.h"
+
+/* A member on the losing side of a partition also finds itself the senior one. It must not point
+ * joiners at itself, so it writes nothing after losing touch with as many as it still has. */
+void keeper_note_change(convoy_member *member, enum standing standing)
+{
+    int64_t now = clock_now();
+    if (now - member->doubt_since > 3 * member->settings.peer_timeout)
+        member->doubts = 0;
+    if (standing != STANDING_LIVE && !standing_is_final(standing)) {
+        member->doubts++;
+        member->doubt_since = now;
+    }
+    member->file_stale =
+        member->card.keeps_file && standing != STANDING_CUT && member->doubts < member->live_count;
+}
+
+/* False if a senior member keeps the file. */
+static bool list_members(const convoy_member *member, struct address_file *file)
+{
+    for (size_t i = 0; i < member->peers.capacity; i++) {
+        const struct peer *peer = member->peers.slots[i].value;
+        if (!peer || peer == member->self || !peer->known || peer->standing != STANDING_LIVE)
+            continue;
+        if (peer->card.keeps_file && peer->id < member->card.id)
+            return false;
+        if (file->count < ADDRESS_FILE_MEMBERS)
+            text_copy(file->members[file->count++], ADDRESS_SIZE, peer->card.address);
+    }
+    return true;
+}
+
+static void list_self(const convoy_member *member, struct address_file *file)
+{
+    file->job = member->job;
+    file->count = 1;
+    text_copy(file->members[0], ADDRESS_SIZE, member->card.address);
+}
+
+convoy_status keeper_begin(convoy_member *member)
+{
+    struct address_file file;
+    list_self(member, &file);
+    return address_file_write(member->settings.address_file, &file);
+}
+
+void keeper_refresh(convoy_member *member)
+{
+    struct address_file file;
+    list_self(member, &file);
+    member_lock(member);
+    bool writes = member->file_stale && list_members(member, &file);
+    member->file_stale = false;
+    pthread_mutex_unlock(&member->lock);
+    if (writes && address_file_write(member->settings.address_file, &file) != CONVOY_OK)
+        log_line(&member->settings.log, LOG_WARNING, "%s", convoy_last_error());
+}

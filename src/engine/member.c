@@ -1,0 +1,154 @@
+/* A member's beginning and end. */
+#include "engine/member.h"
+
+#include "base/text.h"
+#include "control/handshake.h"
+#include "engine/groups.h"
+#include "engine/transfer.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void init_lists(convoy_member *member)
+{
+    struct list *lists[] = {&member->linked,      &member->flushing,       &member->negotiating,
+                            &member->busy_groups, &member->networks,       &member->requests,
+                            &member->posted,      &member->spare_requests, &member->unexpected,
+                            &member->stalled,     &member->all_groups,     &member->wishers,
+                            &member->orphans,     &member->events};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+}
+
+static void fill_card(convoy_member *member)
+{
+    struct card *card = &member->card;
+    card->id = CONVOY_ANY_PEER;
+    card->kernel = process_namespace(NULL);
+    card->network = process_namespace("net");
+    card->memory = process_namespace("ipc");
+    card->keeps_file = member->settings.address_file[0];
+    text_copy(card->name, sizeof card->name, member->settings.log.name);
+    for (unsigned path = 0; path < PATH_COUNT; path++)
+        if (member->settings.paths >> path & 1 && transport_exists((enum path)path))
+            card->paths |= 1U << path;
+}
+
+/* Opened now, unlike the others, because it holds the bell. */
+static void open_shm(convoy_member *member)
+{
+    if (!(member->card.paths >> PATH_SHM & 1))
+        return;
+    member->shm = transport_open(PATH_SHM, "", &member->settings);
+    if (member->shm)
+        member->bell = member->shm->bell;
+    else
+        fault_set(&member->shm_fault, CONVOY_ERR_UNREACHABLE, CONVOY_ANY_PEER, "%s",
+                  convoy_last_error());
+}
+
+convoy_status member_create(const convoy_config *config, convoy_member **created)
+{
+    convoy_member *member = *created = calloc(1, sizeof *member);
+    if (!member)
+        return fail_memory();
+    pthread_mutex_init(&member->lock, NULL);
+    init_lists(member);
+    member->generation = process_generation;
+    member->bell = &member->own_bell;
+    member->event_fd = -1;
+    member->processors = process_processors();
+    member->listener = (struct control_listener){member_events_wait, member_descriptor_ready};
+    convoy_status status = settings_load(&member->settings, config);
+    if (status == CONVOY_OK)
+        status = handshake_prepare();
+    if (status != CONVOY_OK)
+        return status;
+    fill_card(member);
+    open_shm(member);
+    member->control = control_create(&member->settings, &member->listener);
+    return member->control ? CONVOY_OK : fail_memory();
+}
+
+convoy_status member_start(convoy_member *member)
+{
+    member->self = member->last_used = peer_get(member, member->card.id);
+    if (member->self)
+        peer_take_events(member);
+    return member->out_of_memory ? fail_memory() : member_start_thread(member);
+}
+
+static const struct peer *find_unanswered(const convoy_member *member)
+{
+    list_each (struct peer, peer, &member->linked, linked_node)
+        if (peer != member->self && !peer->farewell_heard)
+            return peer;
+    return NULL;
+}
+
+static bool all_answered(const void *member)
+{
+    return !find_unanswered(member);
+}
+
+/* A peer answers the last frame on its link once it has taken in all before it. Its progress thread
+ * does that, so only a frozen peer makes this wait, until it is found lost. */
+static convoy_status say_goodbye(convoy_member *member)
+{
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "this member is leaving");
+    member->leaving = true;
+    list_each_safe (convoy_group, group, &member->busy_groups, busy_node)
+        list_remove(&group->busy_node);
+    list_each_safe (struct peer, peer, &member->negotiating, negotiation.node)
+        path_close(peer);
+    list_each (struct peer, peer, &member->linked, linked_node) {
+        send_abandon(peer, &fault);
+        if (peer == member->self)
+            continue;
+        peer_note(peer, FRAME_GOODBYE, 0, 0, 0);
+        control_send(member->control, peer->id, TOPIC_GOODBYE, &(struct writer){0});
+    }
+    int64_t patience = 2 * member->settings.peer_timeout + SECOND;
+    enum wait_result result = member_wait(member, all_answered, member, clock_now() + patience);
+    const struct peer *peer = find_unanswered(member);
+    if (!peer)
+        return CONVOY_OK;
+    return fail_peer(result == WAIT_INTERRUPTED ? CONVOY_ERR_CANCELLED : CONVOY_ERR_TIMEOUT,
+                     peer->id, "member %" PRIu64 " (%s) may not have got all that was sent to it",
+                     peer->id, peer->card.name);
+}
+
+convoy_status member_leave(convoy_member *member)
+{
+    member_stop_thread(member);
+    member_lock(member);
+    convoy_status status = say_goodbye(member);
+    member_unlock(member);
+    /* To announce the leaving is to promise that everything has arrived. */
+    if (status == CONVOY_OK && !member->abandoned)
+        control_leave(member->control);
+    return status;
+}
+
+void member_destroy(convoy_member *member)
+{
+    member_stop_thread(member);
+    if (member->control)
+        control_destroy(member->control);
+    request_free_all(member);
+    for (size_t i = 0; i < member->peers.capacity; i++)
+        if (member->peers.slots[i].value)
+            peer_destroy(member->peers.slots[i].value);
+    table_free(&member->peers);
+    groups_destroy(member);
+    events_destroy(member);
+    list_each_safe (struct transport, transport, &member->networks, node)
+        transport->methods->destroy(transport);
+    if (member->shm)
+        member->shm->methods->destroy(member->shm);
+    pthread_mutex_destroy(&member->lock);
+    explicit_bzero(member, sizeof *member);
+    free(member);
+}

@@ -1,0 +1,150 @@
+/* The engine: one member's peers, links, transfers and groups, under one lock.
+ *
+ * Whichever thread holds the lock moves everything: a caller that waits, or else the progress
+ * thread. Functions of this folder expect the lock held unless they say otherwise. */
+#ifndef CONVOY_ENGINE_MEMBER_H
+#define CONVOY_ENGINE_MEMBER_H
+
+#include "base/clock.h"
+#include "base/process.h"
+#include "base/table.h"
+#include "control/control.h"
+#include "engine/transport.h"
+
+struct peer;
+
+/* The first byte of a control message between engines. */
+enum topic { TOPIC_PATH, TOPIC_GROUP, TOPIC_GOODBYE, TOPIC_FAREWELL };
+
+struct convoy_member {
+    pthread_mutex_t lock;
+    _Atomic int lock_wanted;
+    unsigned generation; /* of the process that made it */
+    struct bell *bell;   /* on which this member's waiters sleep */
+    _Atomic unsigned interrupts;
+    _Atomic bool events_wait; /* from the control plane */
+
+    /* Shared with the progress thread: see wait.c. */
+    _Atomic int waiters;
+    int sleepers;
+    _Atomic unsigned polls;
+    unsigned calls;
+    _Atomic bool has_work, parked, stopping;
+    bool crowded; /* this host has more members than processors */
+
+    struct list linked;       /* peers with an open link */
+    struct list flushing;     /* peers with something to send */
+    struct list negotiating;  /* peers whose link is being set up */
+    struct list busy_groups;  /* with a collective or commit under way */
+    struct list networks;     /* transports that need progress */
+    size_t running;           /* requests that have not ended */
+    size_t goodbyes_expected; /* from peers that are leaving */
+
+    struct peer *self, *last_used;
+    struct table peers;
+    size_t live_count, local_count; /* members known to be live; of them, on this host */
+    int processors;
+
+    struct list requests, spare_requests;
+    size_t spare_count;
+    struct list posted;     /* receives from any peer */
+    struct list unexpected; /* messages that no receive has matched, from all peers */
+    struct list stalled;    /* peers that are out of credit here */
+    uint64_t posts;
+
+    struct table groups; /* by id, former ones too */
+    struct list all_groups;
+    convoy_group *world;
+    struct list wishers; /* peers that want to enter a group */
+    struct list orphans; /* control events for groups that are not here yet */
+    size_t orphan_count;
+    struct wish wish;
+    convoy_group *entered; /* in answer to it */
+
+    struct list events; /* for the application */
+    int event_fd;
+
+    bool leaving, out_of_memory, abandoned;
+    bool file_stale;
+    int64_t doubt_since; /* see keeper.c */
+    size_t doubts;
+
+    struct transport *shm;
+    struct fault shm_fault; /* why there is none */
+    unsigned warned_paths;
+    struct bell own_bell, thread_bell;
+    pthread_t thread;
+    bool has_thread;
+    struct control *control;
+    struct control_listener listener;
+    convoy_launcher launcher; /* its size is 0 if there was none */
+    struct job job;
+    struct card card;
+    struct settings settings;
+};
+
+/* ---- member.c: none of these is called with the lock held ---- */
+
+/* Loads the settings and opens the local path. *member is set if there is one to destroy. */
+convoy_status member_create(const convoy_config *config, convoy_member **member);
+
+/* Once the control plane runs. */
+convoy_status member_start(convoy_member *member);
+
+convoy_status member_leave(convoy_member *member);
+void member_destroy(convoy_member *member);
+
+/* ---- poll.c ---- */
+
+/* Moves whatever can move, without blocking. Returns whether anything did. A thorough poll also
+ * clears the links of frames that nobody can use yet. */
+bool member_poll(convoy_member *member, bool thorough);
+
+/* Does what is due by the clock. */
+void member_tend(convoy_member *member, int64_t now);
+
+/* Reads all that has arrived from one peer. */
+void member_drain(convoy_member *member, struct peer *peer);
+
+/* Notes that memory ran out where no call can report it. The member then drops out of the job. */
+static inline void member_starve(convoy_member *member)
+{
+    member->out_of_memory = true;
+}
+
+/* ---- wait.c ---- */
+
+void member_lock(convoy_member *member);
+void member_unlock(convoy_member *member);
+
+enum wait_result { WAIT_DONE, WAIT_TIMED_OUT, WAIT_INTERRUPTED };
+typedef bool wait_condition(const void *argument);
+
+/* Polls until the condition holds. Other threads get the lock meanwhile. */
+enum wait_result member_wait(convoy_member *member, wait_condition *done, const void *argument,
+                             int64_t deadline);
+
+/* Without the lock. */
+convoy_status member_start_thread(convoy_member *member);
+void member_stop_thread(convoy_member *member);
+void member_events_wait(struct control_listener *listener);
+void member_descriptor_ready(struct control_listener *listener);
+
+/* ---- events.c ---- */
+
+void events_add(convoy_member *member, convoy_event_kind kind, const struct peer *peer);
+convoy_status events_take(convoy_member *member, int timeout_ms, convoy_event *event);
+convoy_status events_open_fd(convoy_member *member);
+void events_destroy(convoy_member *member);
+
+/* ---- keeper.c ---- */
+
+void keeper_note_change(convoy_member *member, enum standing standing);
+
+/* Rewrites the address file if it is stale and this member's to write. Without the lock. */
+void keeper_refresh(convoy_member *member);
+
+/* Writes a first file that lists this member alone. Without the lock. */
+convoy_status keeper_begin(convoy_member *member);
+
+#endif

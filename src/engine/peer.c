@@ -1,0 +1,199 @@
+/* Keeps the engine's record of peers in step with what the control plane finds. */
+#include "engine/peer.h"
+
+#include "base/text.h"
+#include "engine/groups.h"
+#include "engine/transfer.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct peer *peer_get(convoy_member *member, convoy_id id)
+{
+    struct peer *peer = table_get(&member->peers, id);
+    if (peer)
+        return peer;
+    peer = calloc(1, sizeof *peer);
+    if (!peer || !table_put(&member->peers, id, peer)) {
+        free(peer);
+        member_starve(member);
+        return NULL;
+    }
+    struct list *lists[] = {&peer->linked_node,     &peer->flushing_node,   &peer->out.held,
+                            &peer->out.wanted,      &peer->out.offered,     &peer->out.pulled,
+                            &peer->in.posted,       &peer->in.unexpected,   &peer->in.claimed,
+                            &peer->in.stalled_node, &peer->in.pulled,       &peer->channels,
+                            &peer->wisher_node,     &peer->negotiation.node};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+    peer->member = member;
+    peer->id = id;
+    text_copy(peer->card.name, sizeof peer->card.name, "unknown");
+    return peer;
+}
+
+const char *peer_name(convoy_member *member, convoy_id id)
+{
+    const struct peer *peer = table_get(&member->peers, id);
+    return peer ? peer->card.name : "unknown";
+}
+
+bool peer_flush_notes(struct peer *peer)
+{
+    struct link *link = peer->link;
+    size_t sent = 0;
+    while (sent < peer->notes.size && link->methods->reserve(link, 0)) {
+        struct frame note;
+        memcpy(&note, peer->notes.data + sent, sizeof note);
+        link->methods->commit(link, &note);
+        sent += sizeof note;
+    }
+    writer_drop(&peer->notes, sent);
+    return peer->notes.size == 0;
+}
+
+void peer_note(struct peer *peer, enum frame_kind kind, uint64_t space, uint64_t tag,
+               uint64_t count)
+{
+    if (!peer->link)
+        return;
+    struct frame note = {.kind = (uint8_t)kind, .space = space, .tag = tag, .count = count};
+    put_bytes(&peer->notes, &note, sizeof note);
+    if (peer->notes.failed)
+        member_starve(peer->member);
+    if (!peer_flush_notes(peer))
+        peer_want_flush(peer);
+}
+
+static void count_member(struct peer *peer, int change)
+{
+    convoy_member *member = peer->member;
+    member->live_count += (size_t)change;
+    if (peer->card.kernel == member->card.kernel)
+        member->local_count += (size_t)change;
+    member->crowded = member->local_count > (size_t)member->processors;
+}
+
+static void take_card(struct peer *peer, const struct control_event *event)
+{
+    if (peer->known || peer->standing != STANDING_LIVE)
+        return;
+    peer->card = event->card;
+    peer->known = true;
+    count_member(peer, 1);
+    keeper_note_change(peer->member, STANDING_LIVE);
+    if (!event->past) {
+        log_line(&peer->member->settings.log, LOG_INFO, "member %" PRIu64 " (%s) joined", peer->id,
+                 peer->card.name);
+        events_add(peer->member, CONVOY_EVENT_JOINED, peer);
+    }
+    if (peer->negotiation.wanted)
+        path_open(peer);
+}
+
+void peer_mark_gone(struct peer *peer, enum standing standing)
+{
+    if (peer->standing != STANDING_LIVE)
+        return;
+    peer->standing = standing;
+    list_remove(&peer->wisher_node);
+    fault_set(&peer->fault, CONVOY_ERR_PEER_LOST, peer->id, "member %" PRIu64 " (%s) %s", peer->id,
+              peer->card.name, standing_text(standing));
+    if (peer->known)
+        count_member(peer, -1);
+}
+
+void peer_fail(struct peer *peer)
+{
+    path_close(peer);
+    send_fail(peer, NULL, &peer->fault);
+    receive_fail(peer);
+    groups_note_peer(peer);
+}
+
+static void bury(struct peer *peer, const struct control_event *event)
+{
+    convoy_member *member = peer->member;
+    if (peer->buried)
+        return;
+    peer->buried = true;
+    member_drain(member, peer);
+    peer_mark_gone(peer, event->standing);
+    bool left = peer->standing == STANDING_LEFT;
+    if (!event->past && peer->known) {
+        log_line(&member->settings.log, left || member->leaving ? LOG_INFO : LOG_WARNING, "%s",
+                 peer->fault.text);
+        events_add(member, left ? CONVOY_EVENT_LEFT : CONVOY_EVENT_LOST, peer);
+        keeper_note_change(member, peer->standing);
+    }
+    peer_fail(peer);
+}
+
+static void take_wish(struct peer *peer, const struct wish *wish)
+{
+    peer->wish = *wish;
+    list_remove(&peer->wisher_node);
+    if (wish->group[0])
+        list_append(&peer->member->wishers, &peer->wisher_node);
+}
+
+static void take_message(struct peer *peer, const struct control_event *event)
+{
+    switch (event->data[0]) {
+    case TOPIC_PATH:
+        path_receive(peer, reader_of(event->data + 1, event->size - 1));
+        break;
+    case TOPIC_GOODBYE:
+        if (peer->link && !peer->goodbye_heard && !peer->goodbye_expected) {
+            peer->goodbye_expected = true;
+            peer->member->goodbyes_expected++;
+        }
+        break;
+    case TOPIC_FAREWELL:
+        peer->farewell_heard = true;
+        break;
+    default:
+        break;
+    }
+}
+
+static void take_event(convoy_member *member, struct control_event *event)
+{
+    struct peer *peer = peer_get(member, event->peer);
+    if (peer && event->kind == CONTROL_GONE) {
+        bury(peer, event);
+    } else if (peer && peer->standing == STANDING_LIVE) {
+        if (event->kind == CONTROL_JOINED) {
+            take_card(peer, event);
+        } else if (event->kind == CONTROL_WISH) {
+            take_wish(peer, &event->wish);
+        } else if (event->data[0] != TOPIC_GROUP) {
+            take_message(peer, event);
+        } else {
+            groups_receive(member, event);
+            return;
+        }
+    }
+    free(event);
+}
+
+void peer_take_events(convoy_member *member)
+{
+    struct list events;
+    list_init(&events);
+    member->events_wait = false;
+    if (!control_take_events(member->control, &events))
+        member_starve(member);
+    list_each_safe (struct control_event, event, &events, node)
+        take_event(member, event);
+}
+
+void peer_destroy(struct peer *peer)
+{
+    path_close(peer);
+    receive_destroy(peer);
+    channel_sweep(peer, true);
+    writer_free(&peer->out.wants);
+    free(peer);
+}

@@ -1,0 +1,354 @@
+/* The receiving side of messages: assembles them from frames, and returns their credit. */
+#include "engine/transfer.h"
+
+#include "engine/groups.h"
+#include "tensor/dtype.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void return_credit(struct peer *peer, size_t cost)
+{
+    peer->in.freed += cost;
+    if (peer->in.freed < peer->in.grant / 4)
+        return;
+    peer_note(peer, FRAME_CREDIT, 0, 0, peer->in.freed);
+    peer->in.freed = 0;
+}
+
+static void free_message(convoy_message *message)
+{
+    struct peer *peer = message->peer;
+    if (peer->in.opening == message)
+        peer->in.opening = NULL;
+    list_remove(&message->peer_node);
+    list_remove(&message->member_node);
+    return_credit(peer, message->cost);
+    free(message->preamble);
+    free(message->descriptors);
+    free(message->buffer);
+    free(message);
+}
+
+/* Ends the message's receive, if it has one, and frees it. */
+static void end_message(convoy_message *message, const struct fault *fault)
+{
+    if (message->receive) {
+        match_fill_envelope(message->receive, message->peer, message->tag);
+        receive_finish(message->receive, fault);
+    }
+    free_message(message);
+}
+
+static void withdrawal_fault(const convoy_message *message, struct fault *fault)
+{
+    const struct peer *peer = message->peer;
+    if (peer->fault.status != CONVOY_OK)
+        *fault = peer->fault;
+    else
+        fault_set(fault, CONVOY_ERR_CANCELLED, peer->id,
+                  "member %" PRIu64 " (%s) has withdrawn its message with tag %" PRIu64, peer->id,
+                  peer->card.name, message->tag);
+}
+
+void receive_bind(convoy_message *message, convoy_request *request)
+{
+    struct peer *peer = message->peer;
+    list_remove(&message->peer_node);
+    list_remove(&message->member_node);
+    message->claimed = false;
+    message->receive = request;
+    request->transfer.message = message;
+    cursor_init(&request->transfer.cursor, request);
+    if (unlikely(message->withdrawn)) {
+        struct fault fault;
+        withdrawal_fault(message, &fault);
+        end_message(message, &fault);
+    } else if (message->rendezvous) {
+        list_append(&peer->in.pulled, &message->peer_node);
+        peer_note(peer, FRAME_PULL, 0, 0, message->number);
+    } else {
+        cursor_write(&request->transfer.cursor, message->buffer, message->received);
+        if (message->received == message->size)
+            end_message(message, NULL);
+    }
+}
+
+void receive_discard(convoy_message *message)
+{
+    struct peer *peer = message->peer;
+    list_remove(&message->peer_node);
+    list_remove(&message->member_node);
+    message->claimed = false;
+    message->unwanted = true;
+    if (peer->in.opening == message)
+        return;
+    if (message->rendezvous && !message->withdrawn)
+        peer_note(peer, FRAME_DISCARD, 0, 0, message->number);
+    free_message(message);
+}
+
+static bool take_tensor_bytes(convoy_message *message, const void *payload, size_t length)
+{
+    if (length > message->size - message->received)
+        return false;
+    if (message->receive) {
+        cursor_write(&message->receive->transfer.cursor, payload, length);
+    } else if (!message->unwanted && length > 0) {
+        if (!message->buffer && !(message->buffer = malloc(message->size))) {
+            member_starve(message->peer->member);
+            return false;
+        }
+        memcpy(message->buffer + message->received, payload, length);
+    }
+    message->received += length;
+    if (message->received < message->size)
+        return true;
+    if (message->peer->in.opening == message)
+        message->peer->in.opening = NULL;
+    if (message->receive || message->unwanted)
+        end_message(message, NULL);
+    return true;
+}
+
+/* The description is complete. The message may be gone when this returns. */
+static bool introduce(convoy_message *message)
+{
+    struct peer *peer = message->peer;
+    if (!message->rendezvous && message->size > EAGER_MAX)
+        return false;
+    message->cost += message->rendezvous ? 0 : message->size;
+    if (message->rendezvous || message->size == 0)
+        peer->in.opening = NULL;
+    if (message->space && groups_epoch_is_past(peer->member, message->space))
+        receive_discard(message);
+    else
+        match_message(message);
+    return true;
+}
+
+static bool take_preamble_bytes(convoy_message *message, const void *payload, size_t length)
+{
+    if (length > message->preamble_size - message->preamble_received)
+        return false;
+    memcpy(message->preamble + message->preamble_received, payload, length);
+    message->preamble_received += length;
+    if (message->preamble_received < message->preamble_size)
+        return true;
+    enum preamble_result result = preamble_parse(message);
+    if (result == PREAMBLE_NO_MEMORY)
+        member_starve(message->peer->member);
+    return result == PREAMBLE_GOOD && introduce(message);
+}
+
+static bool take_more(struct peer *peer, const void *payload, size_t length)
+{
+    convoy_message *message = peer->in.opening;
+    if (!message)
+        return false;
+    if (message->preamble_received == message->preamble_size)
+        return take_tensor_bytes(message, payload, length);
+    uint64_t space = message->space;
+    convoy_tag tag = message->tag;
+    bool wanted = message->wanted,
+         last = length == message->preamble_size - message->preamble_received;
+    if (!take_preamble_bytes(message, payload, length))
+        return false;
+    if (wanted && last)
+        match_renew_wants(peer, space, tag);
+    return true;
+}
+
+/* A whole vector in one frame, for which a receive waits, needs no record. */
+static bool deliver_at_once(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    convoy_request *request = match_posted(peer, frame->space, frame->tag);
+    if (!request || request->kind != REQUEST_RECEIVE)
+        return false;
+    const struct layout *tensor = request->tensors;
+    if (tensor->dtype != frame->dtype || (uint64_t)tensor->count != frame->count ||
+        tensor->size != frame->length)
+        return false;
+    layout_write(tensor, 0, tensor->size, payload);
+    match_fill_envelope(request, peer, frame->tag);
+    receive_finish(request, NULL);
+    peer->in.opened++;
+    return_credit(peer, FRAME_OVERHEAD + frame->length);
+    return true;
+}
+
+static convoy_message *create_message(struct peer *peer, const struct frame *frame)
+{
+    size_t preamble_size = frame->variant & MESSAGE_DESCRIBED ? frame->count : 0;
+    convoy_message *message = malloc(sizeof *message);
+    uint8_t *preamble = preamble_size ? malloc(preamble_size) : NULL;
+    if (!message || (preamble_size && !preamble)) {
+        free(message);
+        free(preamble);
+        member_starve(peer->member);
+        return NULL;
+    }
+    *message = (convoy_message){.peer = peer,
+                                .space = frame->space,
+                                .number = peer->in.opened++,
+                                .tag = frame->tag,
+                                .preamble = preamble,
+                                .preamble_size = preamble_size,
+                                .cost = FRAME_OVERHEAD + preamble_size,
+                                .rendezvous = frame->variant & MESSAGE_RENDEZVOUS,
+                                .wanted = frame->variant & MESSAGE_WANTED};
+    list_init(&message->peer_node);
+    list_init(&message->member_node);
+    peer->in.opening = message;
+    return message;
+}
+
+static bool take_vector(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    size_t element = dtype_size(frame->dtype);
+    if (element == 0 || frame->count > INT64_MAX / element)
+        return false;
+    convoy_message *message = create_message(peer, frame);
+    if (!message)
+        return false;
+    message->tensor_count = 1;
+    message->dtype = frame->dtype;
+    message->count = (int64_t)frame->count;
+    message->size = frame->count * element;
+    if (!introduce(message))
+        return false;
+    if (frame->variant & MESSAGE_WANTED)
+        match_renew_wants(peer, frame->space, frame->tag);
+    return frame->length == 0 || take_more(peer, payload, frame->length);
+}
+
+static bool take_message(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    if (unlikely(peer->in.opening || frame->tag == CONVOY_ANY_TAG))
+        return false;
+    if (frame->variant == 0 && deliver_at_once(peer, frame, payload))
+        return true;
+    if (!(frame->variant & MESSAGE_DESCRIBED))
+        return take_vector(peer, frame, payload);
+    return frame->count > 0 && frame->count <= PREAMBLE_MAX && create_message(peer, frame) &&
+           take_more(peer, payload, frame->length);
+}
+
+/* The rest of this message will never come. */
+static void cut_short(convoy_message *message)
+{
+    struct peer *peer = message->peer;
+    convoy_request *request = message->receive;
+    if (message->claimed) {
+        message->withdrawn = true;
+        if (peer->in.opening == message)
+            peer->in.opening = NULL;
+    } else if (request && !request->transfer.from_claim && peer->fault.status == CONVOY_OK) {
+        free_message(message);
+        request->transfer.message = NULL;
+        match_again(request);
+    } else {
+        struct fault fault;
+        withdrawal_fault(message, &fault);
+        end_message(message, &fault);
+    }
+}
+
+static convoy_message *find_numbered(struct inbound *in, uint64_t number)
+{
+    const struct list *lists[] = {&in->pulled, &in->claimed, &in->unexpected};
+    if (in->opening && in->opening->number == number)
+        return in->opening;
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_each (convoy_message, message, lists[i], peer_node)
+            if (message->number == number)
+                return message;
+    return NULL;
+}
+
+static void take_abort(struct peer *peer, uint64_t number)
+{
+    convoy_message *message = find_numbered(&peer->in, number);
+    if (!message)
+        return;
+    uint64_t space = message->space;
+    convoy_tag tag = message->tag;
+    bool wanted = message->wanted;
+    cut_short(message);
+    if (wanted)
+        match_renew_wants(peer, space, tag);
+}
+
+bool receive_take_frame(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    convoy_message *pulled;
+    switch (frame->kind) {
+    case FRAME_MESSAGE:
+        return take_message(peer, frame, payload);
+    case FRAME_MORE:
+        return take_more(peer, payload, frame->length);
+    case FRAME_DATA:
+        pulled = list_first(&peer->in.pulled, convoy_message, peer_node);
+        return pulled && pulled->number == frame->count &&
+               take_tensor_bytes(pulled, payload, frame->length);
+    case FRAME_ABORT:
+        take_abort(peer, frame->count);
+        return true;
+    case FRAME_STALL:
+        match_set_stalled(peer, frame->count);
+        return true;
+    default:
+        return false;
+    }
+}
+
+void receive_fail(struct peer *peer)
+{
+    struct inbound *in = &peer->in;
+    struct list *lists[] = {&in->pulled, &in->claimed, &in->unexpected};
+    match_set_stalled(peer, false);
+    if (in->opening)
+        cut_short(in->opening);
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_each_safe (convoy_message, message, lists[i], peer_node)
+            if (message->rendezvous)
+                cut_short(message);
+    list_each_safe (convoy_request, request, &in->posted, transfer.node)
+        receive_finish(request, &peer->fault);
+}
+
+/* Its frames keep coming until the sender too has dropped the space. */
+static void detach(convoy_message *message, uint64_t space, const struct fault *fault)
+{
+    if (!message || message->space != space || !message->receive)
+        return;
+    receive_finish(message->receive, fault);
+    message->receive = NULL;
+    message->unwanted = true;
+}
+
+void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *fault)
+{
+    struct inbound *in = &peer->in;
+    detach(in->opening, space, fault);
+    list_each (convoy_message, message, &in->pulled, peer_node)
+        detach(message, space, fault);
+    list_each_safe (convoy_message, message, &in->unexpected, peer_node)
+        if (message->space == space)
+            receive_discard(message);
+    list_each_safe (convoy_request, request, &in->posted, transfer.node)
+        if (request->transfer.space == space)
+            receive_finish(request, fault);
+}
+
+void receive_destroy(struct peer *peer)
+{
+    struct inbound *in = &peer->in;
+    struct list *lists[] = {&in->pulled, &in->claimed, &in->unexpected};
+    if (in->opening)
+        free_message(in->opening);
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_each_safe (convoy_message, message, lists[i], peer_node)
+            free_message(message);
+}

@@ -1,0 +1,81 @@
+/* Operations under way. */
+#ifndef CONVOY_ENGINE_REQUEST_H
+#define CONVOY_ENGINE_REQUEST_H
+
+#include "coll/collective.h"
+#include "engine/peer.h"
+
+enum request_kind { REQUEST_SEND, REQUEST_RECEIVE, REQUEST_PROBE, REQUEST_COLLECTIVE };
+
+/* A position in the bytes of a request's tensors, taken end to end. */
+struct cursor {
+    const struct layout *tensor;
+    size_t offset;
+    size_t left; /* in all tensors */
+};
+
+enum send_stage { SEND_HELD, SEND_OPENING, SEND_OFFERED, SEND_PULLED };
+
+struct transfer {
+    struct list node;
+    struct peer *peer; /* NULL for a receive from any */
+    uint64_t space;
+    convoy_tag tag;
+    struct cursor cursor;
+    uint64_t number; /* a send's among the peer's messages; a receive's among the posted */
+
+    /* A send's. */
+    enum send_stage stage;
+    bool rendezvous;
+    struct writer preamble;
+    size_t preamble_sent;
+
+    /* A receive's. */
+    convoy_message *message; /* that it has matched */
+    convoy_envelope *envelope;
+    bool from_claim;
+    int64_t doomed; /* since when its sender is known to have quit the group, or 0 */
+};
+
+struct convoy_request {
+    convoy_member *member;
+    struct list node;
+    enum request_kind kind;
+    bool done;
+    convoy_status status;
+    convoy_id error_peer;
+    char *error;
+    convoy_group *group; /* NULL between peers */
+
+    struct layout *tensors; /* `few`, or allocated */
+    size_t tensor_count;
+    int *ranks; /* allocated for a sync */
+    union {
+        struct transfer transfer;
+        struct collective collective;
+    };
+    struct layout few[2];
+};
+
+/* With room for `tensor_count` layouts. NULL if memory ran out. */
+convoy_request *request_create(convoy_member *member, enum request_kind kind, size_t tensor_count);
+
+/* `fault` is NULL on success. */
+void request_finish(convoy_request *request, const struct fault *fault);
+
+void request_free(convoy_request *request);
+void request_free_all(convoy_member *member);
+
+/* Frees a request that has ended, and returns its status as the thread's own. */
+convoy_status request_collect(convoy_request *request);
+
+/* Waits and collects. An interrupt cancels. */
+convoy_status request_wait(convoy_request *request);
+
+void request_cancel(convoy_request *request);
+
+void cursor_init(struct cursor *cursor, const convoy_request *request);
+void cursor_read(struct cursor *cursor, void *to, size_t size);
+void cursor_write(struct cursor *cursor, const void *from, size_t size);
+
+#endif

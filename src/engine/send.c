@@ -1,0 +1,323 @@
+/* The sending side of messages.
+ *
+ * Opening a message takes credit, which the receiver returns as it frees what it kept. That bounds
+ * its memory. Out of credit, the sender holds its messages and says so; the receiver then names the
+ * receives that it has posted, and messages for those pass the queue. */
+#include "engine/transfer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { FRAMES_PER_FLUSH = 16 };
+
+struct want {
+    uint64_t space;
+    convoy_tag tag;
+};
+
+static convoy_request *first(const struct list *list)
+{
+    return list_first(list, convoy_request, transfer.node);
+}
+
+static void move_to(struct list *list, convoy_request *request)
+{
+    list_remove(&request->transfer.node);
+    list_append(list, &request->transfer.node);
+}
+
+static void finish(convoy_request *request, const struct fault *fault)
+{
+    struct outbound *out = &request->transfer.peer->out;
+    if (out->opening == request)
+        out->opening = NULL;
+    list_remove(&request->transfer.node);
+    request_finish(request, fault);
+}
+
+/* Small pieces let the receiver copy while the sender still does; large ones cost fewer frames. */
+static size_t fragment_size(const struct link *link, const struct cursor *cursor)
+{
+    size_t size = cursor->tensor->size > 16 * link->fragment ? FRAME_MAX : link->fragment;
+    return MIN(cursor->left, size);
+}
+
+/* Writes the next piece of a message under `frame`: of its preamble, or else of its tensors. */
+static bool write_piece(convoy_request *request, struct frame *frame, bool tensors)
+{
+    struct transfer *send = &request->transfer;
+    struct link *link = send->peer->link;
+    size_t preamble_left = send->preamble.size - send->preamble_sent;
+    size_t length = preamble_left                  ? MIN(preamble_left, FRAME_MAX)
+                    : tensors && send->cursor.left ? fragment_size(link, &send->cursor)
+                                                   : 0;
+    void *payload = link->methods->reserve(link, length);
+    if (!payload)
+        return false;
+    if (preamble_left) {
+        memcpy(payload, send->preamble.data + send->preamble_sent, length);
+        send->preamble_sent += length;
+    } else {
+        cursor_read(&send->cursor, payload, length);
+    }
+    frame->length = (uint32_t)length;
+    link->methods->commit(link, frame);
+    return true;
+}
+
+static void after_opening_piece(convoy_request *request)
+{
+    struct transfer *send = &request->transfer;
+    struct outbound *out = &send->peer->out;
+    if (send->preamble_sent < send->preamble.size)
+        return;
+    if (send->rendezvous) {
+        send->stage = SEND_OFFERED;
+        out->opening = NULL;
+        list_append(&out->offered, &send->node);
+    } else if (send->cursor.left == 0) {
+        finish(request, NULL);
+    }
+}
+
+static bool open_message(convoy_request *request, bool wanted)
+{
+    struct transfer *send = &request->transfer;
+    struct outbound *out = &send->peer->out;
+    size_t size = send->cursor.left;
+    bool described = send->preamble.size > 0;
+    send->rendezvous = wanted || size > out->eager_limit;
+    struct frame frame = {
+        .kind = FRAME_MESSAGE,
+        .variant = (uint8_t)((described ? MESSAGE_DESCRIBED : 0) | (wanted ? MESSAGE_WANTED : 0) |
+                             (send->rendezvous ? MESSAGE_RENDEZVOUS : 0)),
+        .dtype = described ? 0 : (uint8_t)request->tensors->dtype,
+        .space = send->space,
+        .tag = send->tag,
+        .count = described ? send->preamble.size : (uint64_t)request->tensors->count};
+    if (!write_piece(request, &frame, !send->rendezvous))
+        return false;
+    out->credit -= (int64_t)(FRAME_OVERHEAD + send->preamble.size + (send->rendezvous ? 0 : size));
+    send->number = out->opened++;
+    send->stage = SEND_OPENING;
+    list_remove(&send->node);
+    out->opening = request;
+    after_opening_piece(request);
+    return true;
+}
+
+static bool continue_opening(convoy_request *request)
+{
+    if (!write_piece(request, &(struct frame){.kind = FRAME_MORE}, true))
+        return false;
+    after_opening_piece(request);
+    return true;
+}
+
+static bool continue_pulled(convoy_request *request)
+{
+    struct frame frame = {.kind = FRAME_DATA, .count = request->transfer.number};
+    if (!write_piece(request, &frame, true))
+        return false;
+    if (request->transfer.cursor.left == 0)
+        finish(request, NULL);
+    return true;
+}
+
+static void update_stall(struct peer *peer)
+{
+    struct outbound *out = &peer->out;
+    bool holds = !list_empty(&out->held);
+    if (out->stalled ? holds : !holds || out->credit > 0)
+        return;
+    out->stalled = holds;
+    writer_free(&out->wants);
+    peer_note(peer, FRAME_STALL, 0, 0, holds);
+}
+
+enum attempt { WROTE, LINK_FULL, NOTHING_TO_WRITE };
+
+static enum attempt write_frame(struct peer *peer)
+{
+    struct outbound *out = &peer->out;
+    bool wrote;
+    if (out->opening)
+        wrote = continue_opening(out->opening);
+    else if (!list_empty(&out->wanted))
+        wrote = open_message(first(&out->wanted), true);
+    else if (!list_empty(&out->held) && out->credit > 0)
+        wrote = open_message(first(&out->held), false);
+    else if (!list_empty(&out->pulled))
+        wrote = continue_pulled(first(&out->pulled));
+    else
+        return NOTHING_TO_WRITE;
+    return wrote ? WROTE : LINK_FULL;
+}
+
+bool send_flush(struct peer *peer)
+{
+    if (!peer->link) {
+        list_remove(&peer->flushing_node);
+        return false;
+    }
+    if (!peer_flush_notes(peer))
+        return false;
+    int frames = 0;
+    enum attempt attempt = WROTE;
+    while (frames < FRAMES_PER_FLUSH && (attempt = write_frame(peer)) == WROTE)
+        frames++;
+    if (attempt == NOTHING_TO_WRITE)
+        list_remove(&peer->flushing_node);
+    update_stall(peer);
+    return frames > 0;
+}
+
+bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struct layout *vector)
+{
+    struct link *link = peer->link;
+    if (!link || vector->size > link->fragment || vector->size > peer->out.eager_limit ||
+        peer->out.credit <= 0 || !list_empty(&peer->flushing_node) || !list_empty(&peer->out.held))
+        return false;
+    void *payload = link->methods->reserve(link, vector->size);
+    if (!payload)
+        return false;
+    layout_read(vector, 0, vector->size, payload);
+    link->methods->commit(link, &(struct frame){.kind = FRAME_MESSAGE,
+                                                .dtype = (uint8_t)vector->dtype,
+                                                .length = (uint32_t)vector->size,
+                                                .space = space,
+                                                .tag = tag,
+                                                .count = (uint64_t)vector->count});
+    peer->out.credit -= (int64_t)(FRAME_OVERHEAD + vector->size);
+    peer->out.opened++;
+    return true;
+}
+
+static bool satisfies(const struct transfer *send, const struct want *want)
+{
+    return want->space == send->space && (want->tag == send->tag || want->tag == CONVOY_ANY_TAG);
+}
+
+/* The receiver renews those that it still has once the message arrives. */
+static bool use_up_wants(struct outbound *out, const struct transfer *send)
+{
+    struct want *wants = (void *)out->wants.data;
+    size_t count = out->wants.size / sizeof *wants, kept = 0;
+    for (size_t i = 0; i < count; i++)
+        if (!satisfies(send, &wants[i]))
+            wants[kept++] = wants[i];
+    out->wants.size = kept * sizeof *wants;
+    return kept < count;
+}
+
+void send_start(convoy_request *request)
+{
+    struct transfer *send = &request->transfer;
+    struct peer *peer = send->peer;
+    if (unlikely(peer->fault.status != CONVOY_OK)) {
+        request_finish(request, &peer->fault);
+        return;
+    }
+    cursor_init(&send->cursor, request);
+    send->stage = SEND_HELD;
+    send->preamble_sent = 0;
+    list_append(use_up_wants(&peer->out, send) ? &peer->out.wanted : &peer->out.held, &send->node);
+    if (unlikely(!peer->link))
+        path_open(peer);
+    peer_want_flush(peer);
+    send_flush(peer);
+}
+
+static void take_want(struct peer *peer, struct want want)
+{
+    struct outbound *out = &peer->out;
+    if (!out->stalled)
+        return;
+    list_each (convoy_request, request, &out->held, transfer.node) {
+        if (satisfies(&request->transfer, &want)) {
+            move_to(&out->wanted, request);
+            return;
+        }
+    }
+    const struct want *wants = (const void *)out->wants.data;
+    for (size_t i = 0; i < out->wants.size / sizeof want; i++)
+        if (wants[i].space == want.space && wants[i].tag == want.tag)
+            return;
+    put_bytes(&out->wants, &want, sizeof want);
+    if (out->wants.failed)
+        member_starve(peer->member);
+}
+
+/* An answer to an offer that is no longer there has crossed with its withdrawal. */
+static void take_answer(struct outbound *out, const struct frame *frame)
+{
+    list_each (convoy_request, request, &out->offered, transfer.node) {
+        if (request->transfer.number != frame->count)
+            continue;
+        if (frame->kind == FRAME_PULL) {
+            request->transfer.stage = SEND_PULLED;
+            move_to(&out->pulled, request);
+        } else {
+            finish(request, NULL);
+        }
+        return;
+    }
+}
+
+void send_take_frame(struct peer *peer, const struct frame *frame)
+{
+    if (frame->kind == FRAME_CREDIT)
+        peer->out.credit += (int64_t)MIN(frame->count, UINT32_MAX);
+    else if (frame->kind == FRAME_WANT)
+        take_want(peer, (struct want){frame->space, frame->tag});
+    else
+        take_answer(&peer->out, frame);
+    peer_want_flush(peer);
+}
+
+static void withdraw(convoy_request *request, const struct fault *fault)
+{
+    struct transfer *send = &request->transfer;
+    struct peer *peer = send->peer;
+    if (send->stage != SEND_HELD) {
+        peer_note(peer, FRAME_ABORT, 0, 0, send->number);
+    } else if (peer->out.stalled) {
+        /* It may have used up wants that the receiver will now not renew; so begin a new stall. */
+        peer->out.stalled = false;
+        peer_note(peer, FRAME_STALL, 0, 0, false);
+        peer_want_flush(peer);
+    }
+    finish(request, fault);
+}
+
+void send_cancel(convoy_request *request)
+{
+    const struct transfer *send = &request->transfer;
+    if (send->stage == SEND_PULLED || (send->stage == SEND_OPENING && !send->rendezvous))
+        return;
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,
+              "the send to member %" PRIu64 " with tag %" PRIu64 " was cancelled", send->peer->id,
+              send->tag);
+    withdraw(request, &fault);
+}
+
+void send_fail(struct peer *peer, const uint64_t *space, const struct fault *fault)
+{
+    struct outbound *out = &peer->out;
+    struct list *lists[] = {&out->held, &out->wanted, &out->offered, &out->pulled};
+    if (out->opening && (!space || out->opening->transfer.space == *space))
+        withdraw(out->opening, fault);
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_each_safe (convoy_request, request, lists[i], transfer.node)
+            if (!space || request->transfer.space == *space)
+                withdraw(request, fault);
+}
+
+void send_abandon(struct peer *peer, const struct fault *fault)
+{
+    struct link *link = peer->link;
+    peer->link = NULL;
+    send_fail(peer, NULL, fault);
+    peer->link = link;
+}

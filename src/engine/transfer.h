@@ -1,0 +1,122 @@
+/* Messages between two members.
+ *
+ * A message opens with FRAME_MESSAGE. Unless it is one vector, a preamble follows that describes
+ * it. A small one then brings its tensors along (eager); a large one waits until a receive pulls
+ * them (rendezvous). Either way only the receiver's own thread writes to its buffers. */
+#ifndef CONVOY_ENGINE_TRANSFER_H
+#define CONVOY_ENGINE_TRANSFER_H
+
+#include "engine/request.h"
+
+/* Bits in the variant of FRAME_MESSAGE. */
+enum {
+    MESSAGE_DESCRIBED = 1, /* `count` is the size of the preamble, not a number of elements */
+    MESSAGE_RENDEZVOUS = 2,
+    MESSAGE_WANTED = 4, /* in answer to FRAME_WANT */
+};
+
+#define EAGER_MAX (128 * KIB)
+#define PREAMBLE_MAX (8 + CONVOY_MAX_META + (size_t)CONVOY_MAX_TENSORS * (2 + 8 * CONVOY_MAX_DIMS))
+
+struct convoy_message {
+    struct list peer_node, member_node;
+    struct peer *peer;
+    uint64_t space, number;
+    convoy_tag tag;
+
+    uint8_t *preamble; /* NULL for a vector */
+    size_t preamble_size, preamble_received;
+    uint32_t *descriptors; /* the offset of each tensor's in the preamble */
+    size_t tensor_count, meta_size;
+    convoy_dtype dtype; /* of the first tensor */
+    int64_t count;
+
+    size_t size, received; /* bytes of tensors */
+    size_t cost;           /* in credit */
+    bool rendezvous, wanted, claimed;
+    bool unwanted;  /* the rest of it goes nowhere */
+    bool withdrawn; /* a claimed one whose rest will never come */
+    char *buffer;   /* an eager one's tensors, until it has a receive */
+    convoy_request *receive;
+};
+
+/* ---- send.c ---- */
+
+/* Starts a request whose tensors, preamble, peer, space and tag are set. */
+void send_start(convoy_request *request);
+
+/* Sends a small vector at once, if nothing is in the way. */
+bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struct layout *vector);
+
+void send_cancel(convoy_request *request);
+
+/* Writes a bounded number of frames. Returns whether it wrote any. */
+bool send_flush(struct peer *peer);
+
+void send_take_frame(struct peer *peer, const struct frame *frame);
+
+/* Ends the sends in one space, or with NULL in all. */
+void send_fail(struct peer *peer, const uint64_t *space, const struct fault *fault);
+
+/* Ends all sends without a word, for a member that leaves: their receives are to fail for that. */
+void send_abandon(struct peer *peer, const struct fault *fault);
+
+/* ---- match.c ---- */
+
+/* Starts a receive or probe whose tensors, peer, space and tag are set. */
+void receive_start(convoy_request *request);
+void receive_cancel(convoy_request *request);
+
+/* Takes a receive off its list and ends it. */
+void receive_finish(convoy_request *request, const struct fault *fault);
+
+/* The oldest posted receive or probe for such a message, or NULL. */
+convoy_request *match_posted(struct peer *peer, uint64_t space, convoy_tag tag);
+
+/* Gives a message whose description is complete to a receive, or else keeps it. */
+void match_message(convoy_message *message);
+
+/* Puts back a receive whose message was withdrawn. */
+void match_again(convoy_request *request);
+
+void match_fill_envelope(const convoy_request *request, const struct peer *peer, convoy_tag tag);
+
+/* Whether `tensor` can take the message's tensor of this index. If not, sets `fault`. */
+bool match_tensor(const convoy_message *message, size_t index, const struct layout *tensor,
+                  struct fault *fault);
+
+void match_set_stalled(struct peer *peer, bool stalled);
+void match_renew_wants(struct peer *peer, uint64_t space, convoy_tag tag);
+
+/* ---- receive.c ---- */
+
+/* False if the frame makes no sense. */
+bool receive_take_frame(struct peer *peer, const struct frame *frame, const void *payload);
+
+/* Moves the message's tensors into the request's. */
+void receive_bind(convoy_message *message, convoy_request *request);
+
+void receive_discard(convoy_message *message);
+
+/* Nothing more will come from the peer. Whole messages stay to be received. */
+void receive_fail(struct peer *peer);
+
+/* Ends the receives, and drops the messages, of one space. */
+void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *fault);
+
+void receive_destroy(struct peer *peer);
+
+/* ---- preamble.c ---- */
+
+/* The tensors have been checked. */
+void preamble_write(struct writer *preamble, const convoy_tensor *tensors, size_t count,
+                    const void *meta, size_t meta_size);
+
+/* Checks a whole preamble, and sets the message's description from it. */
+enum preamble_result { PREAMBLE_GOOD, PREAMBLE_MALFORMED, PREAMBLE_NO_MEMORY };
+enum preamble_result preamble_parse(convoy_message *message);
+
+const void *preamble_meta(const convoy_message *message);
+convoy_tensor preamble_tensor(const convoy_message *message, size_t index, int64_t *count);
+
+#endif

@@ -1,0 +1,268 @@
+/* Who polls, and when they sleep.
+ *
+ * A caller that waits polls with the lock held, so a fast operation involves no other thread. It
+ * spins, then yields, then sleeps on the member's bell. The progress thread steps in only when
+ * there is work and the application has not polled for a while. */
+#include "engine/member.h"
+
+#include "engine/peer.h"
+
+#include <sched.h>
+
+#define SPIN_TIME (30 * MICROSECOND)
+#define YIELD_TIME (500 * MICROSECOND)
+#define BRIEF_YIELD_TIME (100 * MICROSECOND) /* when processors are scarce */
+#define FIRST_SLEEP MILLISECOND              /* see bell.h */
+#define LONG_SLEEP (100 * MILLISECOND)
+
+#define THREAD_TICK MILLISECOND
+#define TEND_INTERVAL (50 * MILLISECOND)
+
+enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16 };
+
+#define load(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
+#define store(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
+
+void member_lock(convoy_member *member)
+{
+    if (likely(pthread_mutex_trylock(&member->lock) == 0))
+        return;
+    member->lock_wanted++;
+    pthread_mutex_lock(&member->lock);
+    member->lock_wanted--;
+}
+
+static bool has_work(const convoy_member *member)
+{
+    if (member->running > 0 || member->goodbyes_expected > 0 || !list_empty(&member->flushing) ||
+        !list_empty(&member->negotiating))
+        return true;
+    list_each (struct transport, transport, &member->networks, node)
+        if (transport->unfinished > 0)
+            return true;
+    return false;
+}
+
+void member_unlock(convoy_member *member)
+{
+    bool work = has_work(member), sleepers = member->sleepers > 0;
+    store(member->has_work, work);
+    work |= member->file_stale;
+    member->calls++;
+    pthread_mutex_unlock(&member->lock);
+    if (unlikely(sleepers))
+        bell_ring(member->bell);
+    if (unlikely((work || member->events_wait) && member->parked))
+        bell_ring(&member->thread_bell);
+}
+
+static void hand_over(convoy_member *member)
+{
+    pthread_mutex_unlock(&member->lock);
+    for (int i = 0; i < 64 && load(member->lock_wanted) > 0; i++)
+        sched_yield();
+    member_lock(member);
+}
+
+static bool arm_networks(convoy_member *member)
+{
+    list_each (struct transport, transport, &member->networks, node) {
+        int fd = transport->methods->arm(transport);
+        if (fd < 0)
+            return false;
+        control_await_descriptor(member->control, fd);
+    }
+    return true;
+}
+
+struct waiter {
+    wait_condition *done;
+    const void *argument;
+    int64_t deadline;
+    unsigned interrupts;
+    bool background;
+    int64_t idle_since; /* 0 until the clock has been read */
+    uint32_t ticket;
+};
+
+static bool is_interrupted(const convoy_member *member, const struct waiter *waiter)
+{
+    return !waiter->background && load(member->interrupts) != waiter->interrupts;
+}
+
+static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t now)
+{
+    uint32_t ticket = bell_arm(member->bell);
+    if (member_poll(member, true)) {
+        waiter->idle_since = 0;
+        return;
+    }
+    if (waiter->done(waiter->argument) || is_interrupted(member, waiter) || !arm_networks(member))
+        return;
+    int64_t duration = ticket == waiter->ticket ? LONG_SLEEP : FIRST_SLEEP;
+    /* Not every network wakes a sleeper when it can take more. */
+    list_each (struct transport, transport, &member->networks, node)
+        if (transport->unfinished > 0)
+            duration = MIN(duration, 4 * FIRST_SLEEP);
+    waiter->ticket = ticket;
+    member->sleepers++;
+    pthread_mutex_unlock(&member->lock);
+    bell_wait(member->bell, ticket, MIN(duration, waiter->deadline - now));
+    member_lock(member);
+    member->sleepers--;
+}
+
+/* False once the deadline has passed. */
+static bool idle(convoy_member *member, struct waiter *waiter, bool scarce, bool *yields)
+{
+    int64_t now = clock_now();
+    if (now >= waiter->deadline)
+        return false;
+    if (!waiter->idle_since)
+        waiter->idle_since = now;
+    int64_t idle_time = now - waiter->idle_since;
+    *yields = scarce || idle_time > SPIN_TIME;
+    if (idle_time > (scarce ? BRIEF_YIELD_TIME : YIELD_TIME))
+        sleep_on_bell(member, waiter, now);
+    else if (*yields)
+        sched_yield();
+    return true;
+}
+
+static enum wait_result run_waiter(convoy_member *member, struct waiter *waiter)
+{
+    bool scarce = member->crowded || waiter->background, yields = scarce;
+    for (unsigned polls = 1; !waiter->done(waiter->argument); polls++) {
+        bool moved = member_poll(member, false);
+        if (moved) {
+            if (waiter->done(waiter->argument))
+                break;
+            waiter->idle_since = 0;
+            yields = scarce;
+        }
+        if (unlikely(is_interrupted(member, waiter)))
+            return WAIT_INTERRUPTED;
+        if (unlikely(load(member->lock_wanted) > 0) && (yields || polls % POLLS_PER_HANDOVER == 0))
+            hand_over(member);
+        if (((yields && !moved) || polls % POLLS_PER_CLOCK == 0) &&
+            !idle(member, waiter, scarce, &yields))
+            return waiter->done(waiter->argument) ? WAIT_DONE : WAIT_TIMED_OUT;
+    }
+    return WAIT_DONE;
+}
+
+enum wait_result member_wait(convoy_member *member, wait_condition *done, const void *argument,
+                             int64_t deadline)
+{
+    struct waiter waiter = {.done = done,
+                            .argument = argument,
+                            .deadline = deadline,
+                            .interrupts = load(member->interrupts)};
+    store(member->waiters, load(member->waiters) + 1);
+    store(member->polls, load(member->polls) + 1);
+    enum wait_result result = run_waiter(member, &waiter);
+    store(member->waiters, load(member->waiters) - 1);
+    return result;
+}
+
+/* ---- The progress thread ---- */
+
+struct shift {
+    const convoy_member *member;
+    unsigned calls;
+};
+
+static bool shift_is_over(const void *argument)
+{
+    const struct shift *shift = argument;
+    const convoy_member *member = shift->member;
+    return !has_work(member) || member->calls != shift->calls || load(member->waiters) > 0 ||
+           member->file_stale || load(member->stopping);
+}
+
+/* Returns whether the address file needs a look. */
+static bool take_turn(convoy_member *member, bool drives, int64_t *next_tend)
+{
+    member_lock(member);
+    int64_t now = clock_now();
+    bool tends = now >= *next_tend;
+    if (load(member->waiters) == 0)
+        member_poll(member, tends && drives);
+    if (tends) {
+        member_tend(member, now);
+        *next_tend = now + TEND_INTERVAL;
+    }
+    struct shift shift = {member, member->calls};
+    if (drives)
+        run_waiter(member, &(struct waiter){.done = shift_is_over,
+                                            .argument = &shift,
+                                            .deadline = *next_tend,
+                                            .background = true});
+    store(member->has_work, has_work(member));
+    bool stale = member->file_stale;
+    pthread_mutex_unlock(&member->lock);
+    return stale;
+}
+
+static void *run_thread(void *argument)
+{
+    convoy_member *member = argument;
+    int64_t next_tend = 0, alert_until = 0;
+    unsigned polls = 0;
+    for (;;) {
+        uint32_t ticket = bell_arm(&member->thread_bell);
+        if (member->stopping)
+            return NULL;
+        bool unattended = member->waiters == 0, quiet = unattended && member->polls == polls;
+        polls = member->polls;
+        if ((clock_now() >= next_tend || (unattended && member->events_wait) ||
+             (quiet && member->has_work)) &&
+            take_turn(member, quiet, &next_tend))
+            keeper_refresh(member);
+
+        /* It stays alert for a while after seeing work, so that callers need not wake it. */
+        int64_t now = clock_now();
+        member->parked = true;
+        if (member->waiters == 0 && (member->has_work || member->events_wait))
+            alert_until = now + TEND_INTERVAL;
+        bool parks = now >= alert_until;
+        member->parked = parks;
+        bell_wait(&member->thread_bell, ticket, parks ? next_tend - now : THREAD_TICK);
+        member->parked = false;
+        if (parks && member->thread_bell.word != ticket)
+            alert_until = clock_now() + TEND_INTERVAL;
+    }
+}
+
+convoy_status member_start_thread(convoy_member *member)
+{
+    convoy_status status =
+        process_start_thread(&member->thread, "convoy-progress", run_thread, member);
+    member->has_thread = status == CONVOY_OK;
+    return status;
+}
+
+void member_stop_thread(convoy_member *member)
+{
+    if (!member->has_thread)
+        return;
+    member->stopping = true;
+    bell_ring_surely(&member->thread_bell);
+    bell_ring_surely(member->bell);
+    pthread_join(member->thread, NULL);
+    member->has_thread = false;
+}
+
+void member_events_wait(struct control_listener *listener)
+{
+    convoy_member *member = container_of(listener, convoy_member, listener);
+    member->events_wait = true;
+    bell_ring_surely(member->bell);
+    if (member->waiters == 0)
+        bell_ring_surely(&member->thread_bell);
+}
+
+void member_descriptor_ready(struct control_listener *listener)
+{
+    bell_ring_surely(container_of(listener, convoy_member, listener)->bell);
+}
