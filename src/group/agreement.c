@@ -248,7 +248,7 @@ void agreement_seat_lost(struct group *group, int rank)
     agreement_advance(group);
 }
 
-/* A member that has quit or gone on answers these; any other ignores them. */
+/* A member that has quit or gone on answers these at once, and any other when it goes on. */
 void agreement_nudge(struct group *group)
 {
     int leader = group->commit.leader;
@@ -317,6 +317,8 @@ void agreement_receive(struct group *group, struct notice *notice)
     }
     if (seat_is_gone(&group->seats[rank]))
         return;
+    if (notice->type == NOTICE_ASK || notice->type == NOTICE_REPORT)
+        group->seats[rank].waits = commit->any_waits = true;
     if (notice->type == NOTICE_REPORT)
         take_report(group, rank, notice->body);
     else if (notice->type == NOTICE_PROPOSE && agreeing)

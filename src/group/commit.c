@@ -94,11 +94,27 @@ static void clear_notes(struct group *group)
     }
 }
 
+/* A leader that decides has told everybody. */
+static void tell_those_waiting(struct group *group, bool decided_here)
+{
+    group->commit.any_waits = false;
+    for (int rank = 0; rank < group->exchange.size; rank++) {
+        struct seat *seat = &group->seats[rank];
+        if (seat->waits && !decided_here && !seat_is_gone(seat)) {
+            struct writer message = notice_begin(group, NOTICE_DECIDE);
+            notice_send(group, seat->id, &message);
+        }
+        seat->waits = false;
+    }
+}
+
 void commit_conclude(struct group *group, bool decided_here)
 {
     struct commit *commit = &group->commit;
     const struct writer *decision = &commit->accepted.decision;
     bool changes = decision->size > 0;
+    if (unlikely(commit->any_waits))
+        tell_those_waiting(group, decided_here);
     commit->result.status = CONVOY_OK;
     commit->verdict = (convoy_verdict){.committed = true, .epoch = group->epoch};
     if (group->newcomers.data)

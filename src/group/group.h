@@ -47,6 +47,7 @@ struct seat {
     uint8_t report;
     bool accepted;
     bool cut_off; /* it has no path to a senior member */
+    bool waits;   /* it has turned to this member, and may get the outcome from nobody else */
 };
 
 enum commit_phase { COMMIT_IDLE, COMMIT_POLL, COMMIT_CONFIRM, COMMIT_AGREE };
@@ -73,7 +74,7 @@ struct commit {
     /* Gathered from reports, in case this member comes to lead. */
     struct proposal highest;
     struct writer entrants; /* that every report lists */
-    bool any_report;
+    bool any_report, any_waits;
     char mismatch[ERROR_TEXT_SIZE];
     uint32_t attempt; /* 0 until this member proposes */
 };

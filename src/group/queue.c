@@ -202,6 +202,19 @@ void group_nudge(struct group *group)
         agreement_nudge(group);
 }
 
+/* The cause may be known here alone. If it is that another member has cut this one off, then this
+ * one is whom the others should name. */
+static void answer_with_break(struct group *group, convoy_id to)
+{
+    struct fault fault = group->fault;
+    int rank = fault.status == CONVOY_ERR_PEER_LOST ? group_rank_of(group, fault.peer) : -1;
+    if (rank >= 0 && group->seats[rank].standing == STANDING_CUT)
+        fault_set(&fault, CONVOY_ERR_PEER_LOST, group->self, "%s %s",
+                  roster_label(group, group->self).text, standing_text(STANDING_SILENT));
+    struct writer message = break_notice(group, group->broken_from, &fault);
+    notice_send(group, to, &message);
+}
+
 static void receive_check(struct group *group, struct notice *notice)
 {
     uint64_t sequence = get_u64(&notice->body);
@@ -210,9 +223,7 @@ static void receive_check(struct group *group, struct notice *notice)
     if (notice->body.failed)
         return;
     if (sequence >= group->broken_from) {
-        /* The cause may be known here alone, as when one member has cut this one off. */
-        struct writer message = break_notice(group, group->broken_from, &group->fault);
-        notice_send(group, notice->from, &message);
+        answer_with_break(group, notice->from);
         return;
     }
     if (sequence < queue_front(group))

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum { WELCOME_SEAT_SIZE = 17, WELCOME_ENTRANT_SIZE = 16 };
+enum { WELCOME_SEAT_SIZE = 18, WELCOME_ENTRANT_SIZE = 16 };
 
 int group_rank_of(const struct group *group, convoy_id id)
 {
@@ -38,7 +38,10 @@ void roster_refresh_seat(struct group *group, int rank)
 {
     struct seat *seat = &group->seats[rank];
     const struct fault *fault;
-    seat->standing = (uint8_t)group->port->standing(group, seat->id, &fault);
+    enum standing standing = group->port->standing(group, seat->id, &fault);
+    /* One that was lost stays in the count though it exits: it may have decided in between. */
+    if (seat->standing == STANDING_LIVE)
+        seat->standing = (uint8_t)standing;
     seat->dead_end = fault != NULL;
     /* Each member hears of a loss by itself. One that left has delivered all it owed, so it fails
      * only the collectives that come to need more. */
@@ -114,6 +117,7 @@ static void send_welcome(struct group *group, const struct entrant *to)
         put_u64(&message, group->seats[rank].id);
         put_u64(&message, group->seats[rank].since);
         put_u8(&message, group->seats[rank].holder);
+        put_u8(&message, group->seats[rank].quit);
     }
     put_text(&message, group->name);
     put_u64(&message, group->epoch);
@@ -138,6 +142,7 @@ bool group_enter(struct group *group, struct reader welcome)
         group->seats[rank].id = get_u64(body);
         group->seats[rank].since = get_u64(body);
         group->seats[rank].holder = get_u8(body);
+        group->seats[rank].quit = get_u8(body) && group->seats[rank].id != group->self;
     }
     get_text(body, group->name, sizeof group->name);
     group->epoch = get_u64(body);
