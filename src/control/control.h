@@ -54,6 +54,9 @@ convoy_status control_listen(struct control *control, bool beyond_host, struct c
 convoy_status control_found(struct control *control, const struct job *job,
                             const struct card *cards, int size, int rank);
 
+/* The path in "file:PATH", or NULL if `where` has another form. */
+const char *control_file_of(const char *where);
+
 /* Blocks until a member admits this one. Completes `card`, and fills `job`. */
 convoy_status control_join(struct control *control, const char *where, struct card *card,
                            struct job *job);

@@ -200,12 +200,18 @@ static convoy_status keep_trying(struct search *search, const char *where, const
     }
 }
 
+const char *control_file_of(const char *where)
+{
+    size_t length = strlen(FILE_PREFIX);
+    return strncmp(where, FILE_PREFIX, length) == 0 ? where + length : NULL;
+}
+
 convoy_status control_join(struct control *control, const char *where, struct card *card,
                            struct job *job)
 {
     const struct settings *settings = control->settings;
-    bool by_file = strncmp(where, FILE_PREFIX, strlen(FILE_PREFIX)) == 0;
-    const char *path = by_file ? where + strlen(FILE_PREFIX) : NULL;
+    const char *path = control_file_of(where);
+    bool by_file = path != NULL;
     if (by_file && !path[0])
         return fail(CONVOY_ERR_ARGUMENT, "argument `where` names no file after \"file:\"");
     convoy_status status = by_file ? CONVOY_OK : try_list(NULL, where);

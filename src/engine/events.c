@@ -35,7 +35,7 @@ static bool has_event(const void *member)
 convoy_status events_take(convoy_member *member, int timeout_ms, convoy_event *event)
 {
     if (timeout_ms == 0)
-        member_poll(member, false);
+        member_poll_once(member);
     else if (member_wait(member, has_event, member, clock_deadline_ms(timeout_ms)) ==
              WAIT_INTERRUPTED)
         return fail(CONVOY_ERR_CANCELLED, "the wait for an event was interrupted");

@@ -54,7 +54,7 @@ struct convoy_member {
 
     struct table groups; /* by id, former ones too */
     struct list all_groups;
-    convoy_group *world;
+    convoy_group *_Atomic world;
     struct list wishers; /* peers that want to enter a group */
     struct list orphans; /* control events for groups that are not here yet */
     size_t orphan_count;
@@ -123,6 +123,9 @@ typedef bool wait_condition(const void *argument);
 /* Polls until the condition holds. Other threads get the lock meanwhile. */
 enum wait_result member_wait(convoy_member *member, wait_condition *done, const void *argument,
                              int64_t deadline);
+
+/* For a call that must not block. */
+void member_poll_once(convoy_member *member);
 
 /* Without the lock. */
 convoy_status member_start_thread(convoy_member *member);

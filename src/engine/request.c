@@ -96,7 +96,7 @@ convoy_status request_collect(convoy_request *request)
     return status;
 }
 
-static bool has_ended(const void *request)
+bool request_has_ended(const void *request)
 {
     return ((const convoy_request *)request)->done;
 }
@@ -104,7 +104,7 @@ static bool has_ended(const void *request)
 convoy_status request_wait(convoy_request *request)
 {
     while (!request->done)
-        if (member_wait(request->member, has_ended, request, NEVER) == WAIT_INTERRUPTED)
+        if (member_wait(request->member, request_has_ended, request, NEVER) == WAIT_INTERRUPTED)
             request_cancel(request);
     return request_collect(request);
 }

@@ -69,6 +69,8 @@ void request_free_all(convoy_member *member);
 /* Frees a request that has ended, and returns its status as the thread's own. */
 convoy_status request_collect(convoy_request *request);
 
+wait_condition request_has_ended;
+
 /* Waits and collects. An interrupt cancels. */
 convoy_status request_wait(convoy_request *request);
 

@@ -165,6 +165,13 @@ enum wait_result member_wait(convoy_member *member, wait_condition *done, const 
     return result;
 }
 
+void member_poll_once(convoy_member *member)
+{
+    /* A caller that polls rarely still gets the progress thread's help in between. */
+    store(member->polls, load(member->polls) + 1);
+    member_poll(member, list_empty(&member->busy_groups));
+}
+
 /* ---- The progress thread ---- */
 
 struct shift {

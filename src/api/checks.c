@@ -1,0 +1,88 @@
+/* Checks of arguments that several calls share. */
+#include "api/entry.h"
+
+#include "base/text.h"
+
+#include <inttypes.h>
+
+/* An id can reach the application, in a message say, before the news of its joining gets here. */
+static bool may_have_just_joined(const convoy_member *member, convoy_id id)
+{
+    int64_t age = (clock_now() - member->job.born) / MILLISECOND;
+    int64_t joined = (int64_t)(id >> JOINER_RANDOM_BITS);
+    int64_t slack = (member->settings.peer_timeout + SECOND) / MILLISECOND;
+    return joined > 0 && joined < age + slack && joined > age - slack;
+}
+
+convoy_status check_peer(convoy_member *member, convoy_id id, const char *argument,
+                         struct peer **peer)
+{
+    if (likely(member->last_used->id == id)) {
+        *peer = member->last_used;
+        return CONVOY_OK;
+    }
+    *peer = table_get(&member->peers, id);
+    if (!*peer && !may_have_just_joined(member, id))
+        return fail(CONVOY_ERR_ARGUMENT,
+                    "argument `%s` is %" PRIu64 ", but this job has had no such member", argument,
+                    id);
+    if (!*peer) {
+        *peer = peer_get(member, id);
+        control_watch(member->control, id);
+    }
+    if (!*peer)
+        return fail_memory();
+    member->last_used = *peer;
+    return CONVOY_OK;
+}
+
+convoy_status check_in_group(const convoy_group *group)
+{
+    if (likely(group->core.exchange.rank >= 0))
+        return CONVOY_OK;
+    return fail(CONVOY_ERR_EXPELLED, "this member is out of the group: %s", group->core.fault.text);
+}
+
+convoy_status check_rank(const convoy_group *group, int rank, const char *argument)
+{
+    int size = group->core.exchange.size;
+    if (likely(rank >= 0 && rank < size))
+        return CONVOY_OK;
+    return fail(CONVOY_ERR_ARGUMENT, "argument `%s` is %d, but the group's ranks are 0 to %d",
+                argument, rank, size - 1);
+}
+
+convoy_status check_group_name(const char *name)
+{
+    if (!name)
+        return fail_null("name");
+    if (text_is_name(name))
+        return CONVOY_OK;
+    return fail(CONVOY_ERR_ARGUMENT,
+                "argument `name` is %s, but must be 1 to %d printable ASCII characters",
+                text_quote(name).text, CONVOY_MAX_NAME - 1);
+}
+
+convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, const char *argument)
+{
+    if (count > CONVOY_MAX_TENSORS)
+        return fail(CONVOY_ERR_ARGUMENT, "argument `count` is %zu, but the limit is %d tensors",
+                    count, CONVOY_MAX_TENSORS);
+    return tensors || count == 0 ? CONVOY_OK : fail_null(argument);
+}
+
+convoy_status check_tensors(struct layout *layouts, const convoy_tensor *tensors, size_t count,
+                            enum layout_access access, const char *argument)
+{
+    int64_t total = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (layout_init(&layouts[i], &tensors[i], access, argument) != CONVOY_OK) {
+            char indexed[64];
+            text_format(indexed, sizeof indexed, "%s[%zu]", argument, i);
+            return layout_init(&layouts[i], &tensors[i], access, indexed);
+        }
+        if (__builtin_add_overflow(total, layouts[i].size, &total))
+            return fail(CONVOY_ERR_ARGUMENT, "argument `%s` holds more than 2^63 bytes", argument);
+    }
+    return CONVOY_OK;
+}

@@ -1,0 +1,83 @@
+/* What every public call does first and last. */
+#ifndef CONVOY_API_ENTRY_H
+#define CONVOY_API_ENTRY_H
+
+#include "engine/groups.h"
+#include "engine/request.h"
+
+static inline bool is_inherited(const convoy_member *member)
+{
+    return member->generation != process_generation;
+}
+
+static inline convoy_status fail_inherited(void)
+{
+    return fail(CONVOY_ERR_UNSUPPORTED,
+                "this member belongs to the parent process; a forked child must join by itself");
+}
+
+/* On success the member is locked. */
+static inline convoy_status enter_member(convoy_member *member)
+{
+    if (unlikely(!member))
+        return fail_null("member");
+    if (unlikely(is_inherited(member)))
+        return fail_inherited();
+    member_lock(member);
+    return CONVOY_OK;
+}
+
+static inline convoy_status enter_group(const convoy_group *group)
+{
+    return likely(group) ? enter_member(group->member) : fail_null("group");
+}
+
+static inline convoy_status exit_member(convoy_member *member, convoy_status status)
+{
+    member_unlock(member);
+    return status;
+}
+
+static inline void clear_request(convoy_request **request)
+{
+    if (request)
+        *request = NULL;
+}
+
+/* Gives a started request to the caller, or waits for it if the caller wants none. */
+static inline convoy_status hand_out(convoy_request *request, convoy_request **to)
+{
+    if (!to)
+        return request_wait(request);
+    *to = request;
+    return CONVOY_OK;
+}
+
+static inline convoy_status refuse(convoy_request *request, convoy_status status)
+{
+    request_free(request);
+    return status;
+}
+
+/* ---- checks.c ---- */
+
+/* Finds the member that an argument names. */
+convoy_status check_peer(convoy_member *member, convoy_id id, const char *argument,
+                         struct peer **peer);
+
+convoy_status check_in_group(const convoy_group *group);
+convoy_status check_rank(const convoy_group *group, int rank, const char *argument);
+convoy_status check_group_name(const char *name);
+
+/* The caller has checked the count. */
+convoy_status check_tensors(struct layout *layouts, const convoy_tensor *tensors, size_t count,
+                            enum layout_access access, const char *argument);
+convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, const char *argument);
+
+/* ---- collectives.c ---- */
+
+/* A blocking allreduce with OR of `count` words, or a barrier, for the library's own use. */
+convoy_status run_internal_collective(convoy_group *group, enum collective_kind kind,
+                                      uint64_t *words, int64_t count);
+
+#endif

@@ -1,0 +1,286 @@
+/* Making, entering, changing and asking about groups. */
+#include "api/entry.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* A group's roster changes only while one of its owner's calls is inside convoy_commit, but another
+ * thread may ask meanwhile. A forked child has the only thread, and may not touch the lock. */
+static bool lock_for_reading(const convoy_group *group)
+{
+    if (group && !is_inherited(group->member))
+        member_lock(group->member);
+    return group != NULL;
+}
+
+static void unlock_after_reading(const convoy_group *group)
+{
+    if (!is_inherited(group->member))
+        pthread_mutex_unlock(&group->member->lock);
+}
+
+convoy_group *convoy_world(convoy_member *member)
+{
+    return member ? member->world : NULL;
+}
+
+int convoy_rank(const convoy_group *group)
+{
+    if (!lock_for_reading(group))
+        return -1;
+    int rank = group->core.exchange.rank;
+    unlock_after_reading(group);
+    return rank;
+}
+
+int convoy_size(const convoy_group *group)
+{
+    if (!lock_for_reading(group))
+        return 0;
+    int size = group->core.exchange.size;
+    unlock_after_reading(group);
+    return size;
+}
+
+convoy_id convoy_id_of(const convoy_group *group, int rank)
+{
+    if (!lock_for_reading(group))
+        return CONVOY_ANY_PEER;
+    convoy_id id = rank >= 0 && rank < group->core.exchange.size ? group->core.seats[rank].id
+                                                                 : CONVOY_ANY_PEER;
+    unlock_after_reading(group);
+    return id;
+}
+
+bool convoy_sync_needed(const convoy_group *group)
+{
+    if (!lock_for_reading(group))
+        return false;
+    bool needed = group_sync_needed(&group->core);
+    unlock_after_reading(group);
+    return needed;
+}
+
+const convoy_launcher *convoy_launcher_of(const convoy_group *group)
+{
+    if (!lock_for_reading(group))
+        return NULL;
+    const convoy_launcher *launcher = &group->member->launcher;
+    bool all_launched = launcher->size > 0;
+    for (int rank = 0; rank < group->core.exchange.size; rank++)
+        all_launched &= group->core.seats[rank].id < (convoy_id)launcher->size;
+    unlock_after_reading(group);
+    return all_launched ? launcher : NULL;
+}
+
+void convoy_retire(convoy_group *group)
+{
+    if (group)
+        group->core.retiring = true;
+}
+
+static bool commit_has_ended(const void *group)
+{
+    return ((const convoy_group *)group)->core.commit.phase == COMMIT_IDLE;
+}
+
+static void quit(convoy_group *group, const char *why)
+{
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "%s", why);
+    group_quit(&group->core, &fault);
+}
+
+static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdict)
+{
+    const struct commit *commit = &group->core.commit;
+    if (!commit_has_ended(group))
+        return fail(CONVOY_ERR_ARGUMENT, "argument `group` is in another thread's commit");
+    group_commit(&group->core, ok);
+    groups_run(group);
+    if (member_wait(group->member, commit_has_ended, group, NEVER) == WAIT_INTERRUPTED)
+        quit(group, "the commit was interrupted, which takes this member out of the group");
+    if (commit->result.status != CONVOY_OK)
+        return fault_raise(&commit->result);
+    *verdict = commit->verdict;
+    return CONVOY_OK;
+}
+
+convoy_status convoy_commit(convoy_group *group, bool ok, convoy_verdict *verdict)
+{
+    if (!verdict)
+        return fail_null("verdict");
+    *verdict = (convoy_verdict){0};
+    convoy_status status = enter_group(group);
+    return status == CONVOY_OK ? exit_member(group->member, commit(group, ok, verdict)) : status;
+}
+
+convoy_status convoy_enter(convoy_member *member, const char *name, convoy_group **group)
+{
+    if (!group)
+        return fail_null("group");
+    *group = NULL;
+    convoy_status status = check_group_name(name);
+    if (status == CONVOY_OK)
+        status = enter_member(member);
+    return status == CONVOY_OK ? exit_member(member, groups_enter(member, name, group)) : status;
+}
+
+static void release(convoy_group *group)
+{
+    quit(group, "the group was freed");
+    group_destroy(&group->core);
+    if (group->member->world == group)
+        group->member->world = NULL;
+}
+
+void convoy_group_free(convoy_group *group)
+{
+    if (!group || enter_group(group) != CONVOY_OK)
+        return;
+    release(group);
+    member_unlock(group->member);
+}
+
+/* What each rank tells the others in a split. */
+struct choice {
+    uint64_t color, name;
+    int64_t key, rank;
+};
+
+static int compare_choices(const void *left, const void *right)
+{
+    const struct choice *a = left, *b = right;
+    if (a->key != b->key)
+        return a->key < b->key ? -1 : 1;
+    return (a->rank > b->rank) - (a->rank < b->rank);
+}
+
+/* `choices` is everybody's, by rank. */
+static convoy_status found_color(convoy_group *parent, uint64_t seed, const char *name,
+                                 struct choice *choices, convoy_group **group)
+{
+    const struct group *core = &parent->core;
+    struct choice own = choices[core->exchange.rank];
+    int size = 0;
+    for (int rank = 0; rank < core->exchange.size; rank++) {
+        if (choices[rank].color != own.color)
+            continue;
+        if (choices[rank].name != own.name)
+            return fail_peer(CONVOY_ERR_MISMATCH, core->seats[rank].id,
+                             "ranks %d and %d split with the same color, but different names", rank,
+                             core->exchange.rank);
+        choices[size++] = choices[rank];
+    }
+    qsort(choices, (size_t)size, sizeof *choices, compare_choices);
+    convoy_id *members = calloc((size_t)size + 1, sizeof *members);
+    if (!members)
+        return fail_memory();
+    for (int i = 0; i < size; i++)
+        members[i] = core->seats[choices[i].rank].id;
+    uint64_t id = groups_choose_id(parent->member, hash_mix(seed, own.color));
+    *group = groups_found(parent->member, id, name, members, size);
+    free(members);
+    return *group ? CONVOY_OK : fail_memory();
+}
+
+static convoy_status split(convoy_group *parent, const char *name, int color, int key,
+                           convoy_group **group)
+{
+    const struct group *core = &parent->core;
+    convoy_status status = check_in_group(parent);
+    if (status != CONVOY_OK)
+        return status;
+    size_t size = (size_t)core->exchange.size;
+    struct choice *choices = calloc(size, sizeof *choices);
+    if (!choices)
+        return fail_memory();
+    choices[core->exchange.rank] = (struct choice){.color = (uint64_t)color,
+                                                   .name = hash_text(0, name),
+                                                   .key = key,
+                                                   .rank = core->exchange.rank};
+    uint64_t seed = hash_mix(parent->collective_space, core->next_sequence);
+    status = run_internal_collective(parent, COLLECTIVE_SPLIT, (uint64_t *)choices,
+                                     (int64_t)(size * sizeof *choices / sizeof(uint64_t)));
+    if (status == CONVOY_OK && color != CONVOY_NO_COLOR)
+        status = found_color(parent, seed, name, choices, group);
+    free(choices);
+    return status;
+}
+
+convoy_status convoy_group_split(convoy_group *parent, const char *name, int color, int key,
+                                 convoy_group **group)
+{
+    if (!group)
+        return fail_null("group");
+    *group = NULL;
+    if (!parent)
+        return fail_null("parent");
+    if (color < CONVOY_NO_COLOR)
+        return fail(CONVOY_ERR_ARGUMENT,
+                    "argument `color` is %d, but must be 0 or more, or CONVOY_NO_COLOR", color);
+    convoy_status status = name ? check_group_name(name) : CONVOY_OK;
+    if (status == CONVOY_OK)
+        status = enter_group(parent);
+    if (status != CONVOY_OK)
+        return status;
+    return exit_member(parent->member, split(parent, name ? name : "", color, key, group));
+}
+
+static convoy_status check_ids(convoy_member *member, const convoy_id *ids, size_t count)
+{
+    struct table seen = {0};
+    convoy_status status = CONVOY_OK;
+    for (size_t i = 0; i < count && status == CONVOY_OK; i++) {
+        struct peer *peer;
+        status = table_get(&seen, ids[i])
+                     ? fail(CONVOY_ERR_ARGUMENT, "argument `ids` lists %" PRIu64 " twice", ids[i])
+                     : check_peer(member, ids[i], "ids", &peer);
+        if (status == CONVOY_OK && !table_put(&seen, ids[i], member))
+            status = fail_memory();
+    }
+    if (status == CONVOY_OK && !table_get(&seen, member->card.id))
+        status = fail(CONVOY_ERR_ARGUMENT, "argument `ids` does not list this member");
+    table_free(&seen);
+    return status;
+}
+
+static convoy_status create(convoy_member *member, const char *name, const convoy_id *ids,
+                            size_t count, convoy_group **group)
+{
+    convoy_status status = check_ids(member, ids, count);
+    if (status != CONVOY_OK)
+        return status;
+    uint64_t seed = hash_text(0, name);
+    for (size_t i = 0; i < count; i++)
+        seed = hash_mix(seed, ids[i]);
+    convoy_group *created =
+        groups_found(member, groups_choose_id(member, seed), name, ids, (int)count);
+    if (!created)
+        return fail_memory();
+    status = run_internal_collective(created, COLLECTIVE_CREATE, NULL, 0);
+    if (status == CONVOY_OK)
+        *group = created;
+    else
+        release(created);
+    return status;
+}
+
+convoy_status convoy_group_create(convoy_member *member, const char *name, const convoy_id *ids,
+                                  size_t count, convoy_group **group)
+{
+    if (!group)
+        return fail_null("group");
+    *group = NULL;
+    if (!ids)
+        return fail_null("ids");
+    if (count == 0 || count > INT32_MAX)
+        return fail(CONVOY_ERR_ARGUMENT, "argument `count` is %zu, which is no size for a group",
+                    count);
+    convoy_status status = name ? check_group_name(name) : CONVOY_OK;
+    if (status == CONVOY_OK)
+        status = enter_member(member);
+    if (status != CONVOY_OK)
+        return status;
+    return exit_member(member, create(member, name ? name : "", ids, count, group));
+}

@@ -1,0 +1,115 @@
+/* Asking about members, and hearing of their coming and going. */
+#include "api/entry.h"
+
+#include "base/text.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *convoy_version(void)
+{
+    return CONVOY_VERSION;
+}
+
+convoy_id convoy_self(const convoy_member *member)
+{
+    return member ? member->card.id : CONVOY_ANY_PEER;
+}
+
+const char *convoy_address(const convoy_member *member)
+{
+    return member ? member->card.address : NULL;
+}
+
+void convoy_interrupt(convoy_member *member)
+{
+    if (!member || is_inherited(member))
+        return;
+    member->interrupts++;
+    bell_ring_surely(member->bell);
+}
+
+/* So that the answer covers all that the control plane knows. */
+static convoy_status enter_informed(convoy_member *member)
+{
+    convoy_status status = enter_member(member);
+    if (status == CONVOY_OK && member->events_wait)
+        peer_take_events(member);
+    return status;
+}
+
+static int compare_ids(const void *left, const void *right)
+{
+    convoy_id a = *(const convoy_id *)left, b = *(const convoy_id *)right;
+    return (a > b) - (a < b);
+}
+
+convoy_status convoy_members(convoy_member *member, convoy_id *ids, size_t capacity, size_t *count)
+{
+    if (!count || (!ids && capacity > 0))
+        return fail_null(count ? "ids" : "count");
+    convoy_status status = enter_informed(member);
+    if (status != CONVOY_OK)
+        return status;
+    convoy_id *live = calloc(member->peers.count, sizeof *live);
+    if (!live)
+        return exit_member(member, fail_memory());
+    *count = 0;
+    for (size_t i = 0; i < member->peers.capacity; i++) {
+        const struct peer *peer = member->peers.slots[i].value;
+        if (peer && peer->known && peer->standing == STANDING_LIVE)
+            live[(*count)++] = peer->id;
+    }
+    qsort(live, *count, sizeof *live, compare_ids);
+    if (capacity > 0)
+        memcpy(ids, live, MIN(capacity, *count) * sizeof *ids);
+    free(live);
+    return exit_member(member, CONVOY_OK);
+}
+
+convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONVOY_MAX_NAME])
+{
+    if (!name)
+        return fail_null("name");
+    convoy_status status = enter_informed(member);
+    if (status != CONVOY_OK)
+        return status;
+    const struct peer *peer = table_get(&member->peers, id);
+    if (peer && peer->known)
+        text_copy(name, CONVOY_MAX_NAME, peer->card.name);
+    else
+        status = fail(CONVOY_ERR_ARGUMENT,
+                      "argument `id` is %" PRIu64 ", but no such member is known here", id);
+    return exit_member(member, status);
+}
+
+const char *convoy_path_to(convoy_member *member, convoy_id peer)
+{
+    if (enter_member(member) != CONVOY_OK)
+        return NULL;
+    const struct peer *found = table_get(&member->peers, peer);
+    const char *path = found == member->self  ? "self"
+                       : found && found->link ? path_names[found->path]
+                                              : NULL;
+    member_unlock(member);
+    return path;
+}
+
+convoy_status convoy_next_event(convoy_member *member, int timeout_ms, convoy_event *event)
+{
+    if (!event)
+        return fail_null("event");
+    convoy_status status = enter_member(member);
+    return status == CONVOY_OK ? exit_member(member, events_take(member, timeout_ms, event))
+                               : status;
+}
+
+int convoy_event_fd(convoy_member *member)
+{
+    if (enter_member(member) != CONVOY_OK)
+        return -1;
+    int fd = events_open_fd(member) == CONVOY_OK ? member->event_fd : -1;
+    member_unlock(member);
+    return fd;
+}

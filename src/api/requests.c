@@ -1,0 +1,87 @@
+/* Waiting for, testing and cancelling requests. */
+#include "api/entry.h"
+
+static convoy_status enter_request(const convoy_request *request)
+{
+    return likely(request) ? enter_member(request->member) : fail_null("request");
+}
+
+convoy_status convoy_wait(convoy_request *request)
+{
+    convoy_status status = enter_request(request);
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    convoy_member *member = request->member;
+    return exit_member(member, request_wait(request));
+}
+
+convoy_status convoy_test(convoy_request *request, bool *done)
+{
+    if (!done)
+        return fail_null("done");
+    *done = false;
+    convoy_status status = enter_request(request);
+    if (status != CONVOY_OK)
+        return status;
+    convoy_member *member = request->member;
+    if (!request->done)
+        member_poll_once(member);
+    *done = request->done;
+    return exit_member(member, *done ? request_collect(request) : CONVOY_OK);
+}
+
+convoy_status convoy_cancel(convoy_request *request)
+{
+    convoy_status status = enter_request(request);
+    if (status != CONVOY_OK)
+        return status;
+    request_cancel(request);
+    return exit_member(request->member, CONVOY_OK);
+}
+
+struct candidates {
+    convoy_request **requests;
+    size_t count;
+};
+
+static size_t find_ended(const struct candidates *candidates)
+{
+    size_t i = 0;
+    while (i < candidates->count && !(candidates->requests[i] && candidates->requests[i]->done))
+        i++;
+    return i;
+}
+
+static bool any_ended(const void *argument)
+{
+    const struct candidates *candidates = argument;
+    return find_ended(candidates) < candidates->count;
+}
+
+convoy_status convoy_wait_any(convoy_request **requests, size_t count, size_t *index)
+{
+    if (!index)
+        return fail_null("index");
+    *index = count;
+    if (!requests)
+        return fail_null("requests");
+    convoy_member *member = NULL;
+    for (size_t i = 0; i < count; i++) {
+        if (requests[i] && member && requests[i]->member != member)
+            return fail(CONVOY_ERR_ARGUMENT, "argument `requests` mixes those of two members");
+        member = requests[i] ? requests[i]->member : member;
+    }
+    if (!member)
+        return fail(CONVOY_ERR_ARGUMENT, "argument `requests` holds no live request");
+    convoy_status status = enter_member(member);
+    if (status != CONVOY_OK)
+        return status;
+
+    struct candidates candidates = {requests, count};
+    if (member_wait(member, any_ended, &candidates, NEVER) == WAIT_INTERRUPTED)
+        return exit_member(member, fail(CONVOY_ERR_CANCELLED, "the wait was interrupted"));
+    *index = find_ended(&candidates);
+    status = request_collect(requests[*index]);
+    requests[*index] = NULL;
+    return exit_member(member, status);
+}

@@ -1,0 +1,305 @@
+/* Sends and receives, between peers and within groups. */
+#include "api/entry.h"
+
+#include "engine/transfer.h"
+
+/* Whom a transfer is with, and in which space. */
+struct route {
+    convoy_member *member;
+    convoy_group *group;
+    struct peer *peer; /* NULL for any */
+    convoy_tag tag;
+};
+
+static uint64_t route_space(const struct route *route)
+{
+    return route->group ? route->group->message_space : 0;
+}
+
+static convoy_request *create_transfer(const struct route *route, enum request_kind kind,
+                                       size_t tensor_count)
+{
+    convoy_request *request = request_create(route->member, kind, tensor_count);
+    if (likely(request)) {
+        request->group = route->group;
+        request->transfer.peer = route->peer;
+        request->transfer.space = route_space(route);
+        request->transfer.tag = route->tag;
+    }
+    return request;
+}
+
+static convoy_status fail_any_tag(void)
+{
+    return fail(CONVOY_ERR_ARGUMENT, "argument `tag` of a send cannot be CONVOY_ANY_TAG");
+}
+
+static convoy_status start_send(convoy_request *send, convoy_request **request)
+{
+    if (unlikely(send->transfer.preamble.failed))
+        return refuse(send, fail_memory());
+    send_start(send);
+    return hand_out(send, request);
+}
+
+static convoy_status send_tensor(const struct route *route, const convoy_tensor *tensor,
+                                 convoy_request **request)
+{
+    if (unlikely(route->tag == CONVOY_ANY_TAG))
+        return fail_any_tag();
+    convoy_request *send = create_transfer(route, REQUEST_SEND, 1);
+    if (unlikely(!send))
+        return fail_memory();
+    convoy_status status = layout_init(send->tensors, tensor, LAYOUT_READ, "tensor");
+    if (unlikely(status != CONVOY_OK))
+        return refuse(send, status);
+    if (tensor->ndim != 1) {
+        preamble_write(&send->transfer.preamble, tensor, 1, NULL, 0);
+    } else if (send_at_once(route->peer, route_space(route), route->tag, send->tensors)) {
+        request_finish(send, NULL);
+        return hand_out(send, request);
+    }
+    return start_send(send, request);
+}
+
+static convoy_status receive_tensor(const struct route *route, const convoy_tensor *tensor,
+                                    convoy_envelope *envelope, convoy_request **request)
+{
+    convoy_request *receive = create_transfer(route, REQUEST_RECEIVE, 1);
+    if (unlikely(!receive))
+        return fail_memory();
+    convoy_status status = layout_init(receive->tensors, tensor, LAYOUT_WRITE, "tensor");
+    if (unlikely(status != CONVOY_OK))
+        return refuse(receive, status);
+    receive->transfer.envelope = envelope;
+    receive_start(receive);
+    return hand_out(receive, request);
+}
+
+static convoy_status route_from(struct route *route, convoy_id from)
+{
+    return from == CONVOY_ANY_PEER ? CONVOY_OK
+                                   : check_peer(route->member, from, "from", &route->peer);
+}
+
+static convoy_status route_by_rank(struct route *route, int rank, bool may_be_any,
+                                   const char *argument)
+{
+    convoy_status status = check_in_group(route->group);
+    if (status != CONVOY_OK || (may_be_any && rank == CONVOY_ANY_RANK))
+        return status;
+    status = check_rank(route->group, rank, argument);
+    if (status != CONVOY_OK)
+        return status;
+    route->peer = peer_get(route->member, route->group->core.seats[rank].id);
+    return route->peer ? CONVOY_OK : fail_memory();
+}
+
+convoy_status convoy_send(convoy_member *member, convoy_id to, convoy_tag tag,
+                          const convoy_tensor *tensor, convoy_request **request)
+{
+    clear_request(request);
+    convoy_status status = enter_member(member);
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    struct route route = {.member = member, .tag = tag};
+    status = check_peer(member, to, "to", &route.peer);
+    return exit_member(member, status == CONVOY_OK ? send_tensor(&route, tensor, request) : status);
+}
+
+convoy_status convoy_recv(convoy_member *member, convoy_id from, convoy_tag tag,
+                          const convoy_tensor *tensor, convoy_envelope *envelope,
+                          convoy_request **request)
+{
+    clear_request(request);
+    convoy_status status = enter_member(member);
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    struct route route = {.member = member, .tag = tag};
+    status = route_from(&route, from);
+    if (likely(status == CONVOY_OK))
+        status = receive_tensor(&route, tensor, envelope, request);
+    return exit_member(member, status);
+}
+
+convoy_status convoy_group_send(convoy_group *group, int to, convoy_tag tag,
+                                const convoy_tensor *tensor, convoy_request **request)
+{
+    clear_request(request);
+    convoy_status status = enter_group(group);
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    struct route route = {.member = group->member, .group = group, .tag = tag};
+    status = route_by_rank(&route, to, false, "to");
+    if (likely(status == CONVOY_OK))
+        status = send_tensor(&route, tensor, request);
+    return exit_member(group->member, status);
+}
+
+convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
+                                const convoy_tensor *tensor, convoy_envelope *envelope,
+                                convoy_request **request)
+{
+    clear_request(request);
+    convoy_status status = enter_group(group);
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    struct route route = {.member = group->member, .group = group, .tag = tag};
+    status = route_by_rank(&route, from, true, "from");
+    if (likely(status == CONVOY_OK))
+        status = receive_tensor(&route, tensor, envelope, request);
+    return exit_member(group->member, status);
+}
+
+static convoy_status send_message(const struct route *route, const convoy_tensor *tensors,
+                                  size_t count, const void *meta, size_t meta_size,
+                                  convoy_request **request)
+{
+    if (route->tag == CONVOY_ANY_TAG)
+        return fail_any_tag();
+    if (meta_size > CONVOY_MAX_META)
+        return fail(CONVOY_ERR_ARGUMENT, "argument `meta_size` is %zu, but the limit is %d bytes",
+                    meta_size, CONVOY_MAX_META);
+    if (!meta && meta_size > 0)
+        return fail_null("meta");
+    convoy_status status = check_tensor_count(tensors, count, "tensors");
+    if (status != CONVOY_OK)
+        return status;
+    convoy_request *send = create_transfer(route, REQUEST_SEND, count);
+    if (!send)
+        return fail_memory();
+    status = check_tensors(send->tensors, tensors, count, LAYOUT_READ, "tensors");
+    if (status != CONVOY_OK)
+        return refuse(send, status);
+    preamble_write(&send->transfer.preamble, tensors, count, meta, meta_size);
+    return start_send(send, request);
+}
+
+convoy_status convoy_send_message(convoy_member *member, convoy_id to, convoy_tag tag,
+                                  const convoy_tensor *tensors, size_t count, const void *meta,
+                                  size_t meta_size, convoy_request **request)
+{
+    clear_request(request);
+    convoy_status status = enter_member(member);
+    if (status != CONVOY_OK)
+        return status;
+    struct route route = {.member = member, .tag = tag};
+    status = check_peer(member, to, "to", &route.peer);
+    if (status == CONVOY_OK)
+        status = send_message(&route, tensors, count, meta, meta_size, request);
+    return exit_member(member, status);
+}
+
+static convoy_status probe(const struct route *route, int timeout_ms, convoy_message **message)
+{
+    convoy_request *request = create_transfer(route, REQUEST_PROBE, 0);
+    if (!request)
+        return fail_memory();
+    receive_start(request);
+    enum wait_result result = WAIT_TIMED_OUT;
+    if (timeout_ms != 0)
+        result =
+            member_wait(route->member, request_has_ended, request, clock_deadline_ms(timeout_ms));
+    else if (!request->done)
+        member_poll_once(route->member);
+    if (request->done) {
+        *message = request->transfer.message;
+        return request_collect(request);
+    }
+    list_remove(&request->transfer.node);
+    return refuse(request, result == WAIT_INTERRUPTED
+                               ? fail(CONVOY_ERR_CANCELLED, "the probe was interrupted")
+                               : fail(CONVOY_ERR_TIMEOUT, "no message within %d ms", timeout_ms));
+}
+
+convoy_status convoy_probe(convoy_member *member, convoy_id from, convoy_tag tag, int timeout_ms,
+                           convoy_message **message)
+{
+    if (!message)
+        return fail_null("message");
+    *message = NULL;
+    convoy_status status = enter_member(member);
+    if (status != CONVOY_OK)
+        return status;
+    struct route route = {.member = member, .tag = tag};
+    status = route_from(&route, from);
+    return exit_member(member, status == CONVOY_OK ? probe(&route, timeout_ms, message) : status);
+}
+
+static convoy_status receive_claimed(convoy_message *message, const convoy_tensor *tensors,
+                                     size_t count, convoy_request **request)
+{
+    struct route route = {.member = message->peer->member, .peer = message->peer};
+    convoy_status status = check_tensor_count(tensors, count, "tensors");
+    if (status != CONVOY_OK)
+        return status;
+    if (count != message->tensor_count)
+        return fail_peer(CONVOY_ERR_MISMATCH, message->peer->id,
+                         "argument `count` is %zu, but the message has %zu tensors", count,
+                         message->tensor_count);
+    convoy_request *receive = create_transfer(&route, REQUEST_RECEIVE, count);
+    if (!receive) {
+        receive_discard(message);
+        return fail_memory();
+    }
+    status = check_tensors(receive->tensors, tensors, count, LAYOUT_WRITE, "tensors");
+    struct fault fault;
+    for (size_t i = 0; i < count && status == CONVOY_OK; i++)
+        if (!match_tensor(message, i, &receive->tensors[i], &fault))
+            status = fault_raise(&fault);
+    if (status != CONVOY_OK)
+        return refuse(receive, status);
+    receive->transfer.from_claim = true;
+    receive_bind(message, receive);
+    return hand_out(receive, request);
+}
+
+convoy_status convoy_message_recv(convoy_message *message, const convoy_tensor *tensors,
+                                  size_t count, convoy_request **request)
+{
+    clear_request(request);
+    if (!message)
+        return fail_null("message");
+    convoy_member *member = message->peer->member;
+    convoy_status status = enter_member(member);
+    if (status != CONVOY_OK)
+        return status;
+    return exit_member(member, receive_claimed(message, tensors, count, request));
+}
+
+void convoy_message_discard(convoy_message *message)
+{
+    convoy_member *member = message ? message->peer->member : NULL;
+    if (!member || enter_member(member) != CONVOY_OK)
+        return;
+    receive_discard(message);
+    member_unlock(member);
+}
+
+/* A claimed message's description never changes, so these need no lock. */
+
+convoy_envelope convoy_message_envelope(const convoy_message *message)
+{
+    return (convoy_envelope){.peer = message ? message->peer->id : CONVOY_ANY_PEER,
+                             .tag = message ? message->tag : CONVOY_ANY_TAG,
+                             .rank = CONVOY_ANY_RANK};
+}
+
+size_t convoy_message_count(const convoy_message *message)
+{
+    return message ? message->tensor_count : 0;
+}
+
+const void *convoy_message_meta(const convoy_message *message, size_t *size)
+{
+    if (size)
+        *size = message ? message->meta_size : 0;
+    return message ? preamble_meta(message) : NULL;
+}
+
+convoy_tensor convoy_message_tensor(const convoy_message *message, size_t index)
+{
+    int64_t count;
+    return index < convoy_message_count(message) ? preamble_tensor(message, index, &count)
+                                                 : (convoy_tensor){0};
+}

@@ -1,0 +1,165 @@
+/* A UCX context and worker, set up to leave the application alone. */
+#include "context.h"
+
+#include "base/text.h"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucs/debug/debug.h>
+#include <ucs/debug/log_def.h>
+
+static _Thread_local const struct log *capturing;
+static _Thread_local char last_complaint[160];
+
+/* UCX logs to stdout. Its lines about Convoy's contexts go to Convoy's log instead, at debug level
+ * since any that matter end up in an error. Lines about the application's own use of UCX pass. */
+static ucs_log_func_rc_t handle_log(const char *file, unsigned line, const char *function,
+                                    ucs_log_level_t level,
+                                    const ucs_log_component_config_t *component, const char *format,
+                                    va_list arguments)
+{
+    (void)file, (void)line, (void)function, (void)component;
+    if (!capturing || level == UCS_LOG_LEVEL_FATAL || level > UCS_LOG_LEVEL_WARN)
+        return UCS_LOG_FUNC_RC_CONTINUE;
+    char text[sizeof last_complaint];
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    text_escape(last_complaint, sizeof last_complaint, text, strlen(text));
+    log_line(capturing, LOG_DEBUG, "UCX: %s", last_complaint);
+    return UCS_LOG_FUNC_RC_STOP;
+}
+
+void ucx_capture(const struct log *log)
+{
+    capturing = log;
+    last_complaint[0] = '\0';
+}
+
+bool ucx_fail(const char *action, ucs_status_t status)
+{
+    error_record(CONVOY_ANY_PEER, "UCX cannot %s: %s", action,
+                 last_complaint[0] ? last_complaint : ucs_status_string(status));
+    return false;
+}
+
+static bool is_handled_by_ucx(int number)
+{
+    struct sigaction action;
+    Dl_info handler, ucs;
+    return sigaction(number, NULL, &action) == 0 && dladdr((void *)action.sa_handler, &handler) &&
+           dladdr((void *)ucs_debug_disable_signal, &ucs) && handler.dli_fbase == ucs.dli_fbase;
+}
+
+/* Merely loading UCX takes these signals over, which the application never asked for. */
+__attribute__((constructor)) static void restore_process(void)
+{
+    static const int taken[] = {SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE};
+    ucs_log_push_handler(handle_log);
+    for (size_t i = 0; i < COUNT_OF(taken); i++) {
+        bool wanted = getenv(taken[i] == SIGHUP ? "UCX_DEBUG_SIGNO" : "UCX_HANDLE_ERRORS");
+        if (!wanted && is_handled_by_ucx(taken[i]))
+            ucs_debug_disable_signal(taken[i]);
+    }
+}
+
+static bool is_set_by_user(const struct ucx_option *option)
+{
+    char general[64], specific[64];
+    text_format(general, sizeof general, "UCX_%s", option->key);
+    text_format(specific, sizeof specific, "UCX_%s_%s", option->transport ? option->transport : "",
+                option->key);
+    return getenv(general) || getenv(specific);
+}
+
+static ucs_status_t apply_option(ucp_config_t *config, const struct ucx_option *option)
+{
+    if (!option->required && is_set_by_user(option))
+        return UCS_OK;
+    /* Before 1.17 a transport's key has no prefix here. Both accept the wrong form in silence. */
+    unsigned major, minor, release;
+    ucp_get_version(&major, &minor, &release);
+    bool prefixed = option->transport && (major > 1 || minor >= 17);
+    char key[64];
+    text_format(key, sizeof key, "%s%s%s", prefixed ? option->transport : "", prefixed ? "_" : "",
+                option->key);
+    return ucp_config_modify(config, key, option->value);
+}
+
+static bool open_context(struct ucx *ucx, uint64_t features, const struct ucx_option *options,
+                         size_t count)
+{
+    ucp_config_t *config;
+    ucs_status_t status = ucp_config_read(NULL, NULL, &config);
+    if (status != UCS_OK)
+        return ucx_fail("read its settings", status);
+    for (size_t i = 0; i < count && status == UCS_OK; i++)
+        status = apply_option(config, &options[i]);
+    ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = features};
+    if (status == UCS_OK)
+        status = ucp_init(&parameters, config, &ucx->context);
+    ucp_config_release(config);
+    return status == UCS_OK || ucx_fail("start", status);
+}
+
+static bool open_worker(struct ucx *ucx)
+{
+    ucp_worker_params_t parameters = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    ucs_status_t status = ucp_worker_create(ucx->context, &parameters, &ucx->worker);
+    if (status == UCS_OK)
+        status = ucp_worker_get_address(ucx->worker, &ucx->address, &ucx->address_size);
+    return status == UCS_OK || ucx_fail("create a worker", status);
+}
+
+bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *options, size_t count,
+              const struct log *log)
+{
+    /* UCX may start a thread, which must not take the application's signals either. */
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    *ucx = (struct ucx){.log = log};
+    ucx_capture(log);
+    bool opened = open_context(ucx, features, options, count) && open_worker(ucx);
+    ucx_capture(NULL);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (!opened)
+        ucx_close(ucx);
+    return opened;
+}
+
+void ucx_close(struct ucx *ucx)
+{
+    ucx_capture(ucx->log);
+    if (ucx->address)
+        ucp_worker_release_address(ucx->worker, ucx->address);
+    if (ucx->worker)
+        ucp_worker_destroy(ucx->worker);
+    if (ucx->context)
+        ucp_cleanup(ucx->context);
+    ucx_capture(NULL);
+}
+
+bool transport_exists(enum path path)
+{
+    if (path != PATH_RDMA)
+        return true;
+    DIR *devices = opendir("/sys/class/infiniband");
+    if (!devices)
+        return false;
+    const struct dirent *entry;
+    while ((entry = readdir(devices)) && entry->d_name[0] == '.')
+        continue;
+    closedir(devices);
+    return entry != NULL;
+}
+
+struct transport *transport_open(enum path path, const char *device,
+                                 const struct settings *settings)
+{
+    return path == PATH_SHM ? ucx_open_shared(settings) : ucx_open_network(path, device, settings);
+}

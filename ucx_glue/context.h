@@ -1,0 +1,38 @@
+/* A UCX context and worker, set up to leave the application alone. */
+#ifndef CONVOY_UCX_GLUE_CONTEXT_H
+#define CONVOY_UCX_GLUE_CONTEXT_H
+
+#include "engine/transport.h"
+
+#include <ucp/api/ucp.h>
+
+/* `transport` is the prefix of a key that belongs to one, such as "TCP"; otherwise NULL. */
+struct ucx_option {
+    const char *transport, *key, *value;
+    bool required; /* it defines the path, so the user's UCX_ variable does not override it */
+};
+
+struct ucx {
+    ucp_context_h context;
+    ucp_worker_h worker;
+    ucp_address_t *address;
+    size_t address_size;
+    const struct log *log;
+};
+
+/* All of these leave the reason for a failure as the thread's last error. */
+bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *options, size_t count,
+              const struct log *log);
+void ucx_close(struct ucx *ucx);
+
+/* Records that `action` failed, with what UCX logged about it, and returns false. */
+bool ucx_fail(const char *action, ucs_status_t status);
+
+/* UCX's log lines on this thread go to `log` from now on; with NULL, back to UCX's own handler. */
+void ucx_capture(const struct log *log);
+
+struct transport *ucx_open_shared(const struct settings *settings);
+struct transport *ucx_open_network(enum path path, const char *device,
+                                   const struct settings *settings);
+
+#endif

@@ -1,0 +1,216 @@
+/* The shm path: rings in segments that UCX allocates, and maps into the peer.
+ *
+ * No frame passes through UCX. Its own shared queue has many writers, and one that is killed while
+ * writing blocks the others for good. */
+#include "context.h"
+
+#include "base/clock.h"
+#include "base/table.h"
+#include "wire/ring.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A segment begins with a stamp, so that the peer can tell that it has mapped the right one. */
+enum { STAMP_SIZE = 2 * CACHE_LINE };
+
+struct segment {
+    ucp_mem_h memory;
+    char *base;
+    uint64_t stamp;
+};
+
+struct shared {
+    struct transport transport;
+    struct ucx ucx;
+    struct segment bell;
+};
+
+struct shared_link {
+    struct ring ring;
+    struct shared *shared;
+    struct segment window;
+    size_t bulk_size;
+    ucp_ep_h endpoint;
+    ucp_rkey_h their_bell, their_window;
+};
+
+static bool allocate(struct shared *shared, struct segment *segment, size_t size)
+{
+    ucp_mem_map_params_t parameters = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                     UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                                       .length = STAMP_SIZE + size,
+                                       .flags = UCP_MEM_MAP_ALLOCATE};
+    ucp_mem_attr_t attributes = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
+    ucs_status_t status = ucp_mem_map(shared->ucx.context, &parameters, &segment->memory);
+    if (status != UCS_OK) {
+        segment->memory = NULL;
+        return ucx_fail("allocate shared memory", status);
+    }
+    ucp_mem_query(segment->memory, &attributes);
+    segment->base = attributes.address;
+    segment->stamp = hash_mix((uint64_t)clock_now(), (uint64_t)getpid());
+    memset(segment->base, 0, STAMP_SIZE + size);
+    memcpy(segment->base, &segment->stamp, sizeof segment->stamp);
+    return true;
+}
+
+static bool put_segment(struct shared *shared, const struct segment *segment, struct writer *offer)
+{
+    void *key;
+    size_t size;
+    ucs_status_t status = ucp_rkey_pack(shared->ucx.context, segment->memory, &key, &size);
+    if (status != UCS_OK)
+        return ucx_fail("export shared memory", status);
+    put_u64(offer, (uintptr_t)segment->base);
+    put_u64(offer, segment->stamp);
+    put_block(offer, key, size);
+    ucp_rkey_buffer_release(key);
+    return true;
+}
+
+static bool fail_offer(void)
+{
+    error_record(CONVOY_ANY_PEER, "the peer's offer of shared memory is malformed or stale");
+    return false;
+}
+
+static bool map_segment(struct shared_link *link, struct reader *offer, ucp_rkey_h *key,
+                        void **contents)
+{
+    uint64_t address = get_u64(offer), stamp = get_u64(offer);
+    struct reader packed = get_block(offer);
+    if (packed.left == 0)
+        return fail_offer();
+    ucp_rkey_h unpacked;
+    void *base;
+    ucs_status_t status = ucp_ep_rkey_unpack(link->endpoint, packed.data, &unpacked);
+    if (status == UCS_OK) {
+        *key = unpacked;
+        status = ucp_rkey_ptr(unpacked, address, &base);
+    }
+    if (status != UCS_OK)
+        return ucx_fail("map the peer's memory", status);
+    *contents = (char *)base + STAMP_SIZE;
+    return memcmp(base, &stamp, sizeof stamp) == 0 || fail_offer();
+}
+
+static void close_link(struct link *base)
+{
+    struct shared_link *link = container_of(base, struct shared_link, ring.link);
+    struct ucx *ucx = &link->shared->ucx;
+    ucx_capture(ucx->log);
+    if (link->their_window)
+        ucp_rkey_destroy(link->their_window);
+    if (link->their_bell)
+        ucp_rkey_destroy(link->their_bell);
+    if (link->endpoint) {
+        /* Nothing was ever sent on it, so closing does not depend on the peer. */
+        void *request = ucp_ep_close_nbx(link->endpoint, &(ucp_request_param_t){0});
+        if (UCS_PTR_IS_PTR(request))
+            ucp_request_free(request);
+        ucp_worker_progress(ucx->worker);
+    }
+    if (link->window.memory)
+        ucp_mem_unmap(ucx->context, link->window.memory);
+    ucx_capture(NULL);
+    free(link);
+}
+
+static struct link *prepare(struct transport *transport, size_t budget, struct writer *offer)
+{
+    static const struct link_methods methods = RING_METHODS(close_link);
+    struct shared *shared = container_of(transport, struct shared, transport);
+    struct shared_link *link = calloc(1, sizeof *link);
+    if (!link) {
+        error_record(CONVOY_ANY_PEER, "out of memory");
+        return NULL;
+    }
+    link->ring.link.methods = &methods;
+    link->shared = shared;
+    link->bulk_size = budget;
+    put_u32(offer, (uint32_t)budget);
+    put_block(offer, shared->ucx.address, shared->ucx.address_size);
+    ucx_capture(shared->ucx.log);
+    bool ready = allocate(shared, &link->window, ring_window_size(budget)) &&
+                 put_segment(shared, &shared->bell, offer) &&
+                 put_segment(shared, &link->window, offer);
+    ucx_capture(NULL);
+    if (!ready)
+        close_link(&link->ring.link);
+    return ready ? &link->ring.link : NULL;
+}
+
+static bool map_peer(struct shared_link *link, struct reader offer)
+{
+    size_t their_bulk_size = get_u32(&offer);
+    struct reader address = get_block(&offer);
+    if (address.left == 0 || !ring_bulk_size_valid(their_bulk_size))
+        return fail_offer();
+    ucp_ep_params_t parameters = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
+                                  .address = (const ucp_address_t *)address.data};
+    ucp_ep_h endpoint;
+    ucs_status_t status = ucp_ep_create(link->shared->ucx.worker, &parameters, &endpoint);
+    if (status != UCS_OK)
+        return ucx_fail("reach the peer through shared memory", status);
+    link->endpoint = endpoint;
+    void *bell, *window;
+    if (!map_segment(link, &offer, &link->their_bell, &bell) ||
+        !map_segment(link, &offer, &link->their_window, &window))
+        return false;
+    ring_init(&link->ring, link->window.base + STAMP_SIZE, link->bulk_size, window, their_bulk_size,
+              bell);
+    return true;
+}
+
+static bool connect_link(struct link *base, struct reader offer)
+{
+    struct shared_link *link = container_of(base, struct shared_link, ring.link);
+    ucx_capture(link->shared->ucx.log);
+    bool connected = map_peer(link, offer);
+    ucx_capture(NULL);
+    return connected;
+}
+
+static void destroy(struct transport *transport)
+{
+    struct shared *shared = container_of(transport, struct shared, transport);
+    if (shared->bell.memory)
+        ucp_mem_unmap(shared->ucx.context, shared->bell.memory);
+    ucx_close(&shared->ucx);
+    free(shared);
+}
+
+struct transport *ucx_open_shared(const struct settings *settings)
+{
+    static const struct transport_methods methods = {
+        .prepare = prepare, .connect = connect_link, .destroy = destroy};
+    /* System V comes first: its segments are not bounded by the size of /dev/shm, and vanish with
+     * their last user. The receive buffers are never used, so they are kept few. */
+    static const struct ucx_option options[] = {
+        {NULL, "TLS", "sysv,posix", true},
+        {NULL, "ALLOC_PRIO", "md:sysv,md:posix", true},
+        {"SYSV", "RX_BUFS_GROW", "72", false},
+        {"POSIX", "RX_BUFS_GROW", "72", false},
+    };
+    struct shared *shared = calloc(1, sizeof *shared);
+    if (!shared) {
+        error_record(CONVOY_ANY_PEER, "out of memory");
+        return NULL;
+    }
+    if (!ucx_open(&shared->ucx, UCP_FEATURE_RMA, options, COUNT_OF(options), &settings->log)) {
+        free(shared);
+        return NULL;
+    }
+    ucx_capture(&settings->log);
+    bool allocated = allocate(shared, &shared->bell, sizeof(struct bell));
+    ucx_capture(NULL);
+    if (!allocated) {
+        destroy(&shared->transport);
+        return NULL;
+    }
+    shared->transport.methods = &methods;
+    shared->transport.bell = (void *)(shared->bell.base + STAMP_SIZE);
+    return &shared->transport;
+}
