@@ -1,6 +1,6 @@
 /* A member's control plane, reduced to what it guarantees a group: who is gone, and who wishes to
- * enter. News is flooded over the lanes that carry the group's messages, so nothing that a member
- * sends overtakes what it knew before. */
+ * enter. Each member passes on news in the order it learnt it, so that word of an exit follows the
+ * suspicions which the dead member held. The group's messages do overtake news. */
 #include "sim.h"
 
 #include <stdlib.h>
@@ -23,13 +23,18 @@ static bool is_neighbour(const struct member *member, const struct member *other
            (count <= FULL_MESH_MAX || is_power_of_two(ahead) || is_power_of_two(count - ahead));
 }
 
-static void tell(struct member *member, struct member *to, enum packet_kind kind,
-                 struct member *subject, unsigned value)
+static struct packet *news(enum packet_kind kind, struct member *subject, unsigned value)
 {
     struct packet *packet = packet_make(kind, 0);
     packet->subject = subject;
     packet->value = value;
-    network_send(member, to, packet);
+    return packet;
+}
+
+static void tell(struct member *member, struct member *to, enum packet_kind kind,
+                 struct member *subject, unsigned value)
+{
+    network_send(member, to, LANE_GOSSIP, news(kind, subject, value));
 }
 
 static void gossip(struct member *member, enum packet_kind kind, struct member *subject,
@@ -52,7 +57,8 @@ static void publish_cut(void *subject)
         return;
     }
     each_member (other) {
-        if (member->views[other->id].standing != STANDING_CUT || member->heard[other->id] > world.now)
+        if (member->views[other->id].standing != STANDING_CUT ||
+            member->heard[other->id] > world.now)
             continue;
         member->heard[other->id] = INT64_MAX;
         gossip(member, PACKET_FINDING, other, STANDING_SILENT);
@@ -69,8 +75,8 @@ bool control_adopt(struct member *member, struct member *subject, enum standing 
     member->views[subject->id].standing = (uint8_t)standing;
     if (!standing_is_final(standing))
         subject->doubted = true;
-    if (standing == STANDING_SILENT)
-        tell(member, subject, PACKET_FINDING, member, STANDING_CUT);
+    for (enum lane_kind lane = LANE_CONTROL; standing == STANDING_SILENT && lane < LANES; lane++)
+        network_send(member, subject, lane, news(PACKET_FINDING, member, STANDING_CUT));
     if (standing != STANDING_CUT) {
         gossip(member, PACKET_FINDING, subject, standing);
         return true;
@@ -151,6 +157,8 @@ static void suspect(struct member *member, struct member *other)
     }
     if (other->alive)
         oracle_disturb(other);
+    if (other->alive && !is_frozen(other))
+        oracle_disturb(member); /* either end of a cut link may be named */
     find(member, other, STANDING_SILENT);
 }
 
@@ -179,7 +187,7 @@ static void beat(void *subject)
         return;
     if (member->stage == STAGE_LEAVING)
         leave_once_drained(member);
-    else if (is_seated(member) && group_is_busy(&member->group) &&
+    else if (world.nudges && is_seated(member) && group_is_busy(&member->group) &&
              world.now - member->last_moved > HEARTBEAT)
         group_nudge(&member->group);
 }

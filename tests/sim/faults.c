@@ -17,6 +17,7 @@ const char *const moment_names[MOMENTS] = {
 static struct {
     unsigned kinds; /* bit i: kinds[i] occurs in this run */
     int left;
+    bool provokes;
     int64_t end_time;
 
     /* The fault that lies in wait. */
@@ -63,12 +64,12 @@ static void freeze(struct member *victim)
     trace(victim, "  until %" PRId64, victim->frozen_until);
 }
 
-static void hold_both_lanes(struct member *from, struct member *to, int64_t end)
+static void hold_all_lanes(struct member *from, struct member *to, int64_t end)
 {
     if (from->alive && to->alive)
         trace(from, "  reaches m%" PRIu64 " only at %" PRId64, to->id, end);
-    network_hold(from, to, LANE_CONTROL, end);
-    network_hold(from, to, LANE_DATA, end);
+    for (enum lane_kind lane = 0; lane < LANES; lane++)
+        network_hold(from, to, lane, end);
 }
 
 /* The victim's side is itself or about half of the job, against the rest or against one other. */
@@ -82,9 +83,9 @@ static void separate(struct member *victim, bool outward, bool inward)
             if (!(side >> near->id & 1) || side >> far->id & 1 || (only && far != only))
                 continue;
             if (outward)
-                hold_both_lanes(near, far, end);
+                hold_all_lanes(near, far, end);
             if (inward)
-                hold_both_lanes(far, near, end);
+                hold_all_lanes(far, near, end);
         }
     }
 }
@@ -159,6 +160,7 @@ static void mismatch(struct member *victim)
 static void give_up_entering(struct member *victim)
 {
     trace(victim, "withdraws its wish");
+    oracle_disturb(victim); /* a commit may be admitting it */
     control_wish(victim, false);
     trainer_step_out(victim);
 }
@@ -201,41 +203,55 @@ static void interrupt_soon(struct member *victim)
     world_schedule(world.now, interrupt, victim);
 }
 
+/* A group must get over the first few without the help of a timer. */
+enum { PLAIN_KINDS = 5 };
+
 static const struct {
     const char *name;
     void (*strike)(struct member *victim);
     int weight;
 } kinds[] = {
-    {"crash", crash, 5},
-    {"power", lose_power, 1},
-    {"freeze", freeze, 3},
-    {"split", partition, 3},
-    {"one-way", partition_one_way, 3},
-    {"delay", delay, 3},
-    {"no-path", break_path, 1},
-    {"join", join, 4},
-    {"retire", retire, 2},
-    {"vote-no", vote_no, 2},
-    {"differ", mismatch, 1},
-    {"give-up", interrupt_soon, 4},
+    {"crash", crash, 5},        {"delay", delay, 3},     {"join", join, 4},
+    {"retire", retire, 2},      {"vote-no", vote_no, 2}, {"power", lose_power, 1},
+    {"freeze", freeze, 3},      {"split", partition, 3}, {"one-way", partition_one_way, 3},
+    {"no-path", break_path, 1}, {"differ", mismatch, 1}, {"give-up", interrupt_soon, 4},
 };
 
 static uint64_t coverage[MOMENTS][COUNT_OF(kinds)];
 
 static void strike_if_overdue(void *unused);
 
+/* Only a commit that changes something takes the steps of agreement. */
+static void provoke_agreement(void *unused)
+{
+    (void)unused;
+    struct member *member = draw_member(NULL, true);
+    if (!member || !world.stormy || storm.moment >= MOMENT_SYNC)
+        return;
+    if (storm.moment == (enum moment)NOTICE_WELCOME || one_in(4))
+        faults_join();
+    else if (one_in(4))
+        retire(member);
+    else
+        vote_no(member);
+}
+
 static void arm(void)
 {
-    static const enum moment crucial[] = {(enum moment)NOTICE_PROPOSE, (enum moment)NOTICE_ACCEPT,
-                                          (enum moment)NOTICE_DECIDE, MOMENT_CONFIRM};
+    static const int crucial[] = {NOTICE_PROPOSE, NOTICE_ACCEPT, NOTICE_DECIDE, MOMENT_CONFIRM};
     world.stormy = storm.left-- > 0;
-    storm.moment = one_in(2) ? crucial[random_between(0, COUNT_OF(crucial) - 1)]
-                             : (enum moment)random_between(0, MOMENT_ANY);
-    storm.sends_to_skip = random_between(0, one_in(4) ? 4L * world.founders : world.founders - 1);
-    storm.deadline =
-        world.now + random_between(0, storm.moment == MOMENT_ANY || one_in(4) ? 2L * HEARTBEAT
-                                                                              : 2L * PEER_TIMEOUT);
+    if (one_in(3))
+        storm.moment = (enum moment)crucial[random_between(0, COUNT_OF(crucial) - 1)];
+    else if (one_in(4) && storm.moment < MOMENT_ANY)
+        storm.moment += one_in(2); /* the same step again, or the next */
+    else
+        storm.moment = (enum moment)random_between(0, MOMENT_ANY);
+    storm.sends_to_skip = random_between(0, one_in(4) ? 2L * world.founders : world.founders / 2);
+    storm.deadline = world.now + (storm.moment == MOMENT_ANY ? random_between(0, PEER_TIMEOUT)
+                                                             : 2L * PEER_TIMEOUT);
     world_schedule(storm.deadline, strike_if_overdue, NULL);
+    if (storm.provokes)
+        world_schedule(world.now + random_between(0, HEARTBEAT), provoke_agreement, NULL);
 }
 
 static void strike(struct member *victim, enum moment moment)
@@ -271,7 +287,11 @@ void faults_consider(struct member *member, enum moment moment)
 void faults_begin(void)
 {
     storm.kinds = (unsigned)random_between(1, (1 << COUNT_OF(kinds)) - 1);
-    storm.left = (int)random_between(1, 12);
+    if (!world.nudges)
+        storm.kinds = (storm.kinds & ((1 << PLAIN_KINDS) - 1)) | 1;
+    storm.left = (int)random_between(1, 20);
+    storm.provokes = !one_in(4);
+    storm.moment = MOMENT_ANY;
     storm.end_time = 0;
     arm();
 }

@@ -45,7 +45,7 @@ static void port_send(struct group *group, convoy_id id, const struct writer *me
     struct notice notice = notice_in(packet);
     faults_consider(member, (enum moment)notice.type);
     trace_message(member, "to", to, &notice);
-    network_send(member, to, packet);
+    network_send(member, to, LANE_CONTROL, packet);
 }
 
 static enum standing port_standing(struct group *group, convoy_id id, const struct fault **fault)
@@ -73,8 +73,12 @@ static void port_entrants(struct group *group, struct writer *entrants)
     const struct member *member = member_of(group);
     for (convoy_id id = 0; id < (convoy_id)world.count; id++) {
         const struct view *view = &member->views[id];
-        if (view->wish % 2 == 1 && view->standing == STANDING_LIVE)
-            put_bytes(entrants, &(struct entrant){id, view->wish}, sizeof(struct entrant));
+        if (view->wish % 2 == 0 || view->standing != STANDING_LIVE)
+            continue;
+        put_bytes(entrants, &(struct entrant){id, view->wish}, sizeof(struct entrant));
+        const struct member *entrant = &world.members[id];
+        if (entrant->stage != STAGE_ENTERING && (entrant->departed || !is_seated(entrant)))
+            oracle_disturb(entrant); /* its wish is stale */
     }
 }
 
@@ -88,6 +92,8 @@ static void port_finished(struct group *group, struct collective *collective,
 /* Frames of older rounds are dropped as they are met. */
 static void port_renewed(struct group *group)
 {
+    if (group->has_quit && group->fault.status == CONVOY_ERR_EXPELLED)
+        oracle_disturb(member_of(group)); /* word of it may overtake that of its cause */
     host_wake(member_of(group));
 }
 
@@ -231,7 +237,7 @@ static bool must_keep(const struct member *member, const struct notice *notice)
     const struct group *group = &member->group;
     if (notice->type == NOTICE_WELCOME)
         return is_seated(member) && notice->instance > group->instance;
-    return !member->has_group || (member->stage == STAGE_ENTERING && notice->round > group->round);
+    return !member->has_group || member->stage == STAGE_ENTERING;
 }
 
 void host_receive(struct member *member, struct packet *packet)
@@ -239,6 +245,9 @@ void host_receive(struct member *member, struct packet *packet)
     struct reader message = reader_of(packet->data, packet->size);
     struct notice notice = notice_in(packet);
     if (member->stage == STAGE_LEAVING || must_keep(member, &notice)) {
+        /* It may be about the place that was given up, which only the tombstone can say. */
+        if (member->stage == STAGE_ENTERING && member->has_group)
+            group_receive(&member->group, packet->from->id, message);
         list_append(&member->kept, &packet->node);
         return;
     }

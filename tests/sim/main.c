@@ -34,11 +34,14 @@ static void draw_world(void)
                      : one_in(50) ? random_between(4097, 6000)
                                   : random_between(1, 8);
     world.latency = random_between(10, 30);
-    world.compute_time = random_between(0, 2L * HEARTBEAT);
+    world.gossip_latency = one_in(2) ? world.latency : random_between(HEARTBEAT, PEER_TIMEOUT / 2);
+    world.compute_time = random_between(HEARTBEAT / 2, 2L * HEARTBEAT);
     world.run_delay = random_between(0, 10);
+    world.slow_steps = one_in(3) ? 5 : 100;
     world.window = one_in(2) ? 4 : 64;
     world.quorum = !one_in(10);
     world.upgrades = one_in(2);
+    world.nudges = !one_in(5);
     trace(NULL, "%d founders, %" PRId64 " weights, quorum %s", world.founders, world.elements,
           world.quorum ? "majority" : "none");
 }

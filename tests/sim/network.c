@@ -1,5 +1,5 @@
-/* The network: from each member to each other, one lane for control and one for frames. A lane
- * keeps its order and can be held up, as a TCP connection can; lanes overtake each other freely. */
+/* The network: from each member to each other, a lane each for frames, group messages and gossip.
+ * A lane keeps its order and can be held up, as a TCP connection can; lanes overtake each other. */
 #include "sim.h"
 
 #include <stdlib.h>
@@ -99,22 +99,24 @@ static void serve_lane(void *subject)
     deliver(lane->route, packet);
 }
 
-void network_send(struct member *from, struct member *to, struct packet *packet)
+void network_send(struct member *from, struct member *to, enum lane_kind kind,
+                  struct packet *packet)
 {
     struct route *route = route_between(from, to);
-    bool is_frame = packet->kind == PACKET_FRAME;
+    bool is_frame = kind == LANE_DATA;
     if (!from->alive || (is_frame && route->broken)) {
         free(packet);
         return;
     }
     from->frames_sent += is_frame;
-    from->messages_sent += packet->kind == PACKET_MESSAGE;
-    from->gossip_sent += packet->kind == PACKET_FINDING;
+    from->messages_sent += kind == LANE_CONTROL;
+    from->gossip_sent += kind == LANE_GOSSIP;
 
-    struct lane *lane = &route->lanes[is_frame ? LANE_DATA : LANE_CONTROL];
+    struct lane *lane = &route->lanes[kind];
     packet->from = from;
     packet->sent = MAX(world.now, from->frozen_until);
-    packet->due = packet->sent + random_between(1, world.latency);
+    packet->due = packet->sent +
+                  random_between(1, kind == LANE_GOSSIP ? world.gossip_latency : world.latency);
     list_append(&lane->packets, &packet->node);
     if (!lane->scheduled)
         world_schedule(packet->due, serve_lane, lane);
@@ -135,8 +137,10 @@ bool network_is_held(struct member *from, struct member *to)
 bool network_is_drained(struct member *from, struct member *to)
 {
     const struct route *route = route_between(from, to);
-    return list_empty(&route->lanes[LANE_CONTROL].packets) &&
-           list_empty(&route->lanes[LANE_DATA].packets);
+    for (int kind = 0; kind < LANES; kind++)
+        if (!list_empty(&route->lanes[kind].packets))
+            return false;
+    return true;
 }
 
 void network_lose_tail(struct member *from, struct member *to)
@@ -226,7 +230,7 @@ static void commit_frame(struct exchange *exchange, int rank, const struct frame
     packet->frame = *frame;
     packet->frame.space = member->group.round;
     faults_consider(member, moment_of(frame));
-    network_send(member, to, packet);
+    network_send(member, to, LANE_DATA, packet);
 }
 
 static const void *peek_frame(struct exchange *exchange, int rank, struct frame *frame)

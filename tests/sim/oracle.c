@@ -134,7 +134,7 @@ void oracle_check_state(const struct member *member)
         convoy_id founder = 0, candidates = record->roster[0] == 0 ? 1 : (convoy_id)world.founders;
         while (founder < candidates && !is_initial(member, founder))
             founder++;
-        require(founder < candidates && run.steps == 0, member,
+        require(founder < candidates, member,
                 "state never invented: its own is not the lowest founder's");
         record->weights = copy_weights(member->weights);
     }
@@ -159,8 +159,9 @@ void oracle_check_failure(const struct member *member, const struct fault *fault
     }
     require(run.disturbances > 0, member, "the first cause: nothing of the kind has happened");
     bool is_clear = run.disturbances == 1 && !run.any_mismatch && !member->doubted;
-    require(!is_clear || fault->peer == run.culprit->id, member,
-            "the first cause: the error does not name m%" PRIu64, run.culprit->id);
+    require(!is_clear || fault->peer == run.culprit->id ||
+                member->views[fault->peer].standing == STANDING_SILENT,
+            member, "the first cause: the error does not name m%" PRIu64, run.culprit->id);
 }
 
 /* Those that stay keep their order, newcomers follow, and nobody goes without a reason. */
@@ -183,7 +184,7 @@ static void check_succession(const struct member *member, const struct record *b
 static void replay_step(const struct record *before, struct record *after)
 {
     bool advances = before->verdict.committed && !world.commit_only;
-    if (!before->weights || (run.steps == 0 && !before->verdict.committed))
+    if (!before->weights || (before->step == 0 && !before->verdict.committed))
         return;
     after->weights = copy_weights(before->weights);
     after->step = before->step + advances;

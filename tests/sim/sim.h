@@ -15,7 +15,7 @@
 
 #include <inttypes.h>
 
-/* Time is in ticks. A message takes 1 to 30 of them. */
+/* Time is in ticks. Most messages take 1 to 30 of them. */
 enum { PEER_TIMEOUT = 1000, HEARTBEAT = 100 };
 
 /* What a member knows of another. */
@@ -87,10 +87,11 @@ struct world {
     /* Fixed for a run. */
     int founders, capacity;
     int64_t elements;
-    int64_t latency, compute_time, run_delay; /* upper bounds */
-    int window;                               /* frames that may be unconsumed, per pair */
-    bool quorum; /* without one, a scheduler kills whoever is suspected */
-    bool heartbeats;
+    int64_t latency, gossip_latency, compute_time, run_delay; /* upper bounds */
+    int window;     /* frames that may be unconsumed, per pair */
+    bool quorum;    /* without one, a scheduler kills whoever is suspected */
+    int slow_steps; /* one step in so many may take longer than PEER_TIMEOUT */
+    bool heartbeats, nudges;
     bool upgrades; /* a member that is cut or silent can later be found exited */
 
     int64_t now;
@@ -172,7 +173,7 @@ struct packet {
     uint8_t data[];
 };
 
-enum lane_kind { LANE_CONTROL, LANE_DATA, LANES };
+enum lane_kind { LANE_DATA, LANE_CONTROL, LANE_GOSSIP, LANES };
 
 extern const struct exchange_methods network_exchange;
 
@@ -180,7 +181,8 @@ struct packet *packet_make(enum packet_kind kind, size_t size);
 void packets_free(struct list *packets);
 
 /* Takes the packet. A dead member sends nothing, and a frozen one only when it thaws. */
-void network_send(struct member *from, struct member *to, struct packet *packet);
+void network_send(struct member *from, struct member *to, enum lane_kind lane,
+                  struct packet *packet);
 
 void network_hold(struct member *from, struct member *to, enum lane_kind lane, int64_t until);
 bool network_is_held(struct member *from, struct member *to);

@@ -169,7 +169,7 @@ static void compute(struct member *member)
     member->stage = STAGE_COMPUTING;
     member->computes_until = world.now + random_between(0, world.compute_time);
     /* A member that computes for long must neither be lost nor hold up the others' answers. */
-    if (world.stormy && one_in(100))
+    if (world.stormy && one_in(world.slow_steps))
         member->computes_until += random_between(0, 3 * (int64_t)PEER_TIMEOUT);
     world_schedule(member->computes_until, wake, member);
 }
