@@ -48,7 +48,7 @@ struct network_link {
     uint64_t token, their_token, sent, received;
     struct packet *reserved;
     struct list arrived, in_flight;
-    size_t in_flight_bytes, budget;
+    size_t in_flight_bytes;
 };
 
 static struct network_link *link_of(struct link *link)
@@ -93,7 +93,7 @@ static void drop_packet(struct network *network, struct packet *packet)
 static void *reserve(struct link *base, size_t length)
 {
     struct network_link *link = link_of(base);
-    if (base->error || link->in_flight_bytes >= link->budget)
+    if (base->error || link->in_flight_bytes >= LINK_CAPACITY)
         return NULL;
     if (link->reserved && link->reserved->large != (length > SMALL_PAYLOAD)) {
         drop_packet(link->network, link->reserved);
@@ -224,7 +224,7 @@ static void free_closed(struct network *network)
     }
 }
 
-static struct link *prepare(struct transport *transport, size_t budget, struct writer *offer)
+static struct link *prepare(struct transport *transport, struct writer *offer)
 {
     static const struct link_methods methods = {reserve, commit, peek, consume, close_link};
     struct network *network = container_of(transport, struct network, transport);
@@ -238,7 +238,7 @@ static struct link *prepare(struct transport *transport, size_t budget, struct w
     link->link = (struct link){.methods = &methods, .fragment = FRAME_MAX};
     link->network = network;
     link->token = token;
-    link->budget = budget;
+
     list_init(&link->arrived);
     list_init(&link->in_flight);
     put_u64(offer, token);

@@ -31,7 +31,6 @@ struct shared_link {
     struct ring ring;
     struct shared *shared;
     struct segment window;
-    size_t bulk_size;
     ucp_ep_h endpoint;
     ucp_rkey_h their_bell, their_window;
 };
@@ -51,7 +50,7 @@ static bool allocate(struct shared *shared, struct segment *segment, size_t size
     ucp_mem_query(segment->memory, &attributes);
     segment->base = attributes.address;
     segment->stamp = hash_mix((uint64_t)clock_now(), (uint64_t)getpid());
-    memset(segment->base, 0, STAMP_SIZE + size);
+    /* The rest is zeros as it comes, and takes no memory until it is used. */
     memcpy(segment->base, &segment->stamp, sizeof segment->stamp);
     return true;
 }
@@ -118,7 +117,7 @@ static void close_link(struct link *base)
     free(link);
 }
 
-static struct link *prepare(struct transport *transport, size_t budget, struct writer *offer)
+static struct link *prepare(struct transport *transport, struct writer *offer)
 {
     static const struct link_methods methods = RING_METHODS(close_link);
     struct shared *shared = container_of(transport, struct shared, transport);
@@ -129,11 +128,10 @@ static struct link *prepare(struct transport *transport, size_t budget, struct w
     }
     link->ring.link.methods = &methods;
     link->shared = shared;
-    link->bulk_size = budget;
-    put_u32(offer, (uint32_t)budget);
+    put_u32(offer, LINK_CAPACITY);
     put_block(offer, shared->ucx.address, shared->ucx.address_size);
     ucx_capture(shared->ucx.log);
-    bool ready = allocate(shared, &link->window, ring_window_size(budget)) &&
+    bool ready = allocate(shared, &link->window, ring_window_size(LINK_CAPACITY)) &&
                  put_segment(shared, &shared->bell, offer) &&
                  put_segment(shared, &link->window, offer);
     ucx_capture(NULL);
@@ -159,7 +157,7 @@ static bool map_peer(struct shared_link *link, struct reader offer)
     if (!map_segment(link, &offer, &link->their_bell, &bell) ||
         !map_segment(link, &offer, &link->their_window, &window))
         return false;
-    ring_init(&link->ring, link->window.base + STAMP_SIZE, link->bulk_size, window, their_bulk_size,
+    ring_init(&link->ring, link->window.base + STAMP_SIZE, LINK_CAPACITY, window, their_bulk_size,
               bell);
     return true;
 }

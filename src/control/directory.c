@@ -174,6 +174,10 @@ void directory_take_news(struct control *control, struct contact *from, struct r
     if (news->failed || card.id == CONVOY_ANY_PEER || standing == STANDING_CUT)
         return;
     struct contact *contact = directory_learn(control, &card);
+    /* Later news, of an exit above all, must not overtake this finding on its way to others. */
+    if (contact && contact->standing == STANDING_CUT && standing == STANDING_SILENT &&
+        list_empty(&contact->news_node))
+        directory_publish(control, contact);
     if (!contact || contact->standing != STANDING_LIVE)
         return;
     if (standing != STANDING_LIVE) {

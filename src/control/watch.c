@@ -170,7 +170,7 @@ static int64_t tend_gone(struct control *control, struct contact *contact)
     int64_t due = contact->news_time + control->settings->peer_timeout / 2;
     if (contact->standing == STANDING_CUT && control->now < due)
         return due;
-    if (contact->standing == STANDING_CUT)
+    if (contact->standing == STANDING_CUT && list_empty(&contact->news_node))
         directory_publish(control, contact);
     list_remove(&contact->active_node);
     return NEVER;

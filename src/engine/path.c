@@ -16,9 +16,10 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* A member's links share these, within bounds for each. */
-#define BUFFER_BUDGET (8 * MIB)
+/* For unreceived messages: what all peers share, and the bounds for each. */
 #define CREDIT_BUDGET (16 * MIB)
+#define CREDIT_MIN (128 * KIB)
+#define CREDIT_MAX MIB
 
 #define PROBE_TIMEOUT (2 * SECOND)
 #define PROBE_BYTE 0xc5
@@ -45,13 +46,6 @@ static void tell_why(struct peer *peer, enum path_message type, const char *reas
     struct writer body = {0};
     put_text(&body, reason);
     tell(peer, type, &body);
-}
-
-static size_t share_of(size_t budget, size_t members, size_t most)
-{
-    while (most > 2 * FRAME_MAX && most * members > budget)
-        most /= 2;
-    return most;
 }
 
 static enum path next_shared_path(const struct peer *peer, unsigned from)
@@ -139,13 +133,12 @@ static bool make_offer(struct peer *peer)
     convoy_member *member = peer->member;
     struct negotiation *negotiation = &peer->negotiation;
     struct transport *transport = find_transport(peer);
-    size_t sharers = peer->path == PATH_SHM ? member->local_count : member->live_count;
+
     struct writer offer = {0};
-    peer->in.grant = share_of(CREDIT_BUDGET, member->live_count, MIB);
+    peer->in.grant = CLAMP(CREDIT_BUDGET / member->live_count, CREDIT_MIN, CREDIT_MAX);
     put_u32(&offer, (uint32_t)peer->in.grant);
     if (transport)
-        negotiation->link = transport->methods->prepare(
-            transport, share_of(BUFFER_BUDGET, sharers, 512 * KIB), &offer);
+        negotiation->link = transport->methods->prepare(transport, &offer);
     if (!negotiation->link) {
         writer_free(&offer);
         return false;
@@ -195,7 +188,7 @@ static void open_loop(struct peer *self)
         member_starve(self->member);
         return;
     }
-    self->in.grant = MIB;
+    self->in.grant = CREDIT_MAX;
     set_credit(self, self->in.grant);
     open_link(self, link);
 }

@@ -14,9 +14,8 @@ struct transport;
 
 /* Those that can fail leave the reason as the thread's last error. */
 struct transport_methods {
-    /* Makes this end of a link, which may buffer about `budget` bytes, a power of two. Writes what
-     * the other end needs to `offer`. */
-    struct link *(*prepare)(struct transport *transport, size_t budget, struct writer *offer);
+    /* Makes this end of a link, and writes what the other end needs to `offer`. */
+    struct link *(*prepare)(struct transport *transport, struct writer *offer);
     /* Joins a prepared link to the other end's. Does not wait for the network. */
     bool (*connect)(struct link *link, struct reader offer);
     /* Moves frames, and returns whether it did. NULL if they move by themselves. */

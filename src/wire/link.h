@@ -12,6 +12,9 @@
 
 #define FRAME_MAX (64 * KIB) /* bytes of payload */
 
+/* What a link between two members holds unread. Schedules send up to four frames ahead. */
+#define LINK_CAPACITY (8 * FRAME_MAX)
+
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames and tensors travel unconverted");
 
 enum frame_kind {
