@@ -251,7 +251,8 @@ static convoy_status create(convoy_member *member, const char *name, const convo
     convoy_status status = check_ids(member, ids, count);
     if (status != CONVOY_OK)
         return status;
-    uint64_t seed = hash_text(0, name);
+    /* Without the count, a list that ends in 0 would get the id of a shorter one's next group. */
+    uint64_t seed = hash_mix(hash_text(0, name), count);
     for (size_t i = 0; i < count; i++)
         seed = hash_mix(seed, ids[i]);
     convoy_group *created =
