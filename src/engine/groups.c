@@ -44,6 +44,12 @@ bool groups_round_is_past(const convoy_member *member, uint64_t space)
     return group && is_past(group, space, group->collective_space);
 }
 
+bool groups_has_quit(const convoy_member *member, uint64_t space)
+{
+    const convoy_group *group = table_get(&member->groups, space >> GROUP_ROUND_BITS);
+    return group && group->core.has_quit;
+}
+
 static void port_send(struct group *core, convoy_id to, const struct writer *message)
 {
     control_send(host_of(core)->member->control, to, TOPIC_GROUP, message);

@@ -55,6 +55,9 @@ void groups_destroy(convoy_member *member);
 bool groups_epoch_is_past(const convoy_member *member, uint64_t space);
 bool groups_round_is_past(const convoy_member *member, uint64_t space);
 
+/* Whether this member gave up its place in the space's group without retiring. */
+bool groups_has_quit(const convoy_member *member, uint64_t space);
+
 /* ---- channel.c ---- */
 
 extern const struct exchange_methods channel_methods;

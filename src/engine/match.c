@@ -160,6 +160,7 @@ void receive_start(convoy_request *request)
 
 void receive_cancel(convoy_request *request)
 {
+    request->transfer.cancelled = true;
     if (request->transfer.message)
         return;
     struct fault fault;

@@ -75,7 +75,8 @@ void receive_bind(convoy_message *message, convoy_request *request)
     }
 }
 
-void receive_discard(convoy_message *message)
+/* A send that still waits for an answer ends with `outcome`. */
+static void decline(convoy_message *message, convoy_status outcome)
 {
     struct peer *peer = message->peer;
     list_remove(&message->peer_node);
@@ -85,8 +86,20 @@ void receive_discard(convoy_message *message)
     if (peer->in.opening == message)
         return;
     if (message->rendezvous && !message->withdrawn)
-        peer_note(peer, FRAME_DISCARD, 0, 0, message->number);
+        peer_note(peer, FRAME_DISCARD, 0, outcome, message->number);
     free_message(message);
+}
+
+void receive_discard(convoy_message *message)
+{
+    decline(message, CONVOY_OK);
+}
+
+/* Its sender may not know yet that the group has changed, and must not take this for success. */
+static void decline_outdated(convoy_message *message)
+{
+    bool quit = groups_has_quit(message->peer->member, message->space);
+    decline(message, quit ? CONVOY_ERR_PEER_LOST : CONVOY_ERR_CANCELLED);
 }
 
 static bool take_tensor_bytes(convoy_message *message, const void *payload, size_t length)
@@ -122,7 +135,7 @@ static bool introduce(convoy_message *message)
     if (message->rendezvous || message->size == 0)
         peer->in.opening = NULL;
     if (message->space && groups_epoch_is_past(peer->member, message->space))
-        receive_discard(message);
+        decline_outdated(message);
     else
         match_message(message);
     return true;
@@ -247,7 +260,10 @@ static void cut_short(convoy_message *message)
     } else if (request && !request->transfer.from_claim && peer->fault.status == CONVOY_OK) {
         free_message(message);
         request->transfer.message = NULL;
-        match_again(request);
+        if (request->transfer.cancelled)
+            receive_cancel(request);
+        else
+            match_again(request);
     } else {
         struct fault fault;
         withdrawal_fault(message, &fault);
@@ -336,7 +352,7 @@ void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *f
         detach(message, space, fault);
     list_each_safe (convoy_message, message, &in->unexpected, peer_node)
         if (message->space == space)
-            receive_discard(message);
+            decline_outdated(message);
     list_each_safe (convoy_request, request, &in->posted, transfer.node)
         if (request->transfer.space == space)
             receive_finish(request, fault);

@@ -39,6 +39,7 @@ convoy_request *request_create(convoy_member *member, enum request_kind kind, si
         transfer->message = NULL;
         transfer->envelope = NULL;
         transfer->from_claim = false;
+        transfer->cancelled = false;
         transfer->doomed = 0;
     }
     list_append(&member->requests, &request->node);

@@ -34,6 +34,7 @@ struct transfer {
     convoy_message *message; /* that it has matched */
     convoy_envelope *envelope;
     bool from_claim;
+    bool cancelled; /* too late, unless its message is withdrawn */
     int64_t doomed; /* since when its sender is known to have quit the group, or 0 */
 };
 

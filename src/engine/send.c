@@ -248,6 +248,19 @@ static void take_want(struct peer *peer, struct want want)
         member_starve(peer->member);
 }
 
+static void take_discard(convoy_request *request, uint64_t outcome)
+{
+    const struct peer *peer = request->transfer.peer;
+    struct fault fault;
+    if (outcome == CONVOY_ERR_PEER_LOST)
+        fault_set(&fault, CONVOY_ERR_PEER_LOST, peer->id,
+                  "member %" PRIu64 " (%s) has left the group", peer->id, peer->card.name);
+    else if (outcome != CONVOY_OK)
+        fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,
+                  "the group's membership has changed");
+    finish(request, outcome == CONVOY_OK ? NULL : &fault);
+}
+
 /* An answer to an offer that is no longer there has crossed with its withdrawal. */
 static void take_answer(struct outbound *out, const struct frame *frame)
 {
@@ -258,7 +271,7 @@ static void take_answer(struct outbound *out, const struct frame *frame)
             request->transfer.stage = SEND_PULLED;
             move_to(&out->pulled, request);
         } else {
-            finish(request, NULL);
+            take_discard(request, frame->tag);
         }
         return;
     }

@@ -25,7 +25,7 @@ enum frame_kind {
     FRAME_MORE,       /* continues the last message opened */
     FRAME_PULL,       /* asks for the tensors of message number `count` */
     FRAME_DATA,       /* carries them */
-    FRAME_DISCARD,    /* declines them */
+    FRAME_DISCARD,    /* declines them; `tag` is the status with which their send ends */
     FRAME_ABORT,      /* withdraws message number `count` */
     FRAME_CREDIT,     /* `count` more bytes of messages may be sent */
     FRAME_STALL,      /* the sender is out of credit (`count` is 1), or no longer (0) */

@@ -139,6 +139,11 @@ static void free_early(struct job *job)
         expect_blame(quitter);
         EXPECT_STATUS(convoy_group_recv(group, quitter, 0, &nothing, NULL, NULL),
                       CONVOY_ERR_PEER_LOST);
+        struct sample large = sample_bytes(LARGE, 1);
+        EXPECT_STATUS(convoy_group_send(group, quitter, 0, &large.tensor, NULL),
+                      CONVOY_ERR_PEER_LOST);
+        expect_blame(quitter);
+        sample_free(&large);
 
         convoy_verdict verdict;
         EXPECT_OK(convoy_commit(group, true, &verdict));
