@@ -35,7 +35,7 @@ size_t ring_window_size(size_t bulk_size)
 
 bool ring_bulk_size_valid(size_t bulk_size)
 {
-    return bulk_size >= 2 * FRAME_MAX && bulk_size <= 64 * MIB && !(bulk_size & (bulk_size - 1));
+    return bulk_size >= LINK_CAPACITY && bulk_size <= 64 * MIB && !(bulk_size & (bulk_size - 1));
 }
 
 void ring_init(struct ring *ring, void *mine, size_t my_bulk_size, void *theirs,
