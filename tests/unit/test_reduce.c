@@ -283,10 +283,10 @@ TEST(a_streaming_copy_is_a_copy)
 int main(void)
 {
     for (const struct instruction_set *const *set = reduce_instruction_sets; *set; set++) {
-        print_message("%s: %s\n", (*set)->name,
-                      (*set)->available() ? "tested" : "not on this processor");
         if ((*set)->available())
             sets[set_count++] = *set;
+        else
+            print_message("skip %s: no hardware with these instructions\n", (*set)->name);
     }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_op_on_every_dtype_at_any_length_and_alignment),

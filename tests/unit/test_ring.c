@@ -1,0 +1,182 @@
+/* The shared-memory ring: frames arrive whole and in order, and a full ring holds its writer up. */
+#include "unit.h"
+
+#include "wire/ring.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+struct end {
+    struct ring ring;
+    struct bell bell;
+    void *window;
+    uint64_t sent, received;
+    bool corrupt;
+};
+
+static struct end ends[2];
+static uint8_t pattern[FRAME_MAX + 256];
+
+/* The two directions differ in size, and the first is the smallest allowed. */
+static int open_ends(void **state)
+{
+    (void)state;
+    size_t least = 1;
+    while (!ring_bulk_size_valid(least))
+        least *= 2;
+    const size_t sizes[] = {least, 4 * least};
+    for (int i = 0; i < 2; i++) {
+        size_t size = ring_window_size(sizes[i]);
+        ends[i] = (struct end){.window = aligned_alloc(CACHE_LINE, size)};
+        assert_non_null(ends[i].window);
+        memset(ends[i].window, 0, size);
+    }
+    for (int i = 0; i < 2; i++)
+        ring_init(&ends[i].ring, ends[i].window, sizes[i], ends[!i].window, sizes[!i],
+                  &ends[!i].bell);
+    random_fill(pattern, sizeof pattern);
+    return 0;
+}
+
+static int close_ends(void **state)
+{
+    (void)state;
+    free(ends[0].window);
+    free(ends[1].window);
+    return 0;
+}
+
+static bool send_frame(struct end *end, size_t length)
+{
+    void *payload = ring_reserve(&end->ring.link, length);
+    if (!payload)
+        return false;
+    memcpy(payload, pattern + end->sent % 256, length);
+    ring_commit(&end->ring.link,
+                &(struct frame){.length = (uint32_t)length, .tag = end->sent++, .count = length});
+    return true;
+}
+
+static bool receive_frame(struct end *end)
+{
+    struct frame frame;
+    const void *payload = ring_peek(&end->ring.link, &frame);
+    if (!payload)
+        return false;
+    end->corrupt |= frame.tag != end->received || frame.count != frame.length ||
+                    memcmp(payload, pattern + end->received % 256, frame.length) != 0;
+    end->received++;
+    ring_consume(&end->ring.link);
+    return true;
+}
+
+static size_t length_from(uint64_t bits)
+{
+    const size_t limits[] = {40, 40, 300, 5000, FRAME_MAX};
+    return bits % 17 == 0 ? FRAME_MAX : (bits >> 8) % limits[bits % COUNT_OF(limits)];
+}
+
+static void assert_delivered(void)
+{
+    for (int i = 0; i < 2; i++) {
+        while (receive_frame(&ends[i]))
+            continue;
+        assert_false(ends[i].corrupt);
+        assert_int_equal(ends[i].received, ends[!i].sent);
+    }
+}
+
+TEST(frames_arrive_whole_and_in_order)
+{
+    for (int round = 0; round < 100000; round++) {
+        struct end *end = &ends[random_between(0, 1)];
+        if (random_between(0, 1))
+            receive_frame(end);
+        else if (random_between(0, 9))
+            send_frame(end, length_from(random_bits()));
+        else
+            ring_reserve(&end->ring.link, length_from(random_bits())); /* commits to nothing */
+    }
+    assert_delivered();
+    assert_true(ends[0].sent > 10000);
+}
+
+/* Schedules deadlock with fewer; see test_collective.c. */
+TEST(an_empty_ring_takes_four_full_frames_wherever_it_stands)
+{
+    for (int round = 0; round < 500; round++) {
+        assert_true(send_frame(&ends[0], length_from(random_bits())));
+        assert_delivered();
+        for (int i = 0; i < 4; i++)
+            assert_true(send_frame(&ends[0], FRAME_MAX));
+        assert_delivered();
+    }
+}
+
+TEST(a_full_ring_refuses_until_its_reader_rings)
+{
+    const size_t lengths[] = {0, 24, 25, FRAME_MAX};
+    for (size_t i = 0; i < COUNT_OF(lengths); i++) {
+        while (send_frame(&ends[0], lengths[i]))
+            assert_true(ends[0].sent < 100000);
+        uint32_t ticket = bell_arm(&ends[0].bell);
+        assert_true(receive_frame(&ends[1]));
+        assert_int_not_equal(ends[0].bell.word, ticket);
+        assert_delivered();
+    }
+}
+
+TEST(a_frame_is_unseen_until_its_commit_rings)
+{
+    uint32_t ticket = bell_arm(&ends[1].bell);
+    assert_non_null(ring_reserve(&ends[0].ring.link, 8));
+    assert_false(receive_frame(&ends[1]));
+    assert_int_equal(ends[1].bell.word, ticket);
+    assert_true(send_frame(&ends[0], 8));
+    assert_int_not_equal(ends[1].bell.word, ticket);
+    assert_delivered();
+}
+
+TEST(an_overlong_frame_breaks_the_link)
+{
+    ring_commit(&ends[0].ring.link, &(struct frame){.length = FRAME_MAX + 1});
+    assert_false(receive_frame(&ends[1]));
+    assert_non_null(ends[1].ring.link.error);
+}
+
+static void *exchange_frames(void *argument)
+{
+    enum { FRAMES = 20000 };
+    struct end *end = argument;
+    while (end->sent < FRAMES || end->received < FRAMES) {
+        bool sent = end->sent < FRAMES && send_frame(end, length_from(end->sent * 2654435761U));
+        if (!receive_frame(end) && !sent)
+            sched_yield();
+    }
+    return NULL;
+}
+
+TEST(both_ends_can_run_at_once)
+{
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, exchange_frames, &ends[1]), 0);
+    exchange_frames(&ends[0]);
+    assert_int_equal(pthread_join(thread, NULL), 0);
+    assert_delivered();
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup_teardown(frames_arrive_whole_and_in_order, open_ends, close_ends),
+        cmocka_unit_test_setup_teardown(an_empty_ring_takes_four_full_frames_wherever_it_stands,
+                                        open_ends, close_ends),
+        cmocka_unit_test_setup_teardown(a_full_ring_refuses_until_its_reader_rings, open_ends,
+                                        close_ends),
+        cmocka_unit_test_setup_teardown(a_frame_is_unseen_until_its_commit_rings, open_ends,
+                                        close_ends),
+        cmocka_unit_test_setup_teardown(an_overlong_frame_breaks_the_link, open_ends, close_ends),
+        cmocka_unit_test_setup_teardown(both_ends_can_run_at_once, open_ends, close_ends),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,174 @@
+/* Settings: what is accepted and what it means, what is refused, and which source wins. */
+#include "unit.h"
+
+#include "base/clock.h"
+#include "base/settings.h"
+#include "base/text.h"
+
+#include <unistd.h>
+
+static struct settings loaded_with(const char *key, const char *value)
+{
+    convoy_config *config = NULL;
+    struct settings settings;
+    if (convoy_config_create(&config) || convoy_config_set(config, key, value) ||
+        settings_load(&settings, config))
+        fail_msg("%s", convoy_last_error());
+    convoy_config_free(config);
+    return settings;
+}
+
+static const char *text_of_length(size_t length)
+{
+    static char text[PATH_MAX + 1];
+    memset(text, 'x', length);
+    text[length] = '\0';
+    return text;
+}
+
+static void assert_refused(const char *key, const char *const *values)
+{
+    convoy_config *config = NULL;
+    assert_int_equal(convoy_config_create(&config), CONVOY_OK);
+    for (; *values; values++) {
+        if (convoy_config_set(config, key, *values) != CONVOY_ERR_ARGUMENT)
+            fail_msg("%s took \"%s\"", key, *values);
+        assert_contains(convoy_last_error(), key);
+        assert_null(strchr(convoy_last_error(), '\n'));
+    }
+    convoy_config_free(config);
+}
+
+#define REFUSED(key, ...) assert_refused(key, (const char *[]){__VA_ARGS__, NULL})
+
+TEST(defaults)
+{
+    struct settings settings;
+    assert_int_equal(settings_load(&settings, NULL), CONVOY_OK);
+    assert_int_equal(settings.paths, 1 << PATH_SHM | 1 << PATH_RDMA | 1 << PATH_TCP);
+    assert_true(settings.quorum);
+    assert_int_equal(settings.peer_timeout, 10 * SECOND);
+    assert_int_equal(settings.timeout, 600 * SECOND);
+    assert_int_equal(settings.log.level, LOG_WARNING);
+    assert_false(settings.listen_host[0] || settings.secret[0] || settings.address_file[0]);
+    assert_true(text_is_name(settings.log.name));
+    assert_int_equal(strtol(strrchr(settings.log.name, ':') + 1, NULL, 10), getpid());
+}
+
+TEST(durations)
+{
+    assert_int_equal(loaded_with("timeout", "1ms").timeout, MILLISECOND);
+    assert_int_equal(loaded_with("timeout", "0.001s").timeout, MILLISECOND);
+    assert_int_equal(loaded_with("timeout", "2.5s").timeout, 2500 * MILLISECOND);
+    assert_int_equal(loaded_with("timeout", "0.3s").timeout, 300 * MILLISECOND);
+    assert_int_equal(loaded_with("timeout", "10min").timeout, 600 * SECOND);
+    assert_int_equal(loaded_with("peer_timeout", "10000h").peer_timeout, 36000000 * SECOND);
+    REFUSED("timeout", "", "10", "s", ".s", "0s", "0.9ms", "-1s", "1 s", "1S", "1e3s", "1,5s",
+            "1.2.3s", "1sec", "10001h", "99999999999999999999999999s", "infs", "1s\n");
+}
+
+TEST(paths_and_words)
+{
+    assert_int_equal(loaded_with("paths", "tcp").paths, 1 << PATH_TCP);
+    assert_int_equal(loaded_with("paths", "rdma,shm").paths, 1 << PATH_SHM | 1 << PATH_RDMA);
+    REFUSED("paths", "", ",", "tcp,", ",tcp", "shm,,tcp", "sh", "shmem", "shm tcp");
+    assert_false(loaded_with("quorum", "none").quorum);
+    assert_true(loaded_with("quorum", "majority").quorum);
+    REFUSED("quorum", "", "all", "None");
+    assert_int_equal(loaded_with("log", "error").log.level, LOG_ERROR);
+    assert_int_equal(loaded_with("log", "debug").log.level, LOG_DEBUG);
+    REFUSED("log", "", "warn", "3");
+}
+
+TEST(addresses_and_ports)
+{
+    const struct {
+        const char *text, *host;
+        int port;
+    } cases[] = {{"localhost", "localhost", 0},
+                 {"127.0.0.1:65535", "127.0.0.1", 65535},
+                 {"[::1]", "::1", 0},
+                 {"[::1]:80", "::1", 80}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct settings settings = loaded_with("listen", cases[i].text);
+        assert_string_equal(settings.listen_host, cases[i].host);
+        assert_int_equal(settings.listen_port, cases[i].port);
+    }
+    REFUSED("listen", "", ":80", "a:", "a:65536", "a:-1", "a:4294967376", "a:80x", "::1", "[", "[]",
+            "[::1", "[::1]80", "a b", "a,b", "a\n", text_of_length(HOST_SIZE));
+
+    struct settings settings = loaded_with("port_range", "1-65535");
+    assert_int_equal(settings.port_low, 1);
+    assert_int_equal(settings.port_high, 65535);
+    assert_int_equal(loaded_with("port_range", "7-7").port_high, 7);
+    REFUSED("port_range", "", "7", "-", "7-", "-7", "0-7", "8-7", "1-65536", "1-2-3");
+}
+
+TEST(an_address_is_read_no_further_than_its_length)
+{
+    char host[HOST_SIZE];
+    int port = 0;
+    assert_true(settings_split_address("a:12,b:34", 4, host, &port));
+    assert_string_equal(host, "a");
+    assert_int_equal(port, 12);
+    assert_false(settings_split_address("[::1]", 4, host, &port));
+}
+
+TEST(texts_are_refused_rather_than_cut)
+{
+    assert_int_equal(strlen(loaded_with("name", text_of_length(63)).log.name), 63);
+    REFUSED("name", "", "a\tb", "caf\xc3\xa9", text_of_length(64));
+    assert_int_equal(strlen(loaded_with("address_file", text_of_length(200)).address_file), 200);
+    REFUSED("address_file", "", text_of_length(PATH_MAX));
+    assert_int_equal(strlen(loaded_with("secret", text_of_length(1023)).secret), 1023);
+    REFUSED("secret", "", text_of_length(1024));
+    assert_null(strstr(convoy_last_error(), "xxx")); /* a secret is never shown */
+}
+
+TEST(a_refusal_keeps_the_earlier_value)
+{
+    convoy_config *config = NULL;
+    struct settings settings;
+    assert_int_equal(convoy_config_create(&config), CONVOY_OK);
+    assert_int_equal(convoy_config_set(config, "paths", "shm"), CONVOY_OK);
+    assert_int_equal(convoy_config_set(config, "paths", "tcp"), CONVOY_OK);
+    assert_int_equal(convoy_config_set(config, "paths", "shm,udp"), CONVOY_ERR_ARGUMENT);
+    assert_int_equal(settings_load(&settings, config), CONVOY_OK);
+    assert_int_equal(settings.paths, 1 << PATH_TCP);
+    convoy_config_free(config);
+    REFUSED("time_out", "1s");
+}
+
+TEST(the_program_wins_over_the_environment)
+{
+    struct settings settings;
+    setenv("CONVOY_TIMEOUT", "3s", true);
+    setenv("CONVOY_PEER_TIMEOUT", "4s", true);
+    setenv("CONVOY_PATHS", "", true); /* counts as unset */
+    settings = loaded_with("timeout", "5s");
+    assert_int_equal(settings.timeout, 5 * SECOND);
+    assert_int_equal(settings.peer_timeout, 4 * SECOND);
+
+    setenv("CONVOY_TIMEOUT", "soon\x1b", true);
+    assert_int_equal(loaded_with("timeout", "5s").timeout, 5 * SECOND);
+    assert_int_equal(settings_load(&settings, NULL), CONVOY_ERR_ARGUMENT);
+    assert_contains(convoy_last_error(), "CONVOY_TIMEOUT");
+    assert_contains(convoy_last_error(), "soon\\x1b");
+    clearenv();
+}
+
+int main(void)
+{
+    clearenv();
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(defaults),
+        cmocka_unit_test(durations),
+        cmocka_unit_test(paths_and_words),
+        cmocka_unit_test(addresses_and_ports),
+        cmocka_unit_test(an_address_is_read_no_further_than_its_length),
+        cmocka_unit_test(texts_are_refused_rather_than_cut),
+        cmocka_unit_test(a_refusal_keeps_the_earlier_value),
+        cmocka_unit_test(the_program_wins_over_the_environment),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
