@@ -7,6 +7,19 @@
 
 #include <unistd.h>
 
+static void unset_variables(void)
+{
+    for (char **entry = environ; *entry; entry++) {
+        if (strncmp(*entry, "CONVOY_", 7) == 0 && strchr(*entry, '=')) {
+            char name[256];
+            text_copy(name, MIN(sizeof name, strcspn(*entry, "=") + 1), *entry);
+            unsetenv(name);
+            unset_variables(); /* the entries have moved */
+            return;
+        }
+    }
+}
+
 static struct settings loaded_with(const char *key, const char *value)
 {
     convoy_config *config = NULL;
@@ -154,12 +167,12 @@ TEST(the_program_wins_over_the_environment)
     assert_int_equal(settings_load(&settings, NULL), CONVOY_ERR_ARGUMENT);
     assert_contains(convoy_last_error(), "CONVOY_TIMEOUT");
     assert_contains(convoy_last_error(), "soon\\x1b");
-    clearenv();
+    unset_variables();
 }
 
 int main(void)
 {
-    clearenv();
+    unset_variables();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(defaults),
         cmocka_unit_test(durations),
