@@ -316,8 +316,9 @@ convoy_status convoy_wait_any(convoy_request **requests, size_t count, size_t *i
 
 /* Asks for the operation to end early; the request must still be collected. It ends with
  * CONVOY_ERR_CANCELLED if it was withdrawn, and as it otherwise would if its data is already
- * moving. A withdrawn send is never received. Cancelling a collective breaks its group, on every
- * member, until the next commit. */
+ * moving. A withdrawn send is never received, but until the receiver has learnt of that, a receive
+ * may refuse it or a probe claim it; convoy_message_recv then fails with CONVOY_ERR_CANCELLED.
+ * Cancelling a collective breaks its group, on every member, until the next commit. */
 convoy_status convoy_cancel(convoy_request *request);
 
 /* ---- Groups ---- */
