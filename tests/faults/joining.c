@@ -170,7 +170,8 @@ static void address_file_outlives_every_founder(void)
     rig_kill(rig_at(0));
     WAIT_UNTIL(!file_lists(rig_at(0)) && file_lists(rig_at(1)));
 
-    greeter = rig_join(RIG_WHERE, greet_or_stay);
+    greeter = rig_at(2);
+    rig_join(RIG_WHERE, greet_or_stay);
     WAIT_UNTIL(greeter->inside);
     rig_kill(rig_at(1));
     WAIT_UNTIL(!file_lists(rig_at(1)) && file_lists(greeter));

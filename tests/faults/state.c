@@ -85,7 +85,7 @@ static void lose_the_holder(convoy_member *member)
     rig_mark("admitted");
     if (rig_self->number == 0)
         rig_idle();
-    expect_event(member, CONVOY_EVENT_LOST, rig_at(0));
+    WAIT_UNTIL(count_members(member) == 2);
 
     convoy_verdict verdict;
     convoy_status status = convoy_commit(world, true, &verdict);

@@ -218,7 +218,7 @@ int rig_marks(const char *name)
 
 void rig_await(const char *name, int count)
 {
-    for (rig_note(name); rig_marks(name) < count;)
+    while (rig_note(name), rig_marks(name) < count)
         rig_sleep_us(1000);
 }
 
@@ -267,6 +267,8 @@ void rig_begin(rig_fabric fabric, uint64_t seed)
 
 rig_process *rig_at(int number)
 {
+    /* A case may choose a process before it is started. */
+    board->processes[number].number = number;
     return &board->processes[number];
 }
 
@@ -278,8 +280,7 @@ int rig_started(void)
 rig_process *rig_spawn(void (*body)(void))
 {
     EXPECT(board->started < RIG_MAX_PROCESSES);
-    rig_process *process = rig_at(board->started);
-    process->number = board->started++;
+    rig_process *process = rig_at(board->started++);
     process->host =
         rig_current_fabric == RIG_HOSTS ? process->number % rig_host_count : RIG_NO_HOST;
     process->doing = "its start";
@@ -350,8 +351,17 @@ static int gather(void *context, const void *mine, void *all, size_t size)
     return 0;
 }
 
+/* A job that begins on one host would keep to loopback. */
+static void open_to_other_hosts(void)
+{
+    if (rig_self->host != RIG_NO_HOST)
+        rig_set("listen", rig_host_address(rig_self->host));
+}
+
 static void run_founder(void)
 {
+    if (next_launch->size == 1)
+        open_to_other_hosts();
     convoy_launcher launcher = {.rank = rig_self->number - next_launch->first,
                                 .size = next_launch->size,
                                 .allgather = gather,
@@ -374,8 +384,7 @@ void rig_found(int count, rig_role *role)
 
 static void run_creator(void)
 {
-    if (rig_self->host != RIG_NO_HOST)
-        rig_set("listen", rig_host_address(rig_self->host));
+    open_to_other_hosts();
     EXPECT_OK(convoy_create(NULL, &own_member));
     play_role();
 }

@@ -150,9 +150,9 @@ void rig_check_blame(const rig_process *culprit);
 #define EXPECT_OK(call) EXPECT_STATUS(call, CONVOY_OK)
 #define EXPECT_LOSS(call, culprit) \
     (EXPECT_STATUS(call, CONVOY_ERR_PEER_LOST), rig_check_blame(culprit))
-#define WAIT_UNTIL(condition)                    \
-    for (RIG_DOING(#condition); !(condition);) { \
-        rig_sleep_us(1000);                      \
+#define WAIT_UNTIL(condition)                     \
+    while (RIG_DOING(#condition), !(condition)) { \
+        rig_sleep_us(1000);                       \
     }
 
 /* ---- Hosts (rig_hosts.c) ----
