@@ -21,7 +21,7 @@ static void vote_no(convoy_member *member)
         } else {
             convoy_tensor tensor = words_tensor(words, counts[round]);
             convoy_request *request = NULL;
-            convoy_status status = convoy_allreduce(world, &tensor, &tensor, CONVOY_MAX, &request);
+            convoy_status status = convoy_allreduce(world, &tensor, &tensor, CONVOY_SUM, &request);
             expect_commit(world, true, false, 0);
             EXPECT_STATUS(request != NULL ? convoy_wait(request) : status, CONVOY_ERR_CANCELLED);
         }

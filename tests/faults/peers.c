@@ -164,6 +164,42 @@ static void sender_dies_between_probe_and_receive(void)
     rig_kill(rig_at(0));
 }
 
+static void send_into_the_void(convoy_member *member)
+{
+    if (rig_self->number == 2)
+        rig_idle();
+    exchange_with(member, 1 - convoy_self(member));
+    rig_mark("connected");
+    rig_await("filtered", 1);
+    convoy_request *send = NULL;
+    uint64_t word = 0;
+    convoy_tensor tensor = words_tensor(&word, 1);
+    EXPECT_OK(convoy_send(member, 2, 1, &tensor, &send));
+    for (int round = 0; round < 5; round++) {
+        rig_sleep_ms(40);
+        exchange_with(member, 1 - convoy_self(member));
+    }
+    rig_mark("undisturbed");
+    EXPECT_LOSS(convoy_wait(send), rig_at(2));
+}
+
+/* A partition can strike between two members' agreeing on a path and their connecting it. */
+static void connection_that_never_opens_holds_up_nobody(void)
+{
+    rig_notice_silence();
+    rig_found(3, send_into_the_void);
+    rig_await("connected", 2);
+    rig_shell(2,
+              "until [ $(ss -Ht state established | wc -l) -ge 4 ]; do sleep 0.01; done; "
+              "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; }; "
+              "add rule ip cut in tcp flags syn drop'");
+    rig_mark("filtered");
+    rig_await("undisturbed", 2);
+    rig_partition(3, 4);
+    WAIT_UNTIL(rig_at(0)->ended && rig_at(1)->ended);
+    rig_kill(rig_at(2));
+}
+
 static void compute_for_long(convoy_member *member)
 {
     EXPECT_OK(checked_allreduce(convoy_world(member), SMALL));
@@ -337,6 +373,7 @@ static void learner_serves_collectors_in_containers(void)
 
 const rig_case peer_cases[] = {
     RIG_CASE(busy_member_is_not_taken_for_dead, RIG_SHM | RIG_HOSTS),
+    RIG_CASE(connection_that_never_opens_holds_up_nobody, RIG_HOSTS),
     RIG_CASE(leaving_a_frozen_receiver_takes_bounded_time, RIG_ALL),
     RIG_CASE(learner_serves_collectors_in_containers, RIG_ALL),
     RIG_CASE(events_come_by_call_and_by_descriptor, RIG_SHM | RIG_HOSTS),
