@@ -183,7 +183,6 @@ static void interrupt(void *subject)
     if (group_is_busy(&victim->group) && one_in(4)) {
         trace(victim, "times out");
         oracle_disturb(victim); /* and names another */
-        victim->departed |= victim->stage == STAGE_COMMITTING;
         group_time_out(&victim->group, 0);
     } else if (pending && one_in(2)) {
         trace(victim, "cancels its request");

@@ -92,6 +92,7 @@ static void port_finished(struct group *group, struct collective *collective,
 /* Frames of older rounds are dropped as they are met. */
 static void port_renewed(struct group *group)
 {
+    member_of(group)->departed |= group->has_quit;
     if (group->has_quit && group->fault.status == CONVOY_ERR_EXPELLED)
         oracle_disturb(member_of(group)); /* word of it may overtake that of its cause */
     host_wake(member_of(group));
@@ -212,7 +213,6 @@ void host_quit(struct member *member)
 {
     struct fault why;
     fault_set(&why, CONVOY_ERR_CANCELLED, member->id, "m%" PRIu64 " gave up its place", member->id);
-    member->departed = true;
     group_quit(&member->group, &why);
 }
 

@@ -265,7 +265,6 @@ void oracle_check_commit(struct member *member)
         check_expulsion(member, record);
     if (status != CONVOY_OK && status != CONVOY_ERR_MISMATCH && status != CONVOY_ERR_STATE_LOST) {
         require(group_is_out(&member->group), member, "one history: it stays on without a verdict");
-        member->departed = true;
         return;
     }
     require(member->group.instance == member->instance + 1, member,

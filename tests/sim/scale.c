@@ -75,7 +75,8 @@ void scale_run(int size)
     run_commit(3, NULL, 0);
     require(oracle_steps() == 2, NULL, "progress: the survivors commit no step");
     world.commit_only = true;
-    world.members[size - 1].departed = world.members[size - 1].group.retiring = true;
+    world.members[size - 1].departed = true;
+    world.members[size - 1].group.retiring = true;
     run_commit(4, "commit, one retires", exchange + AGREEMENT_ROUNDS);
     world_end();
 }

@@ -181,7 +181,7 @@ struct packet *packet_make(enum packet_kind kind, size_t size);
 void packets_free(struct list *packets);
 
 /* Takes the packet. A dead member sends nothing, and a frozen one only when it thaws. */
-void network_send(struct member *from, struct member *to, enum lane_kind lane,
+void network_send(struct member *from, struct member *to, enum lane_kind kind,
                   struct packet *packet);
 
 void network_hold(struct member *from, struct member *to, enum lane_kind lane, int64_t until);
