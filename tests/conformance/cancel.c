@@ -12,6 +12,14 @@ static void expect_withdrawn(struct transfer *transfer)
     EXPECT_STATUS(convoy_wait(transfer->request), CONVOY_ERR_CANCELLED);
 }
 
+/* A probe may see a withdrawn send, but not once a later message has arrived. */
+static void expect_nothing_after_marker(struct job *job)
+{
+    send_number(job, job->next, 99, 1);
+    EXPECT_EQUAL(recv_number(job, job->previous, 99), 1);
+    expect_no_message(job, 0);
+}
+
 static void cancel_recv(struct job *job)
 {
     struct transfer withdrawn = start_recv(job, job->previous, 0, 100);
@@ -84,6 +92,7 @@ static void race(struct job *job)
             recv_bytes(job, 0, 0, size, trial);
         sample_finish(&transfer.sample, 0);
     }
+    expect_nothing_after_marker(job);
 }
 
 /* A send that is withdrawn after a probe claimed it either arrives whole or fails on both ends. */

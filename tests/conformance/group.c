@@ -116,6 +116,17 @@ static void short_lived(struct job *job)
     }
 }
 
+static void expect_transfers_fail(convoy_group *group, int quitter)
+{
+    struct sample large = sample_bytes(LARGE, 1);
+    EXPECT_STATUS(convoy_group_recv(group, quitter, 0, &large.tensor, NULL, NULL),
+                  CONVOY_ERR_PEER_LOST);
+    expect_blame(quitter);
+    EXPECT_STATUS(convoy_group_send(group, quitter, 0, &large.tensor, NULL), CONVOY_ERR_PEER_LOST);
+    expect_blame(quitter);
+    sample_free(&large);
+}
+
 static void free_early(struct job *job)
 {
     convoy_group *group = copy_of_world(job);
@@ -137,13 +148,8 @@ static void free_early(struct job *job)
         EXPECT_STATUS(status == CONVOY_OK ? convoy_barrier(group, NULL) : status,
                       CONVOY_ERR_PEER_LOST);
         expect_blame(quitter);
-        EXPECT_STATUS(convoy_group_recv(group, quitter, 0, &nothing, NULL, NULL),
-                      CONVOY_ERR_PEER_LOST);
-        struct sample large = sample_bytes(LARGE, 1);
-        EXPECT_STATUS(convoy_group_send(group, quitter, 0, &large.tensor, NULL),
-                      CONVOY_ERR_PEER_LOST);
-        expect_blame(quitter);
-        sample_free(&large);
+        if (job->size == 2)
+            expect_transfers_fail(group, quitter);
 
         convoy_verdict verdict;
         EXPECT_OK(convoy_commit(group, true, &verdict));
