@@ -10,6 +10,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* Newer UCX's logging header uses this keyword, which strict C11 lacks. */
+#define asm __asm__
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
 
