@@ -31,6 +31,9 @@ bool ucx_fail(const char *action, ucs_status_t status);
 /* UCX's log lines on this thread go to `log` from now on; with NULL, back to UCX's own handler. */
 void ucx_capture(const struct log *log);
 
+/* Shuts down the TCP connections behind a worker's event descriptor, so that no write can block. */
+void ucx_cut_connections(int event_fd);
+
 struct transport *ucx_open_shared(const struct settings *settings);
 struct transport *ucx_open_network(enum path path, const char *device,
                                    const struct settings *settings);

@@ -32,6 +32,7 @@ struct network {
     struct transport transport;
     struct ucx ucx;
     int event_fd;
+    bool closes_safely; /* see close_link */
     struct table links; /* by token; a closed one maps to the network itself */
     uint64_t tokens;
     struct list closed; /* links that UCX has not let go of */
@@ -44,6 +45,7 @@ struct network_link {
     struct network *network;
     struct list node;
     ucp_ep_h endpoint;
+    bool endpoint_failed, closed;
     void *closing; /* UCX's request */
     uint64_t token, their_token, sent, received;
     struct packet *reserved;
@@ -116,7 +118,7 @@ static void sent(void *request, ucs_status_t status, void *argument)
     struct network_link *link = packet->link;
     note_error(link, status);
     link->in_flight_bytes -= packet_size(packet->large);
-    link->network->transport.unfinished--;
+    link->network->transport.unfinished -= !link->closed;
     drop_packet(link->network, packet);
     ucp_request_free(request);
 }
@@ -190,6 +192,18 @@ static void consume(struct link *base)
     drop_packet(link->network, list_first(&link->arrived, struct packet, node));
 }
 
+static void close_endpoint(struct network_link *link)
+{
+    ucp_request_param_t parameters = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void *request = ucp_ep_close_nbx(link->endpoint, &parameters);
+    link->endpoint = NULL;
+    link->closing = UCS_PTR_IS_PTR(request) ? request : NULL;
+}
+
+/* Even a forced close of a TCP endpoint writes a last packet, and UCX spins until the socket takes
+ * it: for ever, if the peer is frozen or cut off. So the endpoint lingers, unheard, until it fails
+ * by itself, which it does once the peer has gone or TCP gives up. */
 static void close_link(struct link *base)
 {
     struct network_link *link = link_of(base);
@@ -199,25 +213,22 @@ static void close_link(struct link *base)
         drop_packet(network, link->reserved);
     list_each_safe (struct packet, packet, &link->arrived, node)
         drop_packet(network, packet);
-    if (link->endpoint) {
-        ucp_request_param_t parameters = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                          .flags = UCP_EP_CLOSE_FLAG_FORCE};
-        ucx_capture(network->ucx.log);
-        void *request = ucp_ep_close_nbx(link->endpoint, &parameters);
-        ucx_capture(NULL);
-        link->closing = UCS_PTR_IS_PTR(request) ? request : NULL;
-    }
+    link->closed = true;
+    list_each (struct packet, packet, &link->in_flight, node)
+        network->transport.unfinished--;
     list_append(&network->closed, &link->node);
 }
 
 static void free_closed(struct network *network)
 {
     list_each_safe (struct network_link, link, &network->closed, node) {
+        if (link->endpoint && (link->endpoint_failed || network->closes_safely))
+            close_endpoint(link);
         if (link->closing && ucp_request_check_status(link->closing) != UCS_INPROGRESS) {
             ucp_request_free(link->closing);
             link->closing = NULL;
         }
-        if (!link->closing && list_empty(&link->in_flight)) {
+        if (!link->endpoint && !link->closing && list_empty(&link->in_flight)) {
             list_remove(&link->node);
             free(link);
         }
@@ -246,9 +257,11 @@ static struct link *prepare(struct transport *transport, struct writer *offer)
     return &link->link;
 }
 
-static void endpoint_failed(void *link, ucp_ep_h endpoint, ucs_status_t status)
+static void endpoint_failed(void *argument, ucp_ep_h endpoint, ucs_status_t status)
 {
     (void)endpoint;
+    struct network_link *link = argument;
+    link->endpoint_failed = true;
     note_error(link, status);
 }
 
@@ -300,6 +313,9 @@ static void free_packets(struct list *packets)
 static void destroy(struct transport *transport)
 {
     struct network *network = container_of(transport, struct network, transport);
+    if (!network->closes_safely && !list_empty(&network->closed))
+        ucx_cut_connections(network->event_fd);
+    network->closes_safely = true;
     for (int64_t deadline = clock_now() + SECOND;
          !list_empty(&network->closed) && clock_now() < deadline;)
         progress(transport);
@@ -350,6 +366,7 @@ struct transport *ucx_open_network(enum path path, const char *device,
         return NULL;
     }
     network->transport.methods = &methods;
+    network->closes_safely = path != PATH_TCP;
     list_init(&network->closed);
     list_init(&network->spares[0]);
     list_init(&network->spares[1]);

@@ -273,28 +273,42 @@ static void members_leave_right_after_a_collective(void)
 static void leave_with_sends_outstanding(convoy_member *member)
 {
     static uint64_t words[LARGE];
-    exchange_with(member, 1 - convoy_self(member));
+    /* More traffic than this would let TCP's buffers grow beyond what the sends can fill. */
+    EXPECT_OK(convoy_barrier(convoy_world(member), NULL));
     rig_mark("connected");
     if (rig_self == victim)
         rig_idle();
-    rig_await("frozen", 1);
+    rig_await("silent", 1);
     for (int index = 0; index < 200; index++) {
         convoy_request *abandoned;
-        convoy_tensor tensor = words_tensor(words, index % 50 == 49 ? LARGE : 500);
+        convoy_tensor tensor = words_tensor(words, index % 50 == 49 ? LARGE : 5000);
         EXPECT_OK(convoy_send(member, victim->id, 1, &tensor, &abandoned));
     }
 }
 
-static void leaving_a_frozen_receiver_takes_bounded_time(void)
+static void leave_a_silent_receiver(bool cut_link)
 {
     rig_notice_silence();
     choose_victim(2);
     rig_found(2, leave_with_sends_outstanding);
     rig_await("connected", 2);
-    rig_freeze(victim);
-    rig_mark("frozen");
+    if (cut_link)
+        rig_partition(1, 2);
+    else
+        rig_freeze(victim);
+    rig_mark("silent");
     WAIT_UNTIL(rig_at(1 - victim->number)->ended);
     rig_kill(victim);
+}
+
+static void leaving_a_frozen_receiver_takes_bounded_time(void)
+{
+    leave_a_silent_receiver(false);
+}
+
+static void leaving_across_a_cut_link_takes_bounded_time(void)
+{
+    leave_a_silent_receiver(true);
 }
 
 /* ---- A learner and its collectors ---- */
@@ -374,6 +388,7 @@ static void learner_serves_collectors_in_containers(void)
 const rig_case peer_cases[] = {
     RIG_CASE(busy_member_is_not_taken_for_dead, RIG_SHM | RIG_HOSTS),
     RIG_CASE(connection_that_never_opens_holds_up_nobody, RIG_HOSTS),
+    RIG_CASE(leaving_across_a_cut_link_takes_bounded_time, RIG_HOSTS),
     RIG_CASE(leaving_a_frozen_receiver_takes_bounded_time, RIG_ALL),
     RIG_CASE(learner_serves_collectors_in_containers, RIG_ALL),
     RIG_CASE(events_come_by_call_and_by_descriptor, RIG_SHM | RIG_HOSTS),

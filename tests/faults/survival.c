@@ -214,6 +214,43 @@ static void junior_of_two_members_with_no_link_is_removed(void)
     training_stop();
 }
 
+static void open_links_into_a_partition(convoy_member *member)
+{
+    convoy_group *world = convoy_world(member);
+    convoy_status status = CONVOY_OK;
+    rig_await("armed", 1);
+    while (status == CONVOY_OK && convoy_size(world) > 3) {
+        convoy_verdict verdict;
+        RIG_DOING("allreduce and commit");
+        bool ok =
+            checked_allreduce(world, rig_self->progress++ % 2 ? SMALL : LARGE / 8) == CONVOY_OK;
+        status = convoy_commit(world, ok, &verdict);
+    }
+    EXPECT_STATUS(status, rig_self->host == 1 ? CONVOY_ERR_EXPELLED : CONVOY_OK);
+    if (status == CONVOY_OK)
+        EXPECT_OK(checked_allreduce(world, LARGE));
+}
+
+static void partition_new_links_after(uint64_t bytes)
+{
+    rig_notice_silence();
+    rig_found(5, open_links_into_a_partition);
+    rig_partition_after(bytes, 2, 5);
+    rig_mark("armed");
+}
+
+/* It may fall into the talk about a path, UCX's handshake, the probes or the first transfer. */
+static void partition_strikes_as_links_open(void)
+{
+    partition_new_links_after(rig_random(4096U << rig_random(11)));
+}
+
+/* At this point the first allreduce fills a socket, and UCX would spin if asked to close it. */
+static void partition_leaves_a_socket_full(void)
+{
+    partition_new_links_after(1950000);
+}
+
 /* ---- Two members, of which one falls silent ---- */
 
 static void junior_of_two_stops_when_the_senior_is_silent(void)
@@ -267,6 +304,8 @@ const rig_case survival_cases[] = {
     RIG_CASE(majority_goes_on_without_the_senior, RIG_HOSTS),
     RIG_CASE(tie_goes_to_the_half_with_the_senior, RIG_HOSTS),
     RIG_CASE(minority_is_expelled_though_the_partition_heals, RIG_HOSTS),
+    RIG_CASE(partition_strikes_as_links_open, RIG_HOSTS),
+    RIG_CASE(partition_leaves_a_socket_full, RIG_HOSTS),
     RIG_CASE(junior_of_two_members_with_no_link_is_removed, RIG_HOSTS),
     RIG_CASE(both_sides_of_a_partition_go_on_without_a_quorum, RIG_HOSTS),
     RIG_CASE(junior_of_two_stops_when_the_senior_is_silent, RIG_SHM | RIG_HOSTS),

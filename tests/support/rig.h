@@ -175,6 +175,9 @@ void rig_shell(int host, const char *format, ...) __attribute__((format(printf, 
 
 /* Silently drops all traffic between two sets of hosts, given as bit masks. */
 void rig_partition(unsigned some, unsigned others);
+
+/* The same, but only once this many more bytes have crossed, to aim at the midst of an exchange. */
+void rig_partition_after(uint64_t bytes, unsigned some, unsigned others);
 void rig_heal(void);
 
 #endif

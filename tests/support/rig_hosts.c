@@ -2,6 +2,7 @@
 #include "rig.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,6 +10,9 @@
 #include <sys/mount.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+/* ARP passes, or else senders would get errors instead of silence. */
+#define DROP "ether type ip quota name spent drop"
 
 int rig_host_count = 3;
 
@@ -125,7 +129,7 @@ static void list_ports(unsigned hosts, char *list, size_t capacity)
             used += (size_t)snprintf(list + used, capacity - used, "port%d, ", host);
 }
 
-void rig_partition(unsigned some, unsigned others)
+void rig_partition_after(uint64_t bytes, unsigned some, unsigned others)
 {
     char left[RIG_MAX_HOSTS * 8] = "";
     char right[RIG_MAX_HOSTS * 8] = "";
@@ -134,9 +138,15 @@ void rig_partition(unsigned some, unsigned others)
     rig_shell(RIG_NO_HOST,
               "nft 'add table bridge cut; "
               "add chain bridge cut links { type filter hook forward priority 0; }; "
-              "add rule bridge cut links iifname { %s} oifname { %s} ether type ip drop; "
-              "add rule bridge cut links iifname { %s} oifname { %s} ether type ip drop'",
-              left, right, right, left);
+              "add quota bridge cut spent { over %" PRIu64 " bytes }; "
+              "add rule bridge cut links iifname { %s} oifname { %s} " DROP "; "
+              "add rule bridge cut links iifname { %s} oifname { %s} " DROP "'",
+              bytes, left, right, right, left);
+}
+
+void rig_partition(unsigned some, unsigned others)
+{
+    rig_partition_after(0, some, others);
 }
 
 void rig_heal(void)
