@@ -171,7 +171,8 @@ typedef struct {
     /* Optional. Called once: from convoy_leave, or before a failed convoy_init returns. */
     void (*release)(void *context);
     void *context;
-    uint64_t reserved[4];
+    void *internal; /* set by convoy_init_mpi; otherwise NULL */
+    uint64_t reserved[3];
 } convoy_launcher;
 
 /* Founds a job with the launcher's other ranks, which all call this too. If one of them cannot
@@ -216,9 +217,23 @@ convoy_status convoy_members(convoy_member *member, convoy_id *ids, size_t capac
  * printable ASCII only, and need not be unique. */
 convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONVOY_MAX_NAME]);
 
-/* The path that carries tensors to `peer`: "self", "shm", "rdma" or "tcp". Paths open on first use;
- * NULL means that none is open. */
+/* The path that carries tensors to `peer`: "self", "shm", "rdma", "mpi" or "tcp". Paths open on
+ * first use; NULL means that none is open. */
 const char *convoy_path_to(convoy_member *member, convoy_id peer);
+
+/* Only `path` is for programs to compare. The rest is for people, and may be empty. */
+typedef struct {
+    char path[16];          /* as from convoy_path_to */
+    char transport[64];     /* UCX's, such as "rc_mlx5", "tcp" or "sysv" */
+    char device[128];       /* such as "mlx5_0:1" or "eth0" */
+    char gpu[128];          /* how GPU tensors travel */
+    char passed_over[1024]; /* why each better path is not in use */
+    uint64_t reserved[8];
+} convoy_path_info;
+
+/* Opens the path to `peer` if it is not open, waits for the outcome, and describes it. If no path
+ * works, the error tells of each attempt. */
+convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_path_info *info);
 
 typedef enum {
     CONVOY_EVENT_JOINED = 1,

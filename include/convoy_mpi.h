@@ -13,8 +13,9 @@ extern "C" {
  * id is its rank in `comm`.
  *
  * MPI must be initialised, at any thread level, and stays the caller's to finalise. Convoy works on
- * a duplicate of `comm`, and calls MPI only here, in convoy_group_to_mpi and in convoy_leave, on
- * the calling thread. */
+ * a duplicate of `comm`. It calls MPI here, in convoy_group_to_mpi and in convoy_leave, on the
+ * calling thread; and to move tensors where the path is "mpi". Below MPI_THREAD_MULTIPLE that path
+ * advances only inside calls from the thread that called this. Leave before MPI_Finalize. */
 convoy_status convoy_init_mpi(MPI_Comm comm, const convoy_config *config, convoy_member **member);
 
 /* Collective over `group` alone. Makes a communicator with the group's present members and ranks,

@@ -1,4 +1,6 @@
-/* MPI as a launcher. This is a library of its own, and uses only what convoy.h offers. */
+/* MPI as a launcher. This is a library of its own, and calls only what convoy.h offers. */
+#include "carrier.h"
+
 #include <convoy_mpi.h>
 
 #include <limits.h>
@@ -7,6 +9,7 @@
 
 struct context {
     MPI_Comm comm; /* a duplicate, so that the application's traffic is never touched */
+    struct transport *carrier;
 };
 
 static convoy_status fail_mpi(const char *call, int error)
@@ -16,14 +19,6 @@ static convoy_status fail_mpi(const char *call, int error)
     MPI_Error_string(error, reason, &length);
     (void)snprintf(text, sizeof text, "%s failed: %s", call, reason);
     return convoy_set_error(CONVOY_ERR_RESOURCE, text);
-}
-
-static bool mpi_is_running(void)
-{
-    int initialized = 0, finalized = 0;
-    MPI_Initialized(&initialized);
-    MPI_Finalized(&finalized);
-    return initialized && !finalized;
 }
 
 static convoy_status fail_not_running(void)
@@ -39,12 +34,16 @@ static int allgather(void *argument, const void *mine, void *all, size_t size)
                                            context->comm) != MPI_SUCCESS;
 }
 
-/* MPI calls freeing collective, but Open MPI does it locally, so dead ranks do not hold it up. */
+/* MPI calls freeing collective, but Open MPI does it locally, so dead ranks do not hold it up.
+ * A communicator that has carried frames is left to MPI_Finalize: a late frame would be taken for
+ * a message on the next communicator that gets its number. */
 static void release(void *argument)
 {
     struct context *context = argument;
-    if (mpi_is_running())
+    if (mpi_is_running() && !(context->carrier && carrier_was_used(context->carrier)))
         MPI_Comm_free(&context->comm);
+    if (context->carrier)
+        carrier_free(context->carrier);
     free(context);
 }
 
@@ -67,7 +66,11 @@ convoy_status convoy_init_mpi(MPI_Comm comm, const convoy_config *config, convoy
         return fail_mpi("MPI_Comm_dup", error);
     }
     MPI_Comm_set_errhandler(context->comm, MPI_ERRORS_RETURN);
-    convoy_launcher launcher = {.allgather = allgather, .release = release, .context = context};
+    context->carrier = carrier_create(context->comm);
+    convoy_launcher launcher = {.allgather = allgather,
+                                .release = release,
+                                .context = context,
+                                .internal = context->carrier};
     MPI_Comm_rank(context->comm, &launcher.rank);
     MPI_Comm_size(context->comm, &launcher.size);
     return convoy_init(&launcher, config, member);

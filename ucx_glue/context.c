@@ -3,7 +3,6 @@
 
 #include "base/text.h"
 
-#include <dirent.h>
 #include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
@@ -15,6 +14,7 @@
 #define asm __asm__
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
+#include <unistd.h>
 
 static _Thread_local const struct log *capturing;
 static _Thread_local char last_complaint[160];
@@ -147,18 +147,38 @@ void ucx_close(struct ucx *ucx)
     ucx_capture(NULL);
 }
 
-bool transport_exists(enum path path)
+/* The transport is a module that a build of UCX may lack, and lies beside the library. */
+bool transport_has_srd(void)
 {
-    if (path != PATH_RDMA)
-        return true;
-    DIR *devices = opendir("/sys/class/infiniband");
-    if (!devices)
+    unsigned major, minor, release;
+    Dl_info library;
+    ucp_get_version(&major, &minor, &release);
+    if ((major == 1 && minor < 20) || !dladdr((void *)ucp_get_version, &library))
         return false;
-    const struct dirent *entry;
-    while ((entry = readdir(devices)) && entry->d_name[0] == '.')
-        continue;
-    closedir(devices);
-    return entry != NULL;
+    const char *slash = strrchr(library.dli_fname, '/');
+    char module[PATH_MAX];
+    text_format(module, sizeof module, "%.*s/ucx/libuct_ib_efa.so.0",
+                slash ? (int)(slash - library.dli_fname) : 0, library.dli_fname);
+    return access(module, R_OK) == 0;
+}
+
+/* Only UCX's printed form names the transport in all versions: "lane[0]:  1:tcp/eth0.0 md[1]". */
+void ucx_describe(ucp_ep_h endpoint, convoy_path_info *info)
+{
+    char text[4096] = "", transport[32], device[64];
+    FILE *stream = fmemopen(text, sizeof text - 1, "w");
+    if (!stream)
+        return;
+    ucp_ep_print_info(endpoint, stream);
+    (void)fclose(stream);
+    const char *lane = strstr(text, "lane[0]:");
+    if (!lane || sscanf(lane, "lane[0]: %*[0-9]:%31[^/]/%63s", transport, device) != 2)
+        return;
+    char *path_index = strrchr(device, '.');
+    if (path_index)
+        *path_index = '\0';
+    text_copy(info->transport, sizeof info->transport, transport);
+    text_copy(info->device, sizeof info->device, device);
 }
 
 struct transport *transport_open(enum path path, const char *device,

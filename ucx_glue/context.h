@@ -34,6 +34,8 @@ void ucx_capture(const struct log *log);
 /* Shuts down the TCP connections behind a worker's event descriptor, so that no write can block. */
 void ucx_cut_connections(int event_fd);
 
+void ucx_describe(ucp_ep_h endpoint, convoy_path_info *info);
+
 struct transport *ucx_open_shared(const struct settings *settings);
 struct transport *ucx_open_network(enum path path, const char *device,
                                    const struct settings *settings);

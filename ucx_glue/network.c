@@ -235,8 +235,9 @@ static void free_closed(struct network *network)
     }
 }
 
-static struct link *prepare(struct transport *transport, struct writer *offer)
+static struct link *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
 {
+    (void)peer;
     static const struct link_methods methods = {reserve, commit, peek, consume, close_link};
     struct network *network = container_of(transport, struct network, transport);
     struct network_link *link = calloc(1, sizeof *link);
@@ -287,6 +288,11 @@ static bool connect_link(struct link *base, struct reader offer)
     return connected;
 }
 
+static void describe(struct link *link, convoy_path_info *info)
+{
+    ucx_describe(link_of(link)->endpoint, info);
+}
+
 static bool progress(struct transport *transport)
 {
     struct network *network = container_of(transport, struct network, transport);
@@ -301,7 +307,7 @@ static bool progress(struct transport *transport)
 static int arm(struct transport *transport)
 {
     struct network *network = container_of(transport, struct network, transport);
-    return ucp_worker_arm(network->ucx.worker) == UCS_ERR_BUSY ? -1 : network->event_fd;
+    return ucp_worker_arm(network->ucx.worker) == UCS_ERR_BUSY ? ARM_BUSY : network->event_fd;
 }
 
 static void free_packets(struct list *packets)
@@ -337,13 +343,14 @@ static bool open_ucx(struct network *network, enum path path, const char *device
     text_format(ports, sizeof ports, "%d-%d", settings->port_low, settings->port_high);
     /* A frame fits one segment, where UCX's default of 8 KiB would take a system call for each. */
     const struct ucx_option tcp[] = {
-        {NULL, "TLS", "tcp", true},           {NULL, "NET_DEVICES", device, false},
+        {NULL, "TLS", "tcp", true},           {NULL, "NET_DEVICES", device, true},
         {NULL, "MAX_EAGER_RAILS", "1", true}, {"TCP", "TX_SEG_SIZE", "80k", false},
         {"TCP", "RX_SEG_SIZE", "80k", false}, {"TCP", "CONN_NB", "y", false},
         {"TCP", "PORT_RANGE", ports, false},
     };
     const struct ucx_option rdma[] = {
-        {NULL, "TLS", "^tcp,sm,self,cuda,rocm", false},
+        {NULL, "TLS", "ib", false},
+        {NULL, "NET_DEVICES", device, false},
         {NULL, "MAX_EAGER_RAILS", "1", true},
     };
     return ucx_open(&network->ucx, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
@@ -355,7 +362,8 @@ static bool open_ucx(struct network *network, enum path path, const char *device
 struct transport *ucx_open_network(enum path path, const char *device,
                                    const struct settings *settings)
 {
-    static const struct transport_methods methods = {prepare, connect_link, progress, arm, destroy};
+    static const struct transport_methods methods = {prepare,  connect_link, describe,
+                                                     progress, arm,          destroy};
     struct network *network = calloc(1, sizeof *network);
     if (!network) {
         error_record(CONVOY_ANY_PEER, "out of memory");

@@ -117,8 +117,9 @@ static void close_link(struct link *base)
     free(link);
 }
 
-static struct link *prepare(struct transport *transport, struct writer *offer)
+static struct link *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
 {
+    (void)peer;
     static const struct link_methods methods = RING_METHODS(close_link);
     struct shared *shared = container_of(transport, struct shared, transport);
     struct shared_link *link = calloc(1, sizeof *link);
@@ -171,6 +172,11 @@ static bool connect_link(struct link *base, struct reader offer)
     return connected;
 }
 
+static void describe(struct link *link, convoy_path_info *info)
+{
+    ucx_describe(container_of(link, struct shared_link, ring.link)->endpoint, info);
+}
+
 static void destroy(struct transport *transport)
 {
     struct shared *shared = container_of(transport, struct shared, transport);
@@ -183,7 +189,7 @@ static void destroy(struct transport *transport)
 struct transport *ucx_open_shared(const struct settings *settings)
 {
     static const struct transport_methods methods = {
-        .prepare = prepare, .connect = connect_link, .destroy = destroy};
+        .prepare = prepare, .connect = connect_link, .describe = describe, .destroy = destroy};
     /* System V comes first: its segments are not bounded by the size of /dev/shm, and vanish with
      * their last user. The receive buffers are never used, so they are kept few. */
     static const struct ucx_option options[] = {

@@ -13,7 +13,7 @@
  * that has failed still takes part, so that all fail together and can say why. */
 struct outcome {
     uint32_t status;
-    char error[252];
+    char error[380];
 };
 
 struct introduction {
@@ -238,7 +238,8 @@ static convoy_status found(const convoy_launcher *launcher, const convoy_config 
                            convoy_member **member)
 {
     struct founding founding = {.launcher = launcher};
-    founding.status = member ? member_create(config, &founding.member) : fail_null("member");
+    founding.status =
+        member ? member_create(config, launcher->internal, &founding.member) : fail_null("member");
     if (founding.status == CONVOY_OK)
         anchor_address_file(&founding.member->settings);
     convoy_status status = introduce(&founding);
@@ -318,7 +319,7 @@ convoy_status convoy_join(const char *where, const convoy_config *config, convoy
     if (!where)
         return fail_null("where");
     convoy_member *created;
-    convoy_status status = member_create(config, &created);
+    convoy_status status = member_create(config, NULL, &created);
     if (status == CONVOY_OK)
         status = join(created, where);
     return conclude(created, status, member);

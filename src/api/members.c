@@ -96,6 +96,19 @@ const char *convoy_path_to(convoy_member *member, convoy_id peer)
     return path;
 }
 
+convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_path_info *info)
+{
+    if (!info)
+        return fail_null("info");
+    memset(info, 0, sizeof *info);
+    convoy_status status = enter_member(member);
+    if (status != CONVOY_OK)
+        return status;
+    struct peer *found;
+    status = check_peer(member, peer, "peer", &found);
+    return exit_member(member, status == CONVOY_OK ? path_report(found, info) : status);
+}
+
 convoy_status convoy_next_event(convoy_member *member, int timeout_ms, convoy_event *event)
 {
     if (!event)

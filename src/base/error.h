@@ -6,7 +6,7 @@
 
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
-enum { ERROR_TEXT_SIZE = 512 };
+enum { ERROR_TEXT_SIZE = 768 };
 
 /* A failure that is found on one thread, or one member, and reported on another. */
 struct fault {

@@ -96,8 +96,7 @@ convoy_status process_start_thread(pthread_t *thread, const char *name, void *(*
     return CONVOY_OK;
 }
 
-/* Leaves `text` empty if the file cannot be read. */
-static void read_small_file(const char *path, char *text, size_t size)
+void process_read_file(const char *path, char *text, size_t size)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     ssize_t length = fd < 0 ? 0 : read(fd, text, size - 1);
@@ -117,7 +116,7 @@ int process_processors(void)
         count = CPU_COUNT(&mine);
     }
     char text[64], *rest;
-    read_small_file("/sys/fs/cgroup/cpu.max", text, sizeof text);
+    process_read_file("/sys/fs/cgroup/cpu.max", text, sizeof text);
     long quota = strtol(text, &rest, 10), period = strtol(rest, NULL, 10);
     if (quota > 0 && period > 0)
         count = MIN(count, quota / period);
@@ -127,7 +126,7 @@ int process_processors(void)
 uint64_t process_namespace(const char *kind)
 {
     char kernel[256] = "", path[64];
-    read_small_file("/proc/sys/kernel/random/boot_id", kernel, sizeof kernel);
+    process_read_file("/proc/sys/kernel/random/boot_id", kernel, sizeof kernel);
     if (!kernel[0])
         gethostname(kernel, sizeof kernel - 1);
     if (!kind)

@@ -19,6 +19,9 @@ void process_guard_begin(void);
 int process_guard_end(int fd);
 void process_close_guarded(int fd);
 
+/* For small files of the kernel. Leaves `text` empty if the file cannot be read. */
+void process_read_file(const char *path, char *text, size_t size);
+
 /* How many processors this process and its siblings can keep busy, given affinity and CPU quota. */
 int process_processors(void);
 

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-const char *const path_names[PATH_COUNT] = {"shm", "rdma", "tcp"};
+const char *const path_names[PATH_COUNT] = {"shm", "rdma", "mpi", "tcp"};
 
 static int find_word(const char *const *words, int count, const char *text, size_t length)
 {
@@ -83,6 +83,7 @@ static bool parse_text(char *to, size_t size, const char *value)
 static bool set_paths(struct settings *settings, const char *value)
 {
     settings->paths = 0;
+    settings->paths_given = true;
     do {
         size_t length = strcspn(value, ",");
         int path = find_word(path_names, PATH_COUNT, value, length);
@@ -92,6 +93,12 @@ static bool set_paths(struct settings *settings, const char *value)
         value += length;
     } while (*value++);
     return true;
+}
+
+/* Whether its entries exist is checked where the host's devices are known. */
+static bool set_interfaces(struct settings *settings, const char *value)
+{
+    return parse_text(settings->interfaces, sizeof settings->interfaces, value);
 }
 
 static bool set_quorum(struct settings *settings, const char *value)
@@ -154,7 +161,9 @@ static const struct key {
     bool (*set)(struct settings *settings, const char *value);
     const char *expected;
 } keys[] = {
-    {"paths", "CONVOY_PATHS", set_paths, "a comma-separated list of shm, rdma and tcp"},
+    {"paths", "CONVOY_PATHS", set_paths, "a comma-separated list of shm, rdma, mpi and tcp"},
+    {"interfaces", "CONVOY_INTERFACES", set_interfaces,
+     "a comma-separated list of interfaces, subnets and RDMA devices"},
     {"quorum", "CONVOY_QUORUM", set_quorum, "majority or none"},
     {"listen", "CONVOY_LISTEN", set_listen, "HOST or HOST:PORT, with an IPv6 host in brackets"},
     {"port_range", "CONVOY_PORT_RANGE", set_port_range, "LOW-HIGH, within 1-65535"},

@@ -7,7 +7,7 @@
 #include <limits.h>
 
 /* Best first. */
-enum path { PATH_SHM, PATH_RDMA, PATH_TCP, PATH_COUNT };
+enum path { PATH_SHM, PATH_RDMA, PATH_MPI, PATH_TCP, PATH_COUNT };
 
 extern const char *const path_names[PATH_COUNT];
 
@@ -15,6 +15,8 @@ enum { HOST_SIZE = 256, SECRET_SIZE = 1024 };
 
 struct settings {
     unsigned paths; /* bit per enum path */
+    bool paths_given;
+    char interfaces[512]; /* empty if not set */
     bool quorum;
     char listen_host[HOST_SIZE];          /* empty if not set */
     int listen_port, port_low, port_high; /* 0 if not set */

@@ -21,14 +21,14 @@ struct job {
 struct card {
     convoy_id id;
     uint64_t kernel, network, memory; /* equal for members that share processors, loopback, shm */
-    uint8_t paths;
+    uint8_t paths, ports; /* a bit for each path that it offers; its working RDMA ports */
     bool keeps_file;
     char name[CONVOY_MAX_NAME];
     char address[ADDRESS_SIZE]; /* numeric "host:port" entries, between commas */
 };
 
 /* The most that card_put writes. */
-enum { CARD_MAX_SIZE = 42 + CONVOY_MAX_NAME + ADDRESS_SIZE };
+enum { CARD_MAX_SIZE = 43 + CONVOY_MAX_NAME + ADDRESS_SIZE };
 
 static inline void card_put(struct writer *writer, const struct card *card)
 {
@@ -37,6 +37,7 @@ static inline void card_put(struct writer *writer, const struct card *card)
     put_u64(writer, card->network);
     put_u64(writer, card->memory);
     put_u8(writer, card->paths);
+    put_u8(writer, card->ports);
     put_u8(writer, card->keeps_file);
     put_text(writer, card->name);
     put_text(writer, card->address);
@@ -49,6 +50,7 @@ static inline void card_get(struct reader *reader, struct card *card)
     card->network = get_u64(reader);
     card->memory = get_u64(reader);
     card->paths = (uint8_t)get_u8(reader);
+    card->ports = (uint8_t)get_u8(reader);
     card->keeps_file = get_u8(reader);
     get_text(reader, card->name, sizeof card->name);
     get_text(reader, card->address, sizeof card->address);

@@ -101,7 +101,7 @@ static int64_t drop_strangers(struct control *control)
 static void accept_some(struct control *control)
 {
     for (int i = 0; i < EVENTS_PER_TURN; i++) {
-        int fd = net_accept(control->listen_fd);
+        int fd = net_accept(control->listen_fd, control->settings);
         if (fd < 0) {
             /* Without descriptors the listener stays readable, and the thread would spin. */
             set_accepting(control, errno == EAGAIN || errno == ECONNABORTED);

@@ -9,9 +9,9 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
-#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -25,23 +25,12 @@ static void set_port(union endpoint *endpoint, int port)
     endpoint->v4.sin_port = htons((uint16_t)port); /* at the same place in both families */
 }
 
-/* The address proper, of *size bytes. NULL for other families. */
-static const uint8_t *address_bytes(const struct sockaddr *address, size_t *size)
-{
-    const union endpoint *endpoint = (const void *)address;
-    if (!address || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
-        return NULL;
-    *size = address->sa_family == AF_INET ? 4 : 16;
-    return *size == 4 ? (const uint8_t *)&endpoint->v4.sin_addr : endpoint->v6.sin6_addr.s6_addr;
-}
-
-static void append_address(char list[ADDRESS_SIZE], const struct sockaddr *address, int port)
+static void append_address(char list[ADDRESS_SIZE], const struct ip *ip, int port)
 {
     char host[INET6_ADDRSTRLEN] = "", entry[INET6_ADDRSTRLEN + 16];
-    size_t size = 0;
-    inet_ntop(address->sa_family, address_bytes(address, &size), host, sizeof host);
-    text_format(entry, sizeof entry, size == 4 ? "%s%s:%d" : "%s[%s]:%d", list[0] ? "," : "", host,
-                port);
+    inet_ntop(ip->size == 4 ? AF_INET : AF_INET6, ip->bytes, host, sizeof host);
+    text_format(entry, sizeof entry, ip->size == 4 ? "%s%s:%d" : "%s[%s]:%d", list[0] ? "," : "",
+                host, port);
     if (strlen(list) + strlen(entry) < ADDRESS_SIZE)
         text_append(list, ADDRESS_SIZE, "%s", entry);
 }
@@ -92,26 +81,6 @@ int net_resolve(const char *host, int port, union endpoint endpoints[MAX_ENDPOIN
     return count;
 }
 
-/* The interface that has this very address, or with `by_subnet` one on its subnet. */
-static const struct ifaddrs *find_interface(const struct ifaddrs *interfaces,
-                                            const union endpoint *endpoint, bool by_subnet)
-{
-    size_t size = 0, own_size = 0, mask_size = 0;
-    const uint8_t *wanted = address_bytes(&endpoint->any, &size);
-    for (const struct ifaddrs *one = interfaces; wanted && one; one = one->ifa_next) {
-        const uint8_t *own = address_bytes(one->ifa_addr, &own_size);
-        const uint8_t *mask = address_bytes(one->ifa_netmask, &mask_size);
-        if (!own || !mask || own_size != size || mask_size != size || !(one->ifa_flags & IFF_UP))
-            continue;
-        unsigned difference = 0;
-        for (size_t i = 0; i < size; i++)
-            difference |= (own[i] ^ wanted[i]) & (by_subnet ? mask[i] : UINT8_MAX);
-        if (difference == 0)
-            return one;
-    }
-    return NULL;
-}
-
 static int parse_list(const char *list, union endpoint endpoints[MAX_ENDPOINTS])
 {
     int count = 0, port;
@@ -125,58 +94,81 @@ static int parse_list(const char *list, union endpoint endpoints[MAX_ENDPOINTS])
     return count;
 }
 
-int net_candidates(const struct card *self, const struct card *peer,
-                   union endpoint endpoints[MAX_ENDPOINTS])
-{
-    union endpoint all[MAX_ENDPOINTS];
-    struct ifaddrs *interfaces;
-    int total = parse_list(peer->address, all), count = 0;
-    memcpy(endpoints, all, (size_t)total * sizeof *all);
-    if (self->network == peer->network)
-        return MIN(total, 1);
-    if (total <= 1 || getifaddrs(&interfaces) != 0)
-        return total;
-    /* An address that this host has too, like that of a container bridge, leads back here. */
-    for (int near = 1; near >= 0; near--)
-        for (int i = 0; i < total; i++)
-            if (!find_interface(interfaces, &all[i], false) &&
-                (find_interface(interfaces, &all[i], true) != NULL) == near)
-                endpoints[count++] = all[i];
-    freeifaddrs(interfaces);
-    return count ? count : total;
-}
-
 /* Connecting a datagram socket sends nothing, but makes the kernel choose a route. */
-static bool find_source(const union endpoint *to, union endpoint *source)
+static const struct interface *route_to(const struct interfaces *interfaces,
+                                        const union endpoint *to)
 {
-    socklen_t size = sizeof *source;
+    union endpoint source = {0};
+    socklen_t size = sizeof source;
     int fd = socket(to->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (fd < 0)
-        return false;
+        return NULL;
     bool found =
-        connect(fd, &to->any, endpoint_size(to)) == 0 && getsockname(fd, &source->any, &size) == 0;
+        connect(fd, &to->any, endpoint_size(to)) == 0 && getsockname(fd, &source.any, &size) == 0;
     close(fd);
-    return found;
+    struct ip ip = ip_of(&source.any);
+    return found ? interfaces_find(interfaces, &ip, false) : NULL;
 }
 
-bool net_interface_toward(const struct card *self, const struct card *peer, char name[IF_NAMESIZE])
+/* Both ends of a pair order their shared subnets alike, and so try them in step. */
+static int compare_endpoints(const void *left, const void *right)
 {
-    text_copy(name, IF_NAMESIZE, "lo");
+    struct ip a = ip_of(left), b = ip_of(right);
+    return a.size != b.size ? (int)a.size - (int)b.size : memcmp(a.bytes, b.bytes, a.size);
+}
+
+static int choose_remote(const struct interfaces *interfaces, const struct card *peer,
+                         union endpoint endpoints[MAX_ENDPOINTS])
+{
+    union endpoint all[MAX_ENDPOINTS];
+    int total = parse_list(peer->address, all), count = 0;
+    qsort(all, (size_t)total, sizeof *all, compare_endpoints);
+    for (int near = 1; near >= 0; near--) {
+        for (int i = 0; i < total; i++) {
+            struct ip ip = ip_of(&all[i].any);
+            const struct interface *way =
+                interfaces->restricted ? route_to(interfaces, &all[i]) : NULL;
+            /* An address that this host has too, like a container bridge's, leads back here. */
+            if (!interfaces_find(interfaces, &ip, false) &&
+                (interfaces_find(interfaces, &ip, true) != NULL) == near &&
+                (!interfaces->restricted || (way && way->allowed)))
+                endpoints[count++] = all[i];
+        }
+    }
+    return count;
+}
+
+int net_candidates(const struct settings *settings, const struct card *self,
+                   const struct card *peer, union endpoint endpoints[MAX_ENDPOINTS])
+{
+    if (self->network == peer->network) {
+        int count = parse_list(peer->address, endpoints);
+        return MIN(count, 1);
+    }
+    struct interfaces interfaces;
+    interfaces_scan(&interfaces, settings->interfaces);
+    return choose_remote(&interfaces, peer, endpoints);
+}
+
+int net_interfaces_toward(const struct settings *settings, const struct card *self,
+                          const struct card *peer, char names[MAX_ENDPOINTS][IF_NAMESIZE])
+{
+    text_copy(names[0], IF_NAMESIZE, "lo");
     if (self->network == peer->network)
-        return true;
-    union endpoint endpoints[MAX_ENDPOINTS], source = {0};
-    struct ifaddrs *interfaces;
-    int count = net_candidates(self, peer, endpoints);
-    if (getifaddrs(&interfaces) != 0)
-        return false;
-    const struct ifaddrs *found = NULL;
-    for (int i = 0; i < count && !found; i++)
-        if (find_source(&endpoints[i], &source))
-            found = find_interface(interfaces, &source, false);
-    if (found)
-        text_copy(name, IF_NAMESIZE, found->ifa_name);
-    freeifaddrs(interfaces);
-    return found != NULL;
+        return 1;
+    union endpoint endpoints[MAX_ENDPOINTS];
+    struct interfaces interfaces;
+    interfaces_scan(&interfaces, settings->interfaces);
+    int total = choose_remote(&interfaces, peer, endpoints), count = 0;
+    for (int i = 0; i < total; i++) {
+        const struct interface *way = route_to(&interfaces, &endpoints[i]);
+        int known = 0;
+        while (way && known < count && strcmp(names[known], way->name) != 0)
+            known++;
+        if (way && known == count)
+            text_copy(names[count++], IF_NAMESIZE, way->name);
+    }
+    return count;
 }
 
 static int open_socket(const union endpoint *endpoint)
@@ -210,11 +202,28 @@ int net_dial(const union endpoint *endpoint)
     return fd;
 }
 
-int net_accept(int listener)
+static bool came_in_allowed(int fd, const struct settings *settings)
+{
+    union endpoint local = {0};
+    socklen_t size = sizeof local;
+    if (!settings->interfaces[0] || settings->listen_host[0] ||
+        getsockname(fd, &local.any, &size) != 0 || net_is_loopback(&local))
+        return true;
+    struct interfaces interfaces;
+    struct ip ip = ip_of(&local.any);
+    interfaces_scan(&interfaces, settings->interfaces);
+    const struct interface *way = interfaces_find(&interfaces, &ip, false);
+    return way && way->allowed;
+}
+
+int net_accept(int listener, const struct settings *settings)
 {
     process_guard_begin();
-    return without_delay(
-        process_guard_end(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)));
+    int fd = process_guard_end(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (fd < 0 || came_in_allowed(fd, settings))
+        return without_delay(fd);
+    errno = ECONNABORTED;
+    return close_failed(fd);
 }
 
 static int listen_on(union endpoint *endpoint, int port)
@@ -231,15 +240,16 @@ static int listen_on(union endpoint *endpoint, int port)
     return fd;
 }
 
-static void list_interfaces(char address[ADDRESS_SIZE], int port)
+static void list_interfaces(const struct settings *settings, char address[ADDRESS_SIZE], int port)
 {
-    struct ifaddrs *interfaces;
-    if (getifaddrs(&interfaces) == 0) {
-        for (const struct ifaddrs *one = interfaces; one; one = one->ifa_next)
-            if (one->ifa_addr && one->ifa_addr->sa_family == AF_INET &&
-                (one->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP)
-                append_address(address, one->ifa_addr, port);
-        freeifaddrs(interfaces);
+    struct interfaces interfaces;
+    interfaces_scan(&interfaces, settings->interfaces);
+    for (int i = 0, listed = 0; i < interfaces.count && listed < MAX_ENDPOINTS; i++) {
+        const struct interface *item = &interfaces.items[i];
+        if (item->allowed && !item->loopback && item->address.size == 4) {
+            append_address(address, &item->address, port);
+            listed++;
+        }
     }
     if (!address[0])
         text_format(address, ADDRESS_SIZE, "127.0.0.1:%d", port);
@@ -269,9 +279,10 @@ convoy_status net_listen(const struct settings *settings, bool beyond_host, int 
                     text_errno(errno));
     }
     address[0] = '\0';
+    struct ip ip = ip_of(&endpoint->any);
     if (is_wildcard(endpoint))
-        list_interfaces(address, ntohs(endpoint->v4.sin_port));
+        list_interfaces(settings, address, ntohs(endpoint->v4.sin_port));
     else
-        append_address(address, &endpoint->any, ntohs(endpoint->v4.sin_port));
+        append_address(address, &ip, ntohs(endpoint->v4.sin_port));
     return CONVOY_OK;
 }

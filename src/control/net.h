@@ -4,9 +4,7 @@
 
 #include "base/settings.h"
 #include "control/card.h"
-
-#include <net/if.h>
-#include <netinet/in.h>
+#include "topo/interfaces.h"
 
 enum { MAX_ENDPOINTS = 8 };
 
@@ -23,11 +21,12 @@ int net_resolve(const char *host, int port, union endpoint endpoints[MAX_ENDPOIN
 bool net_is_loopback(const union endpoint *endpoint);
 
 /* A card's addresses that are worth dialling, those on a subnet of this host first. */
-int net_candidates(const struct card *self, const struct card *peer,
-                   union endpoint endpoints[MAX_ENDPOINTS]);
+int net_candidates(const struct settings *settings, const struct card *self,
+                   const struct card *peer, union endpoint endpoints[MAX_ENDPOINTS]);
 
-/* The interface that leads to `peer`. False if there is none. */
-bool net_interface_toward(const struct card *self, const struct card *peer, char name[IF_NAMESIZE]);
+/* The allowed interfaces that lead to `peer`, in that order. Returns how many there are. */
+int net_interfaces_toward(const struct settings *settings, const struct card *self,
+                          const struct card *peer, char names[MAX_ENDPOINTS][IF_NAMESIZE]);
 
 /* Listens where the settings say; or else on loopback, or with `beyond_host` on all interfaces. */
 convoy_status net_listen(const struct settings *settings, bool beyond_host, int *fd,
@@ -35,6 +34,6 @@ convoy_status net_listen(const struct settings *settings, bool beyond_host, int 
 
 /* These return -1 and set errno on failure. A dialled socket may still be connecting. */
 int net_dial(const union endpoint *endpoint);
-int net_accept(int listener);
+int net_accept(int listener, const struct settings *settings);
 
 #endif

@@ -54,7 +54,8 @@ static void dial(struct control *control, struct contact *contact)
 {
     if (!contact->endpoint_works) {
         union endpoint endpoints[MAX_ENDPOINTS];
-        contact->candidates = net_candidates(&control->self->card, &contact->card, endpoints);
+        contact->candidates =
+            net_candidates(control->settings, &control->self->card, &contact->card, endpoints);
         if (contact->candidates == 0) {
             watch_dial_ended(control, contact, false, false);
             return;

@@ -16,7 +16,7 @@ static void init_lists(convoy_member *member)
                             &member->busy_groups, &member->networks,       &member->requests,
                             &member->posted,      &member->spare_requests, &member->unexpected,
                             &member->stalled,     &member->all_groups,     &member->wishers,
-                            &member->orphans,     &member->events};
+                            &member->orphans,     &member->events,         &member->dead_ends};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
 }
@@ -30,9 +30,22 @@ static void fill_card(convoy_member *member)
     card->memory = process_namespace("ipc");
     card->keeps_file = member->settings.address_file[0];
     text_copy(card->name, sizeof card->name, member->settings.log.name);
-    for (unsigned path = 0; path < PATH_COUNT; path++)
-        if (member->settings.paths >> path & 1 && transport_exists((enum path)path))
-            card->paths |= 1U << path;
+    card->paths = (uint8_t)member->plan.paths;
+    card->ports = (uint8_t)member->plan.port_count;
+}
+
+static convoy_status plan_paths(convoy_member *member, struct transport *mpi)
+{
+    struct fabric fabric;
+    struct interfaces interfaces;
+    fabric_scan(&fabric, FABRIC_SYSFS);
+    interfaces_scan(&interfaces, member->settings.interfaces);
+    member->mpi = mpi && strcmp(mpi->version, CONVOY_VERSION) == 0 ? mpi : NULL;
+    struct fabric_software software = {.ucx_has_srd = fabric.count > 0 && transport_has_srd(),
+                                       .has_mpi = member->mpi != NULL,
+                                       .mpi_has_libfabric =
+                                           member->mpi && member->mpi->has_libfabric};
+    return fabric_plan(&member->plan, &member->settings, &fabric, &interfaces, &software);
 }
 
 /* Opened now, unlike the others, because it holds the bell. */
@@ -48,7 +61,8 @@ static void open_shm(convoy_member *member)
                   convoy_last_error());
 }
 
-convoy_status member_create(const convoy_config *config, convoy_member **created)
+convoy_status member_create(const convoy_config *config, struct transport *mpi,
+                            convoy_member **created)
 {
     convoy_member *member = *created = calloc(1, sizeof *member);
     if (!member)
@@ -63,6 +77,8 @@ convoy_status member_create(const convoy_config *config, convoy_member **created
     convoy_status status = settings_load(&member->settings, config);
     if (status == CONVOY_OK)
         status = handshake_prepare();
+    if (status == CONVOY_OK)
+        status = plan_paths(member, mpi);
     if (status != CONVOY_OK)
         return status;
     fill_card(member);
@@ -111,6 +127,9 @@ static convoy_status say_goodbye(convoy_member *member)
         control_send(member->control, peer->id, TOPIC_GOODBYE, &(struct writer){0});
     }
     int64_t patience = 2 * member->settings.peer_timeout + SECOND;
+    /* Over such a path a peer takes nothing in until its own next call. */
+    if (member->mpi && member->mpi->confined && member->mpi->links > 0)
+        patience = MAX(patience, member->settings.timeout);
     enum wait_result result = member_wait(member, all_answered, member, clock_now() + patience);
     const struct peer *peer = find_unanswered(member);
     if (!peer)
@@ -144,10 +163,7 @@ void member_destroy(convoy_member *member)
     table_free(&member->peers);
     groups_destroy(member);
     events_destroy(member);
-    list_each_safe (struct transport, transport, &member->networks, node)
-        transport->methods->destroy(transport);
-    if (member->shm)
-        member->shm->methods->destroy(member->shm);
+    route_destroy(member);
     pthread_mutex_destroy(&member->lock);
     explicit_bzero(member, sizeof *member);
     free(member);

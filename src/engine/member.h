@@ -10,6 +10,9 @@
 #include "base/table.h"
 #include "control/control.h"
 #include "engine/transport.h"
+#include "topo/fabric.h"
+
+#define TEND_INTERVAL (50 * MILLISECOND)
 
 struct peer;
 
@@ -69,7 +72,9 @@ struct convoy_member {
     int64_t doubt_since; /* see keeper.c */
     size_t doubts;
 
-    struct transport *shm;
+    struct fabric_plan plan;
+    struct list dead_ends; /* see route.c */
+    struct transport *shm, *mpi;
     struct fault shm_fault; /* why there is none */
     unsigned warned_paths;
     struct bell own_bell, thread_bell;
@@ -85,8 +90,10 @@ struct convoy_member {
 
 /* ---- member.c: none of these is called with the lock held ---- */
 
-/* Loads the settings and opens the local path. *member is set if there is one to destroy. */
-convoy_status member_create(const convoy_config *config, convoy_member **member);
+/* Loads the settings and opens the local path. `mpi` may be NULL. *member is set if there is one to
+ * destroy. */
+convoy_status member_create(const convoy_config *config, struct transport *mpi,
+                            convoy_member **member);
 
 /* Once the control plane runs. */
 convoy_status member_start(convoy_member *member);

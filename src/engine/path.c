@@ -1,39 +1,44 @@
-/* Finds the best path that really carries bytes to a peer.
+/* Agrees with a peer on the best path that really carries bytes.
  *
- * Both ends walk the paths they share, best first, and talk over the control plane. For each they
- * exchange offers, connect, and send a small and a large probe. The link opens once both have
- * confirmed the other's probes. If either fails, both go on to the next path.
+ * Both ends make the attempts of route.c, and talk over the control plane. In each they exchange
+ * offers, connect, and send probes. The link opens once both have confirmed the other's probes. If
+ * either fails, both go on to the next attempt.
  *
  * A peer's death looks like a path's failure at first. So a peer counts as unreachable only once it
  * has itself given up, which proves that it lives. */
 #include "engine/peer.h"
 
 #include "base/text.h"
-#include "control/net.h"
 #include "engine/transfer.h"
 #include "wire/ring.h"
 
 #include <inttypes.h>
 #include <string.h>
+#include <sys/resource.h>
 
 /* For unreceived messages: what all peers share, and the bounds for each. */
 #define CREDIT_BUDGET (16 * MIB)
 #define CREDIT_MIN (128 * KIB)
 #define CREDIT_MAX MIB
 
-#define PROBE_TIMEOUT (2 * SECOND)
-#define PROBE_BYTE 0xc5
+/* A limit on locked memory below this is a likely cause when RDMA fails. */
+#define LOCKED_MEMORY_NEEDED (256 * MIB)
 
-enum path_message { PATH_OFFER, PATH_CONFIRM, PATH_FAIL, PATH_GIVE_UP, PATH_MESSAGES };
-
-static const size_t probe_sizes[] = {8, FRAME_MAX};
-enum { PROBES = COUNT_OF(probe_sizes) };
+enum path_message {
+    PATH_OFFER,
+    PATH_TICK, /* "I am connected, and polling": only such time counts against a probe */
+    PATH_CONFIRM,
+    PATH_FAIL,
+    PATH_GIVE_UP,
+    PATH_MESSAGES
+};
 
 static void tell(struct peer *peer, enum path_message type, struct writer *body)
 {
     struct writer message = {0};
     put_u8(&message, type);
     put_u8(&message, peer->path);
+    put_u8(&message, peer->negotiation.turn);
     put_bytes(&message, body->data, body->size);
     message.failed |= body->failed;
     control_send(peer->member->control, peer->id, TOPIC_PATH, &message);
@@ -48,60 +53,32 @@ static void tell_why(struct peer *peer, enum path_message type, const char *reas
     tell(peer, type, &body);
 }
 
-static enum path next_shared_path(const struct peer *peer, unsigned from)
+static void close_link(struct peer *peer, struct link **link)
 {
-    const struct card *self = &peer->member->card;
-    unsigned shared = self->paths & peer->card.paths;
-    if (self->memory != peer->card.memory)
-        shared &= ~(1U << PATH_SHM);
-    while (from < PATH_COUNT && !(shared >> from & 1))
-        from++;
-    return (enum path)from;
+    if (!*link)
+        return;
+    (*link)->methods->close(*link);
+    *link = NULL;
+    if (peer->transport)
+        peer->transport->links--;
+    peer->transport = NULL;
 }
 
-/* Contexts of UCX are bound to their devices, so each path and interface has a transport. */
-static struct transport *find_transport(struct peer *peer)
+static void end_attempt(struct peer *peer)
 {
-    convoy_member *member = peer->member;
-    char device[IF_NAMESIZE] = "";
-    if (peer->path == PATH_SHM) {
-        if (!member->shm)
-            fault_raise(&member->shm_fault);
-        return member->shm;
-    }
-    if (peer->path == PATH_TCP && !net_interface_toward(&member->card, &peer->card, device)) {
-        error_record(peer->id, "no interface leads to %s", peer->card.address);
-        return NULL;
-    }
-    list_each (struct transport, transport, &member->networks, node)
-        if (transport->path == peer->path && strcmp(transport->device, device) == 0)
-            return transport;
-    struct transport *transport = transport_open(peer->path, device, &member->settings);
-    if (transport) {
-        transport->path = peer->path;
-        text_copy(transport->device, sizeof transport->device, device);
-        list_append(&member->networks, &transport->node);
-    }
-    return transport;
-}
-
-static void end_attempt(struct negotiation *negotiation)
-{
-    if (negotiation->link)
-        negotiation->link->methods->close(negotiation->link);
-    negotiation->link = NULL;
-    negotiation->connected = negotiation->they_confirmed = false;
+    struct negotiation *negotiation = &peer->negotiation;
+    close_link(peer, &negotiation->link);
+    negotiation->connected = negotiation->they_confirmed = negotiation->they_ticked = false;
     negotiation->probes_sent = negotiation->probes_heard = 0;
+    negotiation->waited = 0;
     list_remove(&negotiation->node);
 }
 
 void path_close(struct peer *peer)
 {
-    end_attempt(&peer->negotiation);
+    end_attempt(peer);
     peer->negotiation.ended = true;
-    if (peer->link)
-        peer->link->methods->close(peer->link);
-    peer->link = NULL;
+    close_link(peer, &peer->link);
     peer->member->goodbyes_expected -= peer->goodbye_expected;
     peer->goodbye_expected = false;
     writer_free(&peer->notes);
@@ -109,11 +86,35 @@ void path_close(struct peer *peer)
     list_remove(&peer->flushing_node);
 }
 
-static void note_failure(struct peer *peer, const char *reason)
+/* `finding` is "WHERE: REASON". Ports tend to fail alike, so a reason is spelt out only once. */
+static void note_failure(struct peer *peer, const char *finding, bool theirs)
 {
-    struct negotiation *negotiation = &peer->negotiation;
-    text_append(negotiation->failures, sizeof negotiation->failures, "%s%s: %s",
-                negotiation->failures[0] ? "; " : "", path_names[peer->path], reason);
+    char *failures = peer->negotiation.failures;
+    const char *reason = strstr(finding, ": ");
+    bool same = reason && strstr(failures, reason);
+    text_append(failures, sizeof peer->negotiation.failures, "%s%s%.*s%s", failures[0] ? "; " : "",
+                theirs ? "at the peer, " : "", same ? (int)(reason - finding) : INT_MAX, finding,
+                same ? ": likewise" : "");
+}
+
+static void describe_failure(const struct peer *peer, const char *reason, char *text, size_t size)
+{
+    const char *device = peer->negotiation.device;
+    struct rlimit limit;
+    text_format(text, size, "%s%s%.64s: %s", path_names[peer->path], device[0] ? " on " : "",
+                device, reason);
+    if (peer->path == PATH_RDMA && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
+        limit.rlim_cur < LOCKED_MEMORY_NEEDED)
+        text_append(text, size, " (the locked-memory limit, ulimit -l, is only %ju KiB)",
+                    (uintmax_t)limit.rlim_cur / KIB);
+}
+
+static void report_failure(struct peer *peer, const char *reason)
+{
+    char finding[ERROR_TEXT_SIZE];
+    describe_failure(peer, reason, finding, sizeof finding);
+    note_failure(peer, finding, false);
+    tell_why(peer, PATH_FAIL, finding);
 }
 
 static void give_up(struct peer *peer)
@@ -124,7 +125,9 @@ static void give_up(struct peer *peer)
 
 void path_break(struct peer *peer, const char *reason)
 {
-    note_failure(peer, reason);
+    char finding[ERROR_TEXT_SIZE];
+    describe_failure(peer, reason, finding, sizeof finding);
+    note_failure(peer, finding, false);
     give_up(peer);
 }
 
@@ -132,40 +135,49 @@ static bool make_offer(struct peer *peer)
 {
     convoy_member *member = peer->member;
     struct negotiation *negotiation = &peer->negotiation;
-    struct transport *transport = find_transport(peer);
-
+    struct transport *transport = route_transport(peer);
     struct writer offer = {0};
     peer->in.grant = CLAMP(CREDIT_BUDGET / member->live_count, CREDIT_MIN, CREDIT_MAX);
     put_u32(&offer, (uint32_t)peer->in.grant);
+    put_u8(&offer, negotiation->repeats);
     if (transport)
-        negotiation->link = transport->methods->prepare(transport, &offer);
+        negotiation->link = transport->methods->prepare(transport, peer->id, &offer);
     if (!negotiation->link) {
         writer_free(&offer);
         return false;
     }
     peer->transport = transport;
+    transport->links++;
     list_append(&member->negotiating, &negotiation->node);
     tell(peer, PATH_OFFER, &offer);
     return true;
 }
 
-static void try_from(struct peer *peer, unsigned first)
+/* Makes the present attempt, or the first later one that there is and that gets as far. */
+static void attempt(struct peer *peer)
 {
-    end_attempt(&peer->negotiation);
-    for (; (peer->path = next_shared_path(peer, first)) < PATH_COUNT; first = peer->path + 1) {
-        if (make_offer(peer))
-            return;
-        note_failure(peer, convoy_last_error());
-        tell_why(peer, PATH_FAIL, convoy_last_error());
+    unsigned *turn = &peer->negotiation.turn;
+    for (; peer->path < PATH_COUNT; peer->path++, *turn = 0) {
+        for (; *turn < route_turns(peer, peer->path); ++*turn) {
+            if (make_offer(peer))
+                return;
+            report_failure(peer, convoy_last_error());
+        }
     }
     give_up(peer);
 }
 
+static void attempt_next(struct peer *peer)
+{
+    end_attempt(peer);
+    peer->negotiation.turn++;
+    attempt(peer);
+}
+
 static void fail_attempt(struct peer *peer, const char *reason)
 {
-    note_failure(peer, reason);
-    tell_why(peer, PATH_FAIL, reason);
-    try_from(peer, peer->path + 1);
+    report_failure(peer, reason);
+    attempt_next(peer);
 }
 
 static void set_credit(struct peer *peer, size_t grant)
@@ -202,70 +214,83 @@ void path_open(struct peer *peer)
     if (peer == peer->member->self)
         open_loop(peer);
     else if (peer->known)
-        try_from(peer, 0);
+        attempt(peer);
     else
         control_watch(peer->member->control, peer->id);
 }
 
-static void open_if_confirmed(struct peer *peer)
+/* A fallback is worth one warning for each path fallen to, not one for each peer. */
+static void log_choice(const struct peer *peer)
 {
     convoy_member *member = peer->member;
+    const struct negotiation *negotiation = &peer->negotiation;
+    char causes[sizeof negotiation->failures + REASON_SIZE] = "";
+    if (member->plan.rdma_is_broken && peer->path > PATH_RDMA)
+        text_format(causes, sizeof causes, "rdma: %s", member->plan.reasons[PATH_RDMA]);
+    if (negotiation->failures[0])
+        text_append(causes, sizeof causes, "%s%s", causes[0] ? "; " : "", negotiation->failures);
+    bool warn = causes[0] && !(member->warned_paths >> peer->path & 1);
+    member->warned_paths |= (unsigned)warn << peer->path;
+    log_line(&member->settings.log, warn ? LOG_WARNING : LOG_INFO,
+             "using %s%s%.64s to member %" PRIu64 " (%s)%s%s", path_names[peer->path],
+             negotiation->device[0] ? " on " : "", negotiation->device, peer->id, peer->card.name,
+             causes[0] ? ", after " : "", causes);
+}
+
+static void open_if_confirmed(struct peer *peer)
+{
     struct negotiation *negotiation = &peer->negotiation;
     if (!negotiation->they_confirmed || negotiation->probes_heard < PROBES)
         return;
     open_link(peer, negotiation->link);
+    peer->transport->proven = true;
     negotiation->link = NULL;
-    end_attempt(negotiation);
-    bool warn = negotiation->failures[0] && !(member->warned_paths >> peer->path & 1);
-    log_line(&member->settings.log, warn ? LOG_WARNING : LOG_INFO,
-             "using %s to member %" PRIu64 " (%s)%s%s", path_names[peer->path], peer->id,
-             peer->card.name, negotiation->failures[0] ? ", after " : "", negotiation->failures);
-    member->warned_paths |= (unsigned)warn << peer->path;
+    end_attempt(peer);
+    log_choice(peer);
 }
 
 static void take_offer(struct peer *peer, struct reader offer)
 {
     struct negotiation *negotiation = &peer->negotiation;
     size_t grant = get_u32(&offer);
+    bool they_repeat = get_u8(&offer);
     if (negotiation->connected || grant == 0)
         return;
     set_credit(peer, grant);
-    if (!peer->transport->methods->connect(negotiation->link, offer)) {
+    if (they_repeat && negotiation->repeats)
+        attempt_next(peer); /* as they will, on reading this end's offer */
+    else if (peer->transport->methods->connect(negotiation->link, offer))
+        negotiation->connected = true;
+    else
         fail_attempt(peer, convoy_last_error());
-        return;
-    }
-    /* Where giving up costs nothing but speed, it comes soon. */
-    int64_t patience = 2 * peer->member->settings.peer_timeout + PROBE_TIMEOUT;
-    if (peer->path != PATH_SHM && next_shared_path(peer, peer->path + 1) < PATH_COUNT)
-        patience = PROBE_TIMEOUT;
-    negotiation->connected = true;
-    negotiation->deadline = clock_now() + patience;
 }
 
 static void take_give_up(struct peer *peer, const char *reason)
 {
     struct negotiation *negotiation = &peer->negotiation;
+    member_drain(peer->member, peer);
     if (!negotiation->ended) {
-        member_drain(peer->member, peer);
         text_copy(negotiation->failures, sizeof negotiation->failures, reason);
         give_up(peer);
     }
     if (peer->fault.status != CONVOY_OK)
         return;
+    char untried[sizeof negotiation->failures];
+    route_explain(peer, untried, sizeof untried);
     fault_set(&peer->fault, CONVOY_ERR_UNREACHABLE, peer->id,
               "member %" PRIu64 " (%s) is alive, but no path carries data between it and member "
               "%" PRIu64 " (%s): %s",
               peer->id, peer->card.name, peer->member->card.id, peer->member->card.name,
-              negotiation->failures[0] ? negotiation->failures
-                                       : "they have none in common (setting `paths`)");
+              negotiation->failures[0] ? negotiation->failures : untried);
     peer_fail(peer);
 }
 
 void path_receive(struct peer *peer, struct reader message)
 {
-    char reason[sizeof peer->negotiation.failures] = "";
+    struct negotiation *negotiation = &peer->negotiation;
+    char reason[sizeof negotiation->failures] = "";
     enum path_message type = (enum path_message)get_enum(&message, PATH_MESSAGES);
-    unsigned path = get_u8(&message);
+    unsigned path = get_u8(&message), turn = get_u8(&message);
     if (type == PATH_FAIL || type == PATH_GIVE_UP)
         get_text(&message, reason, sizeof reason);
     if (message.failed)
@@ -275,50 +300,19 @@ void path_receive(struct peer *peer, struct reader message)
         return;
     }
     path_open(peer);
-    if (!peer->negotiation.link || path != peer->path)
+    if (!negotiation->link || path != peer->path || turn != negotiation->turn)
         return;
     if (type == PATH_OFFER) {
         take_offer(peer, message);
+    } else if (type == PATH_TICK) {
+        negotiation->they_ticked = true;
     } else if (type == PATH_CONFIRM) {
-        peer->negotiation.they_confirmed = true;
+        negotiation->they_confirmed = true;
         open_if_confirmed(peer);
     } else {
-        note_failure(peer, reason);
-        try_from(peer, peer->path + 1);
+        note_failure(peer, reason, true);
+        attempt_next(peer);
     }
-}
-
-static bool send_probe(struct negotiation *negotiation)
-{
-    struct link *link = negotiation->link;
-    if (negotiation->probes_sent == PROBES)
-        return false;
-    size_t size = probe_sizes[negotiation->probes_sent];
-    void *payload = link->methods->reserve(link, size);
-    if (!payload)
-        return false;
-    memset(payload, PROBE_BYTE, size);
-    link->methods->commit(link, &(struct frame){.kind = FRAME_PROBE, .length = (uint32_t)size});
-    negotiation->probes_sent++;
-    return true;
-}
-
-static bool hear_probe(struct negotiation *negotiation)
-{
-    struct link *link = negotiation->link;
-    struct frame frame;
-    const unsigned char *payload =
-        negotiation->probes_heard < PROBES ? link->methods->peek(link, &frame) : NULL;
-    if (!payload)
-        return false;
-    if (frame.kind != FRAME_PROBE || frame.length != probe_sizes[negotiation->probes_heard] ||
-        payload[0] != PROBE_BYTE || memcmp(payload, payload + 1, frame.length - 1) != 0) {
-        link->error = "a probe arrived damaged";
-        return false;
-    }
-    link->methods->consume(link);
-    negotiation->probes_heard++;
-    return true;
 }
 
 bool path_poll(struct peer *peer)
@@ -326,13 +320,13 @@ bool path_poll(struct peer *peer)
     struct negotiation *negotiation = &peer->negotiation;
     if (!negotiation->connected)
         return false;
-    bool sent = send_probe(negotiation), heard = hear_probe(negotiation);
-    if (negotiation->link->error) {
-        /* Having confirmed, this end cannot take it back: the other may be sending already. */
-        if (negotiation->probes_heard == PROBES && !heard)
-            path_break(peer, negotiation->link->error);
-        else
-            fail_attempt(peer, negotiation->link->error);
+    bool sent = probe_send(negotiation), heard = probe_hear(negotiation);
+    if (negotiation->link->error && !heard) {
+        /* Having confirmed, this end cannot take it back: the other may be sending already. It
+         * waits to hear whether the other confirms or fails. */
+        if (negotiation->probes_heard == PROBES)
+            return false;
+        fail_attempt(peer, negotiation->link->error);
         return true;
     }
     if (heard && negotiation->probes_heard == PROBES) {
@@ -342,12 +336,37 @@ bool path_poll(struct peer *peer)
     return sent || heard;
 }
 
-void path_tend(struct peer *peer, int64_t now)
+void path_tend(struct peer *peer)
 {
-    const struct negotiation *negotiation = &peer->negotiation;
+    struct negotiation *negotiation = &peer->negotiation;
     control_watch(peer->member->control, peer->id);
-    if (negotiation->connected && negotiation->probes_heard < PROBES && now > negotiation->deadline)
-        fail_attempt(peer, negotiation->probes_heard
-                               ? "small frames arrive but large ones do not; check the MTU"
-                               : "nothing arrives; a firewall or security group may drop it");
+    if (!negotiation->connected || (peer->transport->confined && !peer->transport->attended))
+        return;
+    tell(peer, PATH_TICK, &(struct writer){0});
+    negotiation->waited += negotiation->they_ticked ? TEND_INTERVAL : 0;
+    negotiation->they_ticked = false;
+    if (negotiation->probes_heard < PROBES && negotiation->waited > probe_patience(peer))
+        fail_attempt(peer, probe_diagnosis(negotiation));
+}
+
+static bool is_settled(const void *argument)
+{
+    const struct peer *peer = argument;
+    return peer->link || peer->fault.status != CONVOY_OK;
+}
+
+convoy_status path_report(struct peer *peer, convoy_path_info *info)
+{
+    path_open(peer);
+    if (member_wait(peer->member, is_settled, peer, NEVER) == WAIT_INTERRUPTED)
+        return fail(CONVOY_ERR_CANCELLED, "the search for a path was interrupted");
+    if (peer->fault.status != CONVOY_OK)
+        return fault_raise(&peer->fault);
+    text_copy(info->path, sizeof info->path, peer->transport ? path_names[peer->path] : "self");
+    if (!peer->transport)
+        return CONVOY_OK;
+    text_copy(info->device, sizeof info->device, peer->negotiation.device);
+    peer->transport->methods->describe(peer->link, info);
+    route_explain(peer, info->passed_over, sizeof info->passed_over);
+    return CONVOY_OK;
 }

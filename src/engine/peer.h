@@ -7,15 +7,23 @@
 /* What a frame costs in credit beyond its payload: about what its receiver spends to keep it. */
 enum { FRAME_OVERHEAD = 256 };
 
+enum { PROBES = 2 };
+
 /* The search for a path: see path.c. */
 struct negotiation {
     struct list node;
-    struct link *link;
-    bool wanted, connected, they_confirmed;
+    bool wanted;
     bool ended; /* no link will open again */
+    char failures[512];
+
+    /* The attempt under way, on peer.path. */
+    unsigned turn;
+    char device[DEVICE_LIST_SIZE];
+    bool repeats; /* this end has no further device, and offers its last one again */
+    struct link *link;
+    bool connected, they_ticked, they_confirmed;
     int probes_sent, probes_heard;
-    int64_t deadline;
-    char failures[ERROR_TEXT_SIZE / 2];
+    int64_t waited;
 };
 
 /* Messages to the peer: see send.c. Each list holds requests. */
@@ -53,8 +61,9 @@ struct peer {
     struct inbound in;
     struct list channels;
 
-    enum path path; /* in use, or being tried */
-    struct transport *transport;
+    enum path path;              /* in use, or being tried */
+    struct transport *transport; /* NULL between attempts, and to itself */
+    int64_t unanswered;          /* how long it has been awaited since its last FRAME_PONG */
     enum standing standing;
     bool known;  /* its card has come */
     bool buried; /* all that depended on it has failed */
@@ -104,11 +113,40 @@ void path_open(struct peer *peer);
 
 void path_receive(struct peer *peer, struct reader message);
 bool path_poll(struct peer *peer);
-void path_tend(struct peer *peer, int64_t now);
+void path_tend(struct peer *peer);
 
 /* Gives up an open link. If the peer turns out to live, it is unreachable for this reason. */
 void path_break(struct peer *peer, const char *reason);
 
 void path_close(struct peer *peer);
+
+/* Opens the path if need be, and waits for the outcome. `info` is zeroed. */
+convoy_status path_report(struct peer *peer, convoy_path_info *info);
+
+/* ---- route.c ---- */
+
+/* How many attempts this pair makes on a path. */
+unsigned route_turns(const struct peer *peer, enum path path);
+
+/* Chooses the device for the attempt under way. NULL, with the reason as the last error. */
+struct transport *route_transport(struct peer *peer);
+
+/* Why the paths before the peer's present one are not in use. */
+void route_explain(const struct peer *peer, char *text, size_t size);
+
+void route_tend(convoy_member *member);
+void route_destroy(convoy_member *member);
+
+/* ---- probe.c ---- */
+
+/* These return whether a probe went or came. */
+bool probe_send(struct negotiation *negotiation);
+bool probe_hear(struct negotiation *negotiation);
+
+int64_t probe_patience(const struct peer *peer);
+const char *probe_diagnosis(const struct negotiation *negotiation);
+
+/* Call on each tick for a peer that something waits for. May break the link. */
+void probe_open_link(struct peer *peer);
 
 #endif

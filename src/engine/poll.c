@@ -30,6 +30,12 @@ static bool take_frame(struct peer *peer, const struct frame *frame, const void 
     case FRAME_WANT:
         send_take_frame(peer, frame);
         return true;
+    case FRAME_PING:
+        peer_note(peer, FRAME_PONG, 0, 0, 0);
+        return true;
+    case FRAME_PONG:
+        peer->unanswered = 0;
+        return true;
     case FRAME_GOODBYE:
         take_goodbye(peer);
         return true;
@@ -154,11 +160,15 @@ void member_tend(convoy_member *member, int64_t now)
     if (member->out_of_memory && !member->abandoned)
         abandon_job(member);
     list_each_safe (struct peer, peer, &member->negotiating, negotiation.node)
-        path_tend(peer, now);
-    /* Gossip would not tell of a partition between just these two. */
-    list_each (struct peer, peer, &member->linked, linked_node)
+        path_tend(peer);
+    list_each_safe (struct peer, peer, &member->linked, linked_node) {
+        /* Gossip would not tell of a partition between just these two. */
         if (is_awaited(peer))
             control_watch(member->control, peer->id);
+        if (is_awaited(peer) || had_busy_group)
+            probe_open_link(peer);
+    }
+    route_tend(member);
     groups_tend(member, now);
     if (member->running != running || had_busy_group || member->abandoned)
         bell_ring(member->bell);

@@ -1,4 +1,4 @@
-/* What the engine needs of a path. ucx_glue/ implements it. Calls come with the member locked. */
+/* What the engine needs of a path. The glues implement it. Calls come with the member locked. */
 #ifndef CONVOY_ENGINE_TRANSPORT_H
 #define CONVOY_ENGINE_TRANSPORT_H
 
@@ -8,40 +8,58 @@
 #include "wire/codec.h"
 #include "wire/link.h"
 
-#include <net/if.h>
+enum { DEVICE_LIST_SIZE = 512 };
+
+/* What `arm` returns instead of a descriptor. */
+enum {
+    ARM_BUSY = -1,  /* progress is due now */
+    ARM_BLIND = -2, /* nothing tells when it is due, so sleep only briefly */
+    ARM_IDLE = -3,  /* this thread can do nothing for the transport */
+};
 
 struct transport;
 
 /* Those that can fail leave the reason as the thread's last error. */
 struct transport_methods {
     /* Makes this end of a link, and writes what the other end needs to `offer`. */
-    struct link *(*prepare)(struct transport *transport, struct writer *offer);
+    struct link *(*prepare)(struct transport *transport, convoy_id peer, struct writer *offer);
     /* Joins a prepared link to the other end's. Does not wait for the network. */
     bool (*connect)(struct link *link, struct reader offer);
+    /* Fills in `transport`, and `device` if it knows better than what was asked for. */
+    void (*describe)(struct link *link, convoy_path_info *info);
     /* Moves frames, and returns whether it did. NULL if they move by themselves. */
     bool (*progress)(struct transport *transport);
-    /* A descriptor that polls readable when progress is due; -1 if it is due now. */
+    /* A descriptor that polls readable when progress is due. */
     int (*arm)(struct transport *transport);
     /* All links are closed first. */
     void (*destroy)(struct transport *transport);
 };
 
 struct transport {
+    /* Set by libconvoy-mpi, whose transport is used only if it is of the very same release. This
+     * field stays first. */
+    const char *version;
+    bool has_libfabric;
+
     const struct transport_methods *methods;
     size_t unfinished; /* operations that need progress to end */
     struct bell *bell; /* that peers ring after writing, if they can */
+    bool confined;     /* it moves only inside one thread's calls */
+    bool attended;     /* and has had such a call since the engine last cleared this */
 
     /* The engine's. */
     struct list node;
     enum path path;
-    char device[IF_NAMESIZE];
+    char device[DEVICE_LIST_SIZE];
+    size_t links;
+    bool proven;
 };
 
-/* NULL on failure. `device` is a network interface, and only PATH_TCP has one. */
+/* NULL on failure. `device` is an interface for PATH_TCP, and a list of ports for PATH_RDMA. */
 struct transport *transport_open(enum path path, const char *device,
                                  const struct settings *settings);
 
-/* Whether this host has the hardware for a path at all. */
-bool transport_exists(enum path path);
+/* Whether the UCX that is loaded can drive EFA. */
+bool transport_has_srd(void);
 
 #endif

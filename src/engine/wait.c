@@ -13,10 +13,10 @@
 #define YIELD_TIME (500 * MICROSECOND)
 #define BRIEF_YIELD_TIME (100 * MICROSECOND) /* when processors are scarce */
 #define FIRST_SLEEP MILLISECOND              /* see bell.h */
+#define BLIND_SLEEP (500 * MICROSECOND)
 #define LONG_SLEEP (100 * MILLISECOND)
 
 #define THREAD_TICK MILLISECOND
-#define TEND_INTERVAL (50 * MILLISECOND)
 
 enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16 };
 
@@ -64,15 +64,24 @@ static void hand_over(convoy_member *member)
     member_lock(member);
 }
 
-static bool arm_networks(convoy_member *member)
+/* Returns how long the networks allow this thread to sleep. */
+static int64_t arm_networks(convoy_member *member)
 {
+    int64_t duration = LONG_SLEEP;
     list_each (struct transport, transport, &member->networks, node) {
         int fd = transport->methods->arm(transport);
+        if (fd == ARM_BUSY)
+            return 0;
+        if (fd == ARM_BLIND)
+            duration = MIN(duration, BLIND_SLEEP);
         if (fd < 0)
-            return false;
+            continue;
         control_await_descriptor(member->control, fd);
+        /* Not every network wakes a sleeper when it can take more. */
+        if (transport->unfinished > 0)
+            duration = MIN(duration, 4 * FIRST_SLEEP);
     }
-    return true;
+    return duration;
 }
 
 struct waiter {
@@ -97,13 +106,13 @@ static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t 
         waiter->idle_since = 0;
         return;
     }
-    if (waiter->done(waiter->argument) || is_interrupted(member, waiter) || !arm_networks(member))
+    if (waiter->done(waiter->argument) || is_interrupted(member, waiter))
         return;
-    int64_t duration = ticket == waiter->ticket ? LONG_SLEEP : FIRST_SLEEP;
-    /* Not every network wakes a sleeper when it can take more. */
-    list_each (struct transport, transport, &member->networks, node)
-        if (transport->unfinished > 0)
-            duration = MIN(duration, 4 * FIRST_SLEEP);
+    int64_t duration = arm_networks(member);
+    if (duration == 0)
+        return;
+    if (ticket != waiter->ticket)
+        duration = MIN(duration, FIRST_SLEEP);
     waiter->ticket = ticket;
     member->sleepers++;
     pthread_mutex_unlock(&member->lock);

@@ -30,7 +30,9 @@ enum frame_kind {
     FRAME_CREDIT,     /* `count` more bytes of messages may be sent */
     FRAME_STALL,      /* the sender is out of credit (`count` is 1), or no longer (0) */
     FRAME_WANT,       /* tells a stalled sender of a receive for `space` and `tag` */
-    FRAME_GOODBYE,    /* the last frame of a member that leaves */
+    FRAME_PING,       /* asks whether the link still works */
+    FRAME_PONG,
+    FRAME_GOODBYE, /* the last frame of a member that leaves */
 };
 
 struct frame {

@@ -178,7 +178,7 @@ static void bad_launchers(struct job *job)
         {{.rank = 1, .size = 1, .allgather = gather}, "rank"},
         {{.size = 0, .allgather = gather}, "size"},
         {{.size = 2}, "allgather"},
-        {{.size = 1, .allgather = gather, .reserved = {[3] = 1}}, "reserved"},
+        {{.size = 1, .allgather = gather, .reserved = {[2] = 1}}, "reserved"},
     };
     convoy_member *member;
     EXPECT_REFUSED(convoy_init(NULL, NULL, &member), "launcher");

@@ -55,7 +55,16 @@ void free_together(convoy_group *group)
 void expect_path(const struct job *job, convoy_id peer)
 {
     const char *wanted = peer == convoy_self(job->member) ? "self" : getenv("CONVOY_PATHS");
+    if (wanted && strcmp(wanted, "mpi,tcp") == 0) {
+        bool both_launched = convoy_world(job->member) && convoy_launcher_of(job->world) &&
+                             peer < (convoy_id)job->size;
+        wanted = both_launched ? "mpi" : "tcp";
+    }
+    convoy_path_info info;
     EXPECT_TEXT(convoy_path_to(job->member, peer), wanted ? wanted : "shm");
+    EXPECT_OK(convoy_path_report(job->member, peer, &info));
+    EXPECT_TEXT(info.path, wanted ? wanted : "shm");
+    EXPECT(peer == convoy_self(job->member) || info.transport[0]);
 }
 
 void send_number(const struct job *job, convoy_id to, convoy_tag tag, int64_t number)

@@ -88,6 +88,14 @@ PIN_FIELD(convoy_launcher, size, 4, 4);
 PIN_FIELD(convoy_launcher, allgather, 8, 8);
 PIN_FIELD(convoy_launcher, release, 16, 8);
 PIN_FIELD(convoy_launcher, context, 24, 8);
+PIN_FIELD(convoy_launcher, internal, 32, 8);
+
+PIN(sizeof(convoy_path_info), 1424);
+PIN_FIELD(convoy_path_info, path, 0, 16);
+PIN_FIELD(convoy_path_info, transport, 16, 64);
+PIN_FIELD(convoy_path_info, device, 80, 128);
+PIN_FIELD(convoy_path_info, gpu, 208, 128);
+PIN_FIELD(convoy_path_info, passed_over, 336, 1024);
 
 PIN(sizeof(convoy_event), 112);
 PIN_FIELD(convoy_event, kind, 0, 4);

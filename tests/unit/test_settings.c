@@ -58,7 +58,8 @@ TEST(defaults)
 {
     struct settings settings;
     assert_int_equal(settings_load(&settings, NULL), CONVOY_OK);
-    assert_int_equal(settings.paths, 1 << PATH_SHM | 1 << PATH_RDMA | 1 << PATH_TCP);
+    assert_int_equal(settings.paths,
+                     1 << PATH_SHM | 1 << PATH_RDMA | 1 << PATH_MPI | 1 << PATH_TCP);
     assert_true(settings.quorum);
     assert_int_equal(settings.peer_timeout, 10 * SECOND);
     assert_int_equal(settings.timeout, 600 * SECOND);
