@@ -123,7 +123,7 @@ Install it (Debian: apt-get install $5), or say where it is with --with-$1=PREFI
 CONVOY_WITH([ucx], [where UCX 1.13 or later is installed])
 CONVOY_WITH([sodium], [where libsodium is installed])
 CONVOY_WITH([mpi], [where MPI is installed; --without-mpi builds only what needs none])
-CONVOY_WITH([hwloc], [where hwloc is installed (optional)])
+CONVOY_WITH([hwloc], [where hwloc is installed])
 CONVOY_WITH([cuda], [where the CUDA toolkit is installed (optional)])
 CONVOY_WITH([cmocka], [where cmocka is installed (for make check)])
 AS_IF([test "$with_ucx" = no || test "$with_sodium" = no],
@@ -145,7 +145,7 @@ CONVOY_FIND([mpi], [`$MPICC -show 2>&AS_MESSAGE_LOG_FD || guess_flags "$with_mpi
   [mpi.h], [MPI_Init(0, 0)], [libopenmpi-dev openmpi-bin], [required])
 
 CONVOY_FIND([hwloc], [`guess_flags "$with_hwloc" hwloc -lhwloc`], [hwloc.h],
-  [hwloc_get_api_version()], [libhwloc-dev], [optional])
+  [hwloc_get_api_version()], [libhwloc-dev], [required])
 
 AC_PATH_PROG([NVCC], [nvcc], [], [$with_cuda/bin:$PATH:/usr/local/cuda/bin])
 AS_CASE([$with_cuda], [/*], [cuda_prefix=$with_cuda], [cuda_prefix=${NVCC%/bin/nvcc}])
@@ -160,5 +160,5 @@ dnl ---- Output ----
 AC_CONFIG_FILES([Makefile environment.sh:scripts/lib/environment.sh.in])
 AC_OUTPUT
 AC_MSG_NOTICE([Convoy $PACKAGE_VERSION will be installed in $prefix
-  MPI: $HAVE_MPI, hwloc: $HAVE_HWLOC, CUDA: $HAVE_CUDA, cmocka: $HAVE_CMOCKA
+  MPI: $HAVE_MPI, CUDA: $HAVE_CUDA, cmocka: $HAVE_CMOCKA
   link-time optimisation: $enable_lto, sanitizers: $enable_sanitizers])

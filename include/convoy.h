@@ -235,6 +235,21 @@ typedef struct {
  * works, the error tells of each attempt. */
 convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_path_info *info);
 
+typedef struct {
+    int local_rank, local_size; /* among the live members on this host, by id */
+    bool oversubscribed;        /* they have fewer processors than they need */
+    /* A GPU near this member's cores, shared with as few others as can be: its position among the
+     * host's in PCI order, or -1. That is CUDA's number only if all are visible and
+     * CUDA_DEVICE_ORDER=PCI_BUS_ID; otherwise pass `gpu_bus_id` to cudaDeviceGetByPCIBusId. */
+    int gpu;
+    char gpu_bus_id[24];
+    char nic[48]; /* the working RDMA port nearest that GPU, or else the cores; may be empty */
+    uint64_t reserved[8];
+} convoy_placement;
+
+/* Suggests devices for this member. It binds nothing and touches no GPU. */
+convoy_status convoy_placement_of(convoy_member *member, convoy_placement *placement);
+
 typedef enum {
     CONVOY_EVENT_JOINED = 1,
     CONVOY_EVENT_LEFT = 2, /* by convoy_leave; what it sent can still be received */

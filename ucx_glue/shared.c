@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "base/table.h"
+#include "topo/topo.h"
 #include "wire/ring.h"
 
 #include <stdlib.h>
@@ -49,6 +50,7 @@ static bool allocate(struct shared *shared, struct segment *segment, size_t size
     }
     ucp_mem_query(segment->memory, &attributes);
     segment->base = attributes.address;
+    topo_prefer_local_memory(segment->base, STAMP_SIZE + size);
     segment->stamp = hash_mix((uint64_t)clock_now(), (uint64_t)getpid());
     /* The rest is zeros as it comes, and takes no memory until it is used. */
     memcpy(segment->base, &segment->stamp, sizeof segment->stamp);

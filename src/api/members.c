@@ -109,6 +109,15 @@ convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_p
     return exit_member(member, status == CONVOY_OK ? path_report(found, info) : status);
 }
 
+convoy_status convoy_placement_of(convoy_member *member, convoy_placement *placement)
+{
+    if (!placement)
+        return fail_null("placement");
+    memset(placement, 0, sizeof *placement);
+    convoy_status status = enter_informed(member);
+    return status == CONVOY_OK ? locals_place(member, placement) : status;
+}
+
 convoy_status convoy_next_event(convoy_member *member, int timeout_ms, convoy_event *event)
 {
     if (!event)

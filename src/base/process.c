@@ -7,7 +7,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -105,22 +105,12 @@ void process_read_file(const char *path, char *text, size_t size)
         close(fd);
 }
 
-int process_processors(void)
+int process_quota(void)
 {
-    /* A launcher binds each rank to a core of its own, so its mask tells what all ranks share. */
-    cpu_set_t mine, parents;
-    long count = sysconf(_SC_NPROCESSORS_ONLN);
-    if (sched_getaffinity(0, sizeof mine, &mine) == 0 &&
-        sched_getaffinity(getppid(), sizeof parents, &parents) == 0) {
-        CPU_OR(&mine, &mine, &parents);
-        count = CPU_COUNT(&mine);
-    }
     char text[64], *rest;
     process_read_file("/sys/fs/cgroup/cpu.max", text, sizeof text);
     long quota = strtol(text, &rest, 10), period = strtol(rest, NULL, 10);
-    if (quota > 0 && period > 0)
-        count = MIN(count, quota / period);
-    return (int)MAX(count, 1);
+    return quota > 0 && period > 0 ? (int)CLAMP(quota / period, 1, INT_MAX) : 0;
 }
 
 uint64_t process_namespace(const char *kind)

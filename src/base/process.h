@@ -22,8 +22,8 @@ void process_close_guarded(int fd);
 /* For small files of the kernel. Leaves `text` empty if the file cannot be read. */
 void process_read_file(const char *path, char *text, size_t size);
 
-/* How many processors this process and its siblings can keep busy, given affinity and CPU quota. */
-int process_processors(void);
+/* How many processors this control group may keep busy; 0 for no limit. */
+int process_quota(void);
 
 /* Equal for two processes exactly if they share a kernel and, unless `kind` is NULL, a namespace
  * such as "net" or "ipc". */

@@ -5,6 +5,7 @@
 #include "wire/codec.h"
 
 #include <convoy.h>
+#include <sched.h>
 
 enum { JOB_ID_SIZE = 16, JOB_KEY_SIZE = 32, ADDRESS_SIZE = 192 };
 
@@ -23,12 +24,13 @@ struct card {
     uint64_t kernel, network, memory; /* equal for members that share processors, loopback, shm */
     uint8_t paths, ports; /* a bit for each path that it offers; its working RDMA ports */
     bool keeps_file;
+    cpu_set_t processors; /* on which it could run when it came in */
     char name[CONVOY_MAX_NAME];
     char address[ADDRESS_SIZE]; /* numeric "host:port" entries, between commas */
 };
 
 /* The most that card_put writes. */
-enum { CARD_MAX_SIZE = 43 + CONVOY_MAX_NAME + ADDRESS_SIZE };
+enum { CARD_MAX_SIZE = 43 + sizeof(cpu_set_t) + CONVOY_MAX_NAME + ADDRESS_SIZE };
 
 static inline void card_put(struct writer *writer, const struct card *card)
 {
@@ -39,6 +41,7 @@ static inline void card_put(struct writer *writer, const struct card *card)
     put_u8(writer, card->paths);
     put_u8(writer, card->ports);
     put_u8(writer, card->keeps_file);
+    put_bytes(writer, &card->processors, sizeof card->processors);
     put_text(writer, card->name);
     put_text(writer, card->address);
 }
@@ -52,6 +55,7 @@ static inline void card_get(struct reader *reader, struct card *card)
     card->paths = (uint8_t)get_u8(reader);
     card->ports = (uint8_t)get_u8(reader);
     card->keeps_file = get_u8(reader);
+    get_bytes(reader, &card->processors, sizeof card->processors);
     get_text(reader, card->name, sizeof card->name);
     get_text(reader, card->address, sizeof card->address);
 }

@@ -28,6 +28,8 @@ static void fill_card(convoy_member *member)
     card->kernel = process_namespace(NULL);
     card->network = process_namespace("net");
     card->memory = process_namespace("ipc");
+    if (sched_getaffinity(0, sizeof card->processors, &card->processors) != 0)
+        memset(&card->processors, UINT8_MAX, sizeof card->processors); /* too many to list */
     card->keeps_file = member->settings.address_file[0];
     text_copy(card->name, sizeof card->name, member->settings.log.name);
     card->paths = (uint8_t)member->plan.paths;
@@ -72,7 +74,7 @@ convoy_status member_create(const convoy_config *config, struct transport *mpi,
     member->generation = process_generation;
     member->bell = &member->own_bell;
     member->event_fd = -1;
-    member->processors = process_processors();
+    member->quota = process_quota();
     member->listener = (struct control_listener){member_events_wait, member_descriptor_ready};
     convoy_status status = settings_load(&member->settings, config);
     if (status == CONVOY_OK)

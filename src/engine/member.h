@@ -45,8 +45,9 @@ struct convoy_member {
 
     struct peer *self, *last_used;
     struct table peers;
-    size_t live_count, local_count; /* members known to be live; of them, on this host */
-    int processors;
+    size_t live_count;
+    bool locals_changed;
+    int quota; /* of processors; 0 for none */
 
     struct list requests, spare_requests;
     size_t spare_count;
@@ -146,6 +147,13 @@ void events_add(convoy_member *member, convoy_event_kind kind, const struct peer
 convoy_status events_take(convoy_member *member, int timeout_ms, convoy_event *event);
 convoy_status events_open_fd(convoy_member *member);
 void events_destroy(convoy_member *member);
+
+/* ---- locals.c ---- */
+
+void locals_review(convoy_member *member);
+
+/* Releases the lock, because hwloc is slow. */
+convoy_status locals_place(convoy_member *member, convoy_placement *placement);
 
 /* ---- keeper.c ---- */
 

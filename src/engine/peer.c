@@ -70,9 +70,7 @@ static void count_member(struct peer *peer, int change)
 {
     convoy_member *member = peer->member;
     member->live_count += (size_t)change;
-    if (peer->card.kernel == member->card.kernel)
-        member->local_count += (size_t)change;
-    member->crowded = member->local_count > (size_t)member->processors;
+    member->locals_changed |= peer->card.kernel == member->card.kernel;
 }
 
 static void take_card(struct peer *peer, const struct control_event *event)
@@ -187,6 +185,8 @@ void peer_take_events(convoy_member *member)
         member_starve(member);
     list_each_safe (struct control_event, event, &events, node)
         take_event(member, event);
+    if (member->locals_changed)
+        locals_review(member);
 }
 
 void peer_destroy(struct peer *peer)

@@ -97,6 +97,14 @@ PIN_FIELD(convoy_path_info, device, 80, 128);
 PIN_FIELD(convoy_path_info, gpu, 208, 128);
 PIN_FIELD(convoy_path_info, passed_over, 336, 1024);
 
+PIN(sizeof(convoy_placement), 152);
+PIN_FIELD(convoy_placement, local_rank, 0, 4);
+PIN_FIELD(convoy_placement, local_size, 4, 4);
+PIN_FIELD(convoy_placement, oversubscribed, 8, 1);
+PIN_FIELD(convoy_placement, gpu, 12, 4);
+PIN_FIELD(convoy_placement, gpu_bus_id, 16, 24);
+PIN_FIELD(convoy_placement, nic, 40, 48);
+
 PIN(sizeof(convoy_event), 112);
 PIN_FIELD(convoy_event, kind, 0, 4);
 PIN_FIELD(convoy_event, peer, 8, 8);
