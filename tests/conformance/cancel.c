@@ -219,6 +219,7 @@ static void interrupt(struct job *job)
                   CONVOY_ERR_CANCELLED);
     EXPECT_STATUS(convoy_probe(job->member, job->previous, 5, -1, &message), CONVOY_ERR_CANCELLED);
     EXPECT_STATUS(convoy_next_event(job->member, -1, &event), CONVOY_ERR_CANCELLED);
+    EXPECT_STATUS(convoy_enter(job->member, "nowhere", &(convoy_group *){0}), CONVOY_ERR_CANCELLED);
     EXPECT_STATUS(convoy_wait(awaited.request), CONVOY_ERR_CANCELLED);
     EXPECT_STATUS(convoy_wait_any(&bystander.request, 1, &index), CONVOY_ERR_CANCELLED);
     stop_interrupting();

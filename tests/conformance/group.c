@@ -75,6 +75,15 @@ static void split(struct job *job)
     }
 }
 
+static void split_names_differ(struct job *job)
+{
+    convoy_group *parent = copy_of_world(job), *group;
+    EXPECT_STATUS(convoy_group_split(parent, job->rank ? "one" : "other", 0, 0, &group),
+                  CONVOY_ERR_MISMATCH);
+    EXPECT_MENTION("name");
+    free_together(parent);
+}
+
 /* Members that are not listed call nothing. A name can be used again once its group is freed. */
 static void create(struct job *job)
 {
@@ -261,6 +270,7 @@ static void to_mpi(struct job *job)
 const struct test_case group_cases[] = {
     {"group.world", world, 1, MANY},
     {"group.split", split, 1, MANY},
+    {"group.split_names_differ", split_names_differ, 2, 4},
     {"group.create", create, 1, MANY},
     {"group.short_lived", short_lived, 1, MANY},
     {"group.free_early", free_early, 2, MANY},

@@ -68,7 +68,7 @@ static void allreduce_memory(struct job *parent)
     sample_free(&out);
 }
 
-/* Sends `count` numbered messages to rank 0 as fast as it allows, and meets it in the side channel
+/* Sends `count` numbered messages to rank 0 as fast as it allows, and says so on another tag
  * once it is held up. */
 static void flood(const struct job *job, int64_t *numbers, int64_t length, int64_t count)
 {
@@ -81,14 +81,14 @@ static void flood(const struct job *job, int64_t *numbers, int64_t length, int64
         if (!held_up && ends_within(request, 100))
             continue;
         if (!held_up)
-            side_barrier();
+            send_number(job, 0, 1, i);
         held_up = true;
         EXPECT_OK(convoy_wait(request));
     }
     EXPECT(held_up);
 }
 
-/* Fast senders, and a receiver that starts only when they can go no further. */
+/* Fast senders, and a receiver that listens but takes nothing until they can go no further. */
 static void slow_receiver(struct job *job)
 {
     static const int64_t shapes[][2] = {{1, 150000}, {500, 16000}, {4000, 2000}};
@@ -99,8 +99,8 @@ static void slow_receiver(struct job *job)
         convoy_tensor tensor = convoy_vector(numbers, CONVOY_INT64, length);
         if (job->rank != 0)
             flood(job, numbers, length, count);
-        else
-            side_barrier();
+        for (int from = 1; from < job->size && job->rank == 0; from++)
+            EXPECT(recv_number(job, CONVOY_ANY_PEER, 1) * length * 8 < MOST_EXTRA);
         for (int from = 1; from < job->size && job->rank == 0; from++) {
             for (int64_t i = 0; i < count; i++) {
                 EXPECT_OK(convoy_recv(job->member, (convoy_id)from, 0, &tensor, NULL, NULL));

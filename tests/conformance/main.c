@@ -2,6 +2,7 @@
  * This file chooses the cases and runs them. */
 #include "suite.h"
 
+#include <convoy_mpi.h>
 #include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -183,6 +184,13 @@ static void list_cases(void)
             printf("%-32s %d to %d ranks\n", test->name, test->least_ranks, test->most_ranks);
 }
 
+/* Convoy neither starts MPI nor calls it after its end, which would abort. */
+static void expect_mpi_needed(void)
+{
+    convoy_member *member;
+    EXPECT_REFUSED(convoy_init_mpi(MPI_COMM_WORLD, NULL, &member), "MPI_Init");
+}
+
 int main(int argc, char **argv)
 {
     struct options options = parse_options(argc, argv);
@@ -192,9 +200,11 @@ int main(int argc, char **argv)
     }
     int provided;
     begin_case("start", -1, options.seed, options.watchdog);
+    expect_mpi_needed();
     MPI_Init_thread(&argc, &argv, options.thread_level, &provided);
     EXPECT(provided >= options.thread_level);
     run_cases(&options);
     EXPECT_EQUAL(MPI_Finalize(), MPI_SUCCESS);
+    expect_mpi_needed();
     return 0;
 }

@@ -142,11 +142,88 @@ static void against_the_order(struct job *job)
     free(sends);
 }
 
+enum { CHURN = 1500, CHURN_TAGS = 5 };
+
+/* Starts sends whose first number is their index, and tries to withdraw one in three a little
+ * later. Tag 0 is received last, so the sender stays short of room. */
+static void send_and_withdraw(struct job *job, const int64_t *lengths, bool *sent)
+{
+    struct transfer *sends = allocate(CHURN * sizeof *sends);
+    for (int i = 0; i < CHURN; i++) {
+        struct sample *sample = &sends[i].sample;
+        *sample = sample_vector(CONVOY_INT64, lengths[i % CHURN_TAGS]);
+        *(int64_t *)sample->tensor.data = i;
+        EXPECT_OK(convoy_send(job->member, 0, (convoy_tag)i % CHURN_TAGS, &sample->tensor,
+                              &sends[i].request));
+        if (one_in(&job->own, 3))
+            EXPECT_OK(convoy_cancel(sends[i - draw_below(&job->own, i < 8 ? 1 : 8)].request));
+        if (one_in(&job->own, 20))
+            sleep_us(50);
+    }
+    for (convoy_tag tag = CHURN_TAGS; tag-- > 0;) {
+        struct sample last = sample_vector(CONVOY_INT64, lengths[tag]);
+        *(int64_t *)last.tensor.data = CHURN;
+        EXPECT_OK(convoy_send(job->member, 0, tag, &last.tensor, NULL));
+        sample_free(&last);
+    }
+    for (int i = 0; i < CHURN; i++) {
+        convoy_status status = convoy_wait(sends[i].request);
+        sent[i] = status == CONVOY_OK;
+        EXPECT(sent[i] || status == CONVOY_ERR_CANCELLED);
+        sample_free(&sends[i].sample);
+    }
+    free(sends);
+}
+
+/* Takes each tag up to its last message, with receives of which half are cancelled at once. */
+static void receive_and_withdraw(struct job *job, const int64_t *lengths, bool *received)
+{
+    for (convoy_tag tag = CHURN_TAGS; tag-- > 0;) {
+        struct sample sample = sample_vector(CONVOY_INT64, lengths[tag]);
+        for (int64_t last = -1; last < CHURN;) {
+            convoy_request *request;
+            convoy_id from = one_in(&job->own, 2) ? 1 : CONVOY_ANY_PEER;
+            EXPECT_OK(convoy_recv(job->member, from, tag, &sample.tensor, NULL, &request));
+            bool cancels = one_in(&job->own, 2);
+            if (cancels)
+                EXPECT_OK(convoy_cancel(request));
+            convoy_status status = convoy_wait(request);
+            if (cancels && status == CONVOY_ERR_CANCELLED)
+                continue;
+            EXPECT_OK(status);
+            int64_t index = *(int64_t *)sample.tensor.data;
+            EXPECT(index > last && index <= CHURN);
+            last = index;
+            received[index] = index < CHURN;
+        }
+        sample_free(&sample);
+    }
+}
+
+/* Exactly the sends that succeed are received, in order, while both ends cancel under pressure. */
+static void churn(struct job *job)
+{
+    for (int round = 0; round < 3; round++) {
+        describe_trial("round %d", round);
+        int64_t lengths[CHURN_TAGS] = {2000};
+        for (int tag = 1; tag < CHURN_TAGS; tag++)
+            lengths[tag] = 1 + draw_count(&job->common, CONVOY_INT64, 18);
+        bool delivered[CHURN + 1] = {0};
+        if (job->rank == 0)
+            receive_and_withdraw(job, lengths, delivered);
+        else
+            send_and_withdraw(job, lengths, delivered);
+        side_expect_same(delivered, sizeof delivered);
+        side_barrier();
+    }
+}
+
 const struct test_case pressure_cases[] = {
     {"pressure.posted_recv", posted_recv, 2, 3},
     {"pressure.probe", probe, 2, 2},
     {"pressure.group_traffic", group_traffic, 2, 3},
     {"pressure.cancel", cancel, 2, 2},
+    {"pressure.churn", churn, 2, 2},
     {"pressure.against_the_order", against_the_order, 1, 2},
     {0},
 };

@@ -84,6 +84,8 @@ static void listens_on_loopback(struct job *job)
 static void paths_for_each_pair(struct job *parent)
 {
     struct job job = job_found(parent, "paths", parent->rank == 0 ? "tcp" : "shm,tcp");
+    EXPECT(!convoy_path_to(job.member, job.next));
+    side_barrier();
     struct transfer recv = start_recv(&job, job.previous, 0, MIB);
     send_bytes(&job, job.next, 0, MIB, 1);
     finish_transfer(&recv, 1);

@@ -156,6 +156,28 @@ static void interrupt(struct job *job)
     join_workers(workers);
 }
 
+static void try_to_enter(struct worker *worker)
+{
+    convoy_group *group;
+    convoy_status status = convoy_enter(worker->job.member, "nowhere", &group);
+    EXPECT(status == CONVOY_ERR_ARGUMENT || status == CONVOY_ERR_CANCELLED);
+    atomic_fetch_add((atomic_int *)worker->shared, status == CONVOY_ERR_ARGUMENT ? 1 : THREADS);
+}
+
+/* One thread waits to enter a group, and all others are refused meanwhile. */
+static void one_entry_at_a_time(struct job *job)
+{
+    atomic_int score = 0;
+    struct worker workers[THREADS];
+    start_workers(workers, job, try_to_enter, &score);
+    while (score < THREADS - 1)
+        sleep_us(1000);
+    EXPECT_EQUAL(score, THREADS - 1);
+    convoy_interrupt(job->member);
+    join_workers(workers);
+    EXPECT_EQUAL(score, 2 * THREADS - 1);
+}
+
 static void keep_own_error(struct worker *worker)
 {
     char text[32];
@@ -184,6 +206,7 @@ const struct test_case thread_cases[] = {
     {"thread.groups", groups, 1, 4},
     {"thread.cancel", cancel, 1, 2},
     {"thread.interrupt", interrupt, 1, 2},
+    {"thread.one_entry_at_a_time", one_entry_at_a_time, 1, 1},
     {"thread.errors", errors, 1, 1},
     {0},
 };

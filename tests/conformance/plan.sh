@@ -1,15 +1,17 @@
-#!/usr/bin/env bash
-# Runs the conformance suite on each path, with several numbers of ranks and every MPI thread level.
+# shellcheck shell=bash
+# Which runs of the conformance suite a path gets: numbers of ranks, and MPI's thread levels.
+
 # shellcheck source=tests/support/lib.sh
-source "$(dirname "$0")/../support/lib.sh"
+source "$(dirname "${BASH_SOURCE[0]}")/../support/lib.sh"
 
 # suite NAME RANKS ARGUMENT...
 suite() {
     check "$CONVOY_PATHS: $1" mpi_run "$2" "$BUILD/bin/conformance" "${@:3}"
 }
 
-for path in shm tcp; do
-    export CONVOY_PATHS=$path
+# check_path PATH
+check_path() {
+    export CONVOY_PATHS=$1
     suite "1 rank" 1
     suite "2 ranks" 2 --thread-level funneled
     suite "3 ranks" 3 --thread-level multiple
@@ -22,9 +24,4 @@ for path in shm tcp; do
         collective.outstanding mismatch.broadcast commit.no_in_mid_step
     suite "11 ranks" 11 allreduce.random allreduce.rounds_once collective.barrier \
         mismatch.allreduce commit.retire
-
-    # The sanitizer's quarantine of freed memory would count as the library's.
-    ASAN_OPTIONS=${ASAN_OPTIONS:-}:quarantine_size_mb=1 suite "huge tensors and memory" 2 heavy.
-    ASAN_OPTIONS=${ASAN_OPTIONS:-}:quarantine_size_mb=1 suite "memory with 4 ranks" 4 heavy.allreduce
-done
-finish
+}
