@@ -94,6 +94,7 @@ void queue_break_all(struct group *group, uint64_t sequence, const struct fault 
 void queue_nudge(struct group *group);
 void queue_receive(struct group *group, struct notice *notice);
 void queue_send_quit(struct group *group, convoy_id to);
+void queue_put_quit(struct writer *message, convoy_id id, uint64_t sequence);
 
 /* ---- commit.c ---- */
 

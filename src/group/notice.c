@@ -1,14 +1,20 @@
 /* A group's control messages: their header, their ways out, and their dispatch. */
 #include "group/internal.h"
 
-struct writer notice_begin_for(const struct group *group, enum notice_type type, uint64_t instance)
+static struct writer begin(const struct group *group, enum notice_type type, uint64_t round,
+                           uint64_t instance)
 {
     struct writer message = {0};
     put_u8(&message, type);
     put_u64(&message, group->id);
-    put_u64(&message, group->round);
+    put_u64(&message, round);
     put_u64(&message, instance);
     return message;
+}
+
+struct writer notice_begin_for(const struct group *group, enum notice_type type, uint64_t instance)
+{
+    return begin(group, type, group->round, instance);
 }
 
 struct writer notice_begin(const struct group *group, enum notice_type type)
@@ -85,12 +91,17 @@ static bool expects_answer(const struct notice *notice)
            notice->type == NOTICE_REPORT || notice->type == NOTICE_PROPOSE;
 }
 
-/* The sender lags. It has accepted what was chosen, or else this member would have condemned it. */
-static void tell_decided(struct group *group, const struct notice *notice)
+/* The sender lags. It has accepted what was chosen, or else this member would have condemned it. If
+ * this member has been out and come back since, it knows only that it gave up that place. */
+static void answer_laggard(struct group *group, const struct notice *notice)
 {
-    if (!expects_answer(notice) || notice->instance < group->first_instance)
+    if (!expects_answer(notice))
         return;
-    struct writer message = notice_begin_for(group, NOTICE_DECIDE, notice->instance);
+    bool took_part = notice->instance >= group->first_instance;
+    struct writer message =
+        begin(group, took_part ? NOTICE_DECIDE : NOTICE_QUIT, notice->round, notice->instance);
+    if (!took_part)
+        queue_put_quit(&message, group->self, 0);
     notice_send(group, notice->from, &message);
 }
 
@@ -100,7 +111,7 @@ void group_receive(struct group *group, convoy_id from, struct reader message)
     if (!notice_parse(&notice, from, message) || notice.type == NOTICE_WELCOME)
         return;
     if (is_about_commit(&notice) && notice.instance < group->instance) {
-        tell_decided(group, &notice);
+        answer_laggard(group, &notice);
     } else if (group_is_out(group)) {
         if (group->has_quit && expects_answer(&notice))
             queue_send_quit(group, from);

@@ -258,12 +258,17 @@ static void receive_break(struct group *group, struct notice *notice)
         queue_break_all(group, sequence, &fault);
 }
 
+void queue_put_quit(struct writer *message, convoy_id id, uint64_t sequence)
+{
+    put_u64(message, id);
+    put_u64(message, sequence);
+}
+
 static struct writer quit_notice(const struct group *group, convoy_id id, uint64_t instance,
                                  uint64_t sequence)
 {
     struct writer message = notice_begin_for(group, NOTICE_QUIT, instance);
-    put_u64(&message, id);
-    put_u64(&message, sequence);
+    queue_put_quit(&message, id, sequence);
     return message;
 }
 
