@@ -428,7 +428,7 @@ typedef struct {
 convoy_status convoy_commit(convoy_group *group, bool ok, convoy_verdict *verdict);
 
 /* Waits, up to the setting `timeout`, until a commit of the named group admits this member. A
- * member enters one group at a time. */
+ * member enters one group at a time. CONVOY_ERR_PEER_LOST once every other member is gone. */
 convoy_status convoy_enter(convoy_member *member, const char *name, convoy_group **group);
 
 /* Signal-safe. Asks to be dropped at the next commit, which costs the others no step. It is put off

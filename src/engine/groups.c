@@ -240,10 +240,16 @@ static void take_welcome(convoy_member *member, const convoy_group *former,
     }
 }
 
+/* Nobody is left who could admit it. One that never had company may still get some. */
+static bool is_deserted(const convoy_member *member)
+{
+    return member->live_count == 1 && member->last_gone;
+}
+
 static bool has_entered(const void *argument)
 {
     const convoy_member *member = argument;
-    return member->entered || member->abandoned;
+    return member->entered || member->abandoned || is_deserted(member);
 }
 
 convoy_status groups_enter(convoy_member *member, const char *name, convoy_group **group)
@@ -270,8 +276,12 @@ convoy_status groups_enter(convoy_member *member, const char *name, convoy_group
         member->world = *group;
     if (*group)
         return CONVOY_OK;
-    if (result == WAIT_DONE)
+    if (member->abandoned)
         return fail_memory();
+    if (result == WAIT_DONE)
+        return fail_peer(CONVOY_ERR_PEER_LOST, member->last_gone->id,
+                         "cannot enter \"%s\": no other member is left; the last, %s", name,
+                         member->last_gone->fault.text);
     if (result == WAIT_INTERRUPTED)
         return fail(CONVOY_ERR_CANCELLED, "entering \"%s\" was interrupted", name);
     return fail(CONVOY_ERR_TIMEOUT,

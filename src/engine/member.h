@@ -43,7 +43,7 @@ struct convoy_member {
     size_t running;           /* requests that have not ended */
     size_t goodbyes_expected; /* from peers that are leaving */
 
-    struct peer *self, *last_used;
+    struct peer *self, *last_used, *last_gone;
     struct table peers;
     size_t live_count;
     bool locals_changed;

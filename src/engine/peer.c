@@ -98,8 +98,10 @@ void peer_mark_gone(struct peer *peer, enum standing standing)
     list_remove(&peer->wisher_node);
     fault_set(&peer->fault, CONVOY_ERR_PEER_LOST, peer->id, "member %" PRIu64 " (%s) %s", peer->id,
               peer->card.name, standing_text(standing));
-    if (peer->known)
-        count_member(peer, -1);
+    if (!peer->known)
+        return;
+    count_member(peer, -1);
+    peer->member->last_gone = peer;
 }
 
 void peer_fail(struct peer *peer)

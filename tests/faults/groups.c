@@ -270,7 +270,24 @@ static void newcomer_that_gave_up_holds_up_nobody(void)
     rig_join(RIG_WHERE, knock_in_vain);
 }
 
+static void knock_until_deserted(convoy_member *member)
+{
+    convoy_group *group;
+    rig_mark("entering");
+    EXPECT_LOSS(convoy_enter(member, "world", &group), rig_at(0));
+}
+
+static void newcomer_stops_waiting_when_the_job_dies(void)
+{
+    rig_found(1, stay_until_killed);
+    rig_join(RIG_WHERE, knock_until_deserted);
+    rig_await("entering", 1);
+    rig_sleep_us(rig_random(5000));
+    rig_kill(rig_at(0));
+}
+
 const rig_case group_cases[] = {
+    RIG_CASE(newcomer_stops_waiting_when_the_job_dies, RIG_SHM | RIG_HOSTS),
     RIG_CASE(newcomer_that_gave_up_holds_up_nobody, RIG_SHM),
     RIG_CASE(vote_of_no_cancels_the_step_everywhere, RIG_ALL),
     RIG_CASE(loss_breaks_a_group_until_it_commits, RIG_ALL),
