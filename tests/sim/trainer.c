@@ -144,8 +144,7 @@ static void sync_state(struct member *member)
     oracle_check_roster(member);
     member->stage = STAGE_SYNCING;
     member->sync.succeeded = true;
-    group->uses_state = true;
-    if (!group_sync_needed(group))
+    if (group->seeded && !group_sync_needed(group))
         return;
 
     free(member->sync_ranks);
