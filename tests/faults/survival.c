@@ -159,6 +159,45 @@ static void member_is_killed_while_another_is_frozen(void)
     training_stop();
 }
 
+static void sleep_about_a_peer_timeout(void)
+{
+    rig_sleep_ms(RIG_PEER_TIMEOUT_MS * (90 + rig_random(20)) / 100);
+}
+
+/* Findings may still be on their way, so the outcome needs time to show. */
+static void stop_after_a_close_call(void)
+{
+    rig_sleep_ms(RIG_PEER_TIMEOUT_MS);
+    training_stop();
+}
+
+/* It may stay or go, but it must not take another with it. */
+static void frozen_member_wakes_just_as_the_others_give_up(void)
+{
+    rig_notice_silence();
+    start_training(4);
+    training_orders_of(victim)->rejoin = true;
+    rig_freeze(victim);
+    sleep_about_a_peer_timeout();
+    rig_thaw(victim);
+    stop_after_a_close_call();
+}
+
+/* As when a scheduler suspends a job. */
+static void freezing_everybody_expels_nobody(void)
+{
+    rig_notice_silence();
+    start_training(3);
+    for (int number = 0; number < 3; number++)
+        rig_freeze(rig_at(number));
+    rig_sleep_ms(RIG_PEER_TIMEOUT_MS * 3 / 2);
+    for (int number = 0; number < 3; number++) {
+        rig_thaw(rig_at(number));
+        rig_sleep_ms(rig_random(20));
+    }
+    training_stop();
+}
+
 /* ---- Partitions, with one member a host ---- */
 
 static void cut_off(int count, unsigned losers)
@@ -198,6 +237,29 @@ static void minority_is_expelled_though_the_partition_heals(void)
 {
     cut_off(3, 1U << rig_random(3));
     rig_heal();
+    await_losers();
+    training_stop();
+}
+
+static void partition_heals_just_as_both_sides_give_up(void)
+{
+    rig_notice_silence();
+    start_training(3);
+    training_orders_of(victim)->rejoin = true;
+    rig_partition(1U << victim->host, 7 & ~(1U << victim->host));
+    sleep_about_a_peer_timeout();
+    rig_heal();
+    stop_after_a_close_call();
+}
+
+/* In a job of this size, nobody watches every member of the lost host. */
+static void twelve_members_lose_a_host_of_four(void)
+{
+    rig_notice_silence();
+    start_training(12);
+    for (int number = victim->host; number < 12; number += rig_host_count)
+        training_orders_of(rig_at(number))->expelled = true;
+    rig_partition(1U << victim->host, 7 & ~(1U << victim->host));
     await_losers();
     training_stop();
 }
@@ -306,6 +368,10 @@ const rig_case survival_cases[] = {
     RIG_CASE(minority_is_expelled_though_the_partition_heals, RIG_HOSTS),
     RIG_CASE(partition_strikes_as_links_open, RIG_HOSTS),
     RIG_CASE(partition_leaves_a_socket_full, RIG_HOSTS),
+    RIG_CASE(partition_heals_just_as_both_sides_give_up, RIG_HOSTS),
+    RIG_CASE(twelve_members_lose_a_host_of_four, RIG_HOSTS),
+    RIG_CASE(frozen_member_wakes_just_as_the_others_give_up, RIG_SHM | RIG_HOSTS),
+    RIG_CASE(freezing_everybody_expels_nobody, RIG_SHM),
     RIG_CASE(junior_of_two_members_with_no_link_is_removed, RIG_HOSTS),
     RIG_CASE(both_sides_of_a_partition_go_on_without_a_quorum, RIG_HOSTS),
     RIG_CASE(junior_of_two_stops_when_the_senior_is_silent, RIG_SHM | RIG_HOSTS),

@@ -147,7 +147,7 @@ static bool train_in(convoy_member *member, convoy_group *group)
         convoy_verdict verdict;
         RIG_DOING("convoy_commit");
         convoy_status status = convoy_commit(group, ok, &verdict);
-        if (status == CONVOY_ERR_EXPELLED && orders->expelled) {
+        if (status == CONVOY_ERR_EXPELLED && (orders->expelled || orders->rejoin)) {
             EXPECT_EQUAL(convoy_rank(group), -1);
             return false;
         }

@@ -13,8 +13,8 @@
 typedef struct {
     _Atomic bool retire;
     _Atomic bool vote_no;  /* once, in place of an allreduce; the trainee clears it */
-    _Atomic bool expelled; /* it must end in CONVOY_ERR_EXPELLED, which otherwise fails the case */
-    _Atomic bool rejoin;   /* after that it comes back as a newcomer; it clears both */
+    _Atomic bool expelled; /* it must end in CONVOY_ERR_EXPELLED */
+    _Atomic bool rejoin;   /* if expelled, it comes back as a newcomer; it clears both */
 } training_orders;
 
 /* Starts the founders, and returns once they have all committed a step. */
