@@ -47,6 +47,8 @@ static convoy_member *start_member(const struct board *board, const char *sponso
     require(convoy_config_create(&config));
     require(convoy_config_set(config, "secret", board->secret));
     require(convoy_config_set(config, "peer_timeout", board->peer_timeout));
+    if (!getenv("CONVOY_LOG")) /* every survivor would warn of every fault */
+        require(convoy_config_set(config, "log", "error"));
     if (sponsor) {
         require(convoy_join(sponsor, config, &member));
         require(convoy_enter(member, "world", world));
