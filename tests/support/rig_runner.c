@@ -25,7 +25,7 @@ static const char usage[] =
     "Runs the cases whose NAME or NAME/FABRIC matches a shell pattern; all, if none is given.\n"
     "  --seed N    chooses victims and moments (default: a new one each run)\n"
     "  --repeat N  runs every case with N consecutive seeds\n"
-    "  --jobs N    cases at a time (default 4)\n"
+    "  --jobs N    cases at a time (default 6)\n"
     "  --verbose   shows the time and output of cases that pass, too\n";
 
 typedef struct {
@@ -42,7 +42,7 @@ static struct {
     char **patterns;
     job jobs[MAX_JOBS];
     uint64_t running, chosen, failed;
-} runner = {.repeat = 1, .job_limit = 4};
+} runner = {.repeat = 1, .job_limit = 6};
 
 static void must(bool worked, const char *what)
 {
