@@ -148,9 +148,29 @@ CONVOY_FIND([hwloc], [`guess_flags "$with_hwloc" hwloc -lhwloc`], [hwloc.h],
   [hwloc_get_api_version()], [libhwloc-dev], [required])
 
 AC_PATH_PROG([NVCC], [nvcc], [], [$with_cuda/bin:$PATH:/usr/local/cuda/bin])
-AS_CASE([$with_cuda], [/*], [cuda_prefix=$with_cuda], [cuda_prefix=${NVCC%/bin/nvcc}])
-CONVOY_FIND([cuda], [`guess_flags "$cuda_prefix" cudart -lcudart`], [cuda_runtime_api.h],
-  [cudaGetLastError()], [nvidia-cuda-toolkit], [optional])
+AS_CASE([$with_cuda], [/*], [cuda_prefix=$with_cuda],
+  [cuda_prefix=`${NVCC:-false} --dryrun -x cu -c /dev/null 2>&1 | sed -n 's/^.. TOP=//p'`])
+dnl The toolkit's stub of the driver is for linking alone, and must never be a run path.
+for cuda_root in "$cuda_prefix"/targets/* "$cuda_prefix"; do
+  test -e "$cuda_root/include/cuda.h" && break
+done
+: ${CUDA_LIBS="-L$cuda_root/lib/stubs -L$cuda_root/lib64/stubs -L/usr/lib/`$CC -print-multiarch 2>/dev/null`/stubs -lcuda"}
+AS_IF([test -z "$NVCC"], [AS_CASE([$with_cuda], [auto | no], [with_cuda=no],
+  [AC_MSG_ERROR([--with-cuda: there is no nvcc; name the toolkit's prefix, or set NVCC])])])
+AS_CASE([$with_cuda], [/*], [with_cuda=$cuda_root])
+CONVOY_FIND([cuda], [-I$cuda_root/include], [cuda.h],
+  [_Static_assert(CUDA_VERSION >= 11070, "CUDA 11.7 or later is needed"); cuInit(0)],
+  [nvidia-cuda-toolkit], [optional])
+
+AC_ARG_WITH([cuda-arch], [AS_HELP_STRING([--with-cuda-arch=LIST],
+  [GPU architectures to build for; the last also as PTX @<:@75,80,90@:>@])], [], [with_cuda_arch=75,80,90])
+CUDA_CODE=
+for arch in `echo "$with_cuda_arch" | sed 's/sm_//g; s/,/ /g'`; do
+  AS_IF([test $HAVE_CUDA = yes && ! "$NVCC" --list-gpu-code | grep -qx "sm_$arch"],
+    [AC_MSG_ERROR([--with-cuda-arch: $NVCC cannot build for sm_$arch; see its --list-gpu-code])])
+  CUDA_CODE="$CUDA_CODE -gencode arch=compute_$arch,code=sm_$arch"
+done
+AC_SUBST([CUDA_CODE], ["$CUDA_CODE -gencode arch=compute_$arch,code=compute_$arch"])
 
 CONVOY_FIND([cmocka], [`guess_flags "$with_cmocka" cmocka -lcmocka`], [cmocka.h],
   [assert_true(1)], [libcmocka-dev], [optional])

@@ -17,6 +17,7 @@ struct options {
     int iterations, warmup; /* negative: chosen by size */
     int rounds, window, trials, idle_ms, peer_timeout_ms;
     convoy_dtype dtype;
+    char placements[3]; /* H, D or M for ranks 0 and 1; empty without a GPU */
     bool json, versus_mpi, rewrite;
 };
 

@@ -1,5 +1,6 @@
 /* convoy-bench: measures Convoy, and MPI beside it. docs/benchmarks.md gives the method. */
 #include "bench.h"
+#include "gpu.h"
 #include "recover.h"
 
 #include <mpi.h>
@@ -13,8 +14,12 @@ int main(int argc, char **argv)
     if (options.mode == MODE_RECOVER) {
         run_recover(&options);
     } else {
+        if (options.placements[0])
+            gpu_start();
         /* MPI_THREAD_SINGLE, at which MPI takes no locks and is at its fastest. */
         MPI_Init(&argc, &argv);
+        if (options.placements[0] && options.versus_mpi)
+            options.versus_mpi = gpu_works_with_mpi();
         if (options.mode == MODE_COMMIT)
             run_commit(&options);
         else

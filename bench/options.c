@@ -18,6 +18,8 @@ static const char usage[] =
     "      --sizes LIST              these sizes instead, such as 8,4K,1M\n"
     "      --dtype NAME              element type (float32 for allreduce, else uint8)\n"
     "      --rewrite                 rewrite the send buffer before each iteration\n"
+    "  -d, --accelerator cuda [S R]  buffers on the GPU; S and R place those of ranks\n"
+    "                                0 and 1: H (host), D (device) or M (managed)\n"
     "  -W, --window-size N           bw, bibw: messages under way at once (64)\n"
     "these and commit:\n"
     "  -i, --iterations N            timed iterations in a round (by size)\n"
@@ -41,6 +43,7 @@ static const struct option flags[] = {
     {"message-size", required_argument, NULL, 'm'},
     {"sizes", required_argument, NULL, SIZES},
     {"dtype", required_argument, NULL, DTYPE},
+    {"accelerator", required_argument, NULL, 'd'},
     {"rewrite", no_argument, NULL, REWRITE},
     {"window-size", required_argument, NULL, 'W'},
     {"iterations", required_argument, NULL, 'i'},
@@ -67,6 +70,7 @@ static const char *flag_name(int flag)
 static bool applies(int flag, enum mode mode)
 {
     switch (flag) {
+    case 'd':
     case 'm':
     case SIZES:
     case DTYPE:
@@ -162,6 +166,13 @@ static convoy_dtype parse_dtype(const char *name)
     quit(EXIT_USAGE, "unknown dtype '%s'; choose from%s", name, known);
 }
 
+static char parse_placement(const char *text)
+{
+    if (strlen(text) != 1 || !strchr("HDM", *text))
+        quit(EXIT_USAGE, "a placement is H, D or M, not '%s'", text);
+    return *text;
+}
+
 static noreturn void show_help(void)
 {
     fputs(usage, stdout);
@@ -197,7 +208,7 @@ struct options parse_options(int argc, char **argv)
     const char *range = NULL, *list = NULL;
 
     optind = 2;
-    for (int flag; (flag = getopt_long(argc, argv, "m:W:i:x:r:h", flags, NULL)) != -1;) {
+    for (int flag; (flag = getopt_long(argc, argv, "d:m:W:i:x:r:h", flags, NULL)) != -1;) {
         if (!applies(flag, options.mode))
             quit(EXIT_USAGE, "--%s does not apply to %s", flag_name(flag), options.mode_name);
         switch (flag) {
@@ -209,6 +220,11 @@ struct options parse_options(int argc, char **argv)
             break;
         case DTYPE:
             options.dtype = parse_dtype(optarg);
+            break;
+        case 'd':
+            if (strcmp(optarg, "cuda") != 0)
+                quit(EXIT_USAGE, "--accelerator takes only cuda, not '%s'", optarg);
+            memcpy(options.placements, "DD", 2);
             break;
         case REWRITE:
             options.rewrite = true;
@@ -246,6 +262,9 @@ struct options parse_options(int argc, char **argv)
             quit(EXIT_USAGE, "try --help");
         }
     }
+    if (options.placements[0] && options.mode != MODE_ALLREDUCE && argc - optind == 2)
+        for (int rank = 0; rank < 2; rank++)
+            options.placements[rank] = parse_placement(argv[optind++]);
     if (optind < argc)
         quit(EXIT_USAGE, "unexpected argument '%s'; try --help", argv[optind]);
     if (range && list)

@@ -1,6 +1,8 @@
 /* latency, bw, bibw and allreduce: runs the rounds for each size and prints the results. */
 #include "workload.h"
 
+#include "gpu.h"
+
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
@@ -18,6 +20,7 @@ static const struct {
 
 struct timing {
     double convoy, mpi; /* median seconds */
+    struct copy_rates copy;
 };
 
 static void check_usable(const struct options *options)
@@ -78,7 +81,11 @@ static struct timing measure(struct workload *workload)
         if (options->versus_mpi && !mpi_first)
             mpi[round] = workload_round(workload, &mpi_library);
     }
-    return (struct timing){median(convoy, options->rounds), median(mpi, options->rounds)};
+    struct timing timing = {.convoy = median(convoy, options->rounds),
+                            .mpi = median(mpi, options->rounds)};
+    if (options->placements[0] && workload->rank == 0)
+        timing.copy = gpu_copy_rates(workload->bytes, workload->iterations);
+    return timing;
 }
 
 /* In MB/s. For allreduce this is bus bandwidth: what each rank of an ideal algorithm must send. */
@@ -95,6 +102,9 @@ static void print_start(const struct workload *workload)
     const struct options *options = workload->options;
     const char *dtype = convoy_dtype_name(options->dtype);
     print_heading(options, labels[options->mode].title, workload->ranks, library_path());
+    if (options->placements[0])
+        printf(options->json ? "  \"placements\": \"%c %c\",\n" : "# Buffers: %c %c\n",
+               options->placements[0], options->placements[1]);
     if (options->json) {
         printf("  \"dtype\": \"%s\",\n  \"rounds\": %d,\n  \"rewrite\": %s,\n  \"results\": [",
                dtype, options->rounds, options->rewrite ? "true" : "false");
@@ -107,6 +117,8 @@ static void print_start(const struct workload *workload)
         printf("%18s", "Bus BW (MB/s)");
     if (options->versus_mpi)
         printf("%18s%10s", labels[options->mode].mpi_column, "Speedup");
+    if (options->placements[0])
+        printf("%18s%18s", "GPU copy (MB/s)", "Pinned (MB/s)");
     printf("\n");
 }
 
@@ -125,6 +137,9 @@ static void print_json_row(const struct workload *workload, struct timing timing
         print_json_figures(workload, "mpi", timing.mpi);
         printf(", \"speedup\": %.4f", timing.mpi / timing.convoy);
     }
+    if (workload->options->placements[0])
+        printf(", \"gpu_copy_mb_s\": %.2f, \"pinned_copy_mb_s\": %.2f", timing.copy.on_device,
+               timing.copy.pinned);
     printf("}");
 }
 
@@ -146,6 +161,8 @@ static void print_table_row(const struct workload *workload, struct timing timin
         print_table_figure(workload, timing.mpi);
         printf("%10.2f", timing.mpi / timing.convoy);
     }
+    if (workload->options->placements[0])
+        printf("%18.2f%18.2f", timing.copy.on_device, timing.copy.pinned);
     printf("\n");
     fflush(stdout);
 }

@@ -1,6 +1,8 @@
 /* The timed loops, after those of osu_latency, osu_bw, osu_bibw and osu_allreduce. */
 #include "workload.h"
 
+#include "gpu.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,6 +50,9 @@ void workload_create(struct workload *workload, const struct options *options)
     }
     workload->send_memory = allocate(send_bytes);
     workload->receive_memory = allocate(receive_bytes);
+    char placement = options->placements[workload->rank > 0];
+    workload->send_place = gpu_place(workload->send_memory, send_bytes, placement);
+    workload->receive_place = gpu_place(workload->receive_memory, receive_bytes, placement);
     workload->receives = allocate((size_t)options->window * sizeof(struct buffer));
     workload->acknowledgement = describe(workload->acknowledgement_memory,
                                          sizeof workload->acknowledgement_memory, CONVOY_UINT8);
@@ -67,10 +72,10 @@ void workload_set_size(struct workload *workload, size_t bytes)
     const struct options *options = workload->options;
     workload->bytes = bytes;
     workload->window = window_for(options, bytes);
-    workload->send = describe(workload->send_memory, bytes, options->dtype);
+    workload->send = describe(workload->send_place, bytes, options->dtype);
     for (int i = 0; i < workload->window; i++)
         workload->receives[i] =
-            describe(workload->receive_memory + (size_t)i * bytes, bytes, options->dtype);
+            describe(workload->receive_place + (size_t)i * bytes, bytes, options->dtype);
 
     size_t messages = (size_t)clamp(ROUND_BYTES / (bytes ? bytes : 1), 1, MOST_ITERATIONS);
     int suitable = clamp(messages / (size_t)workload->window, FEWEST_ITERATIONS, MOST_ITERATIONS);
@@ -138,6 +143,7 @@ static double time_iterations(const struct workload *workload, const struct libr
 static void write_send_buffer(struct workload *workload)
 {
     pattern_fill(&workload->sent, ++workload->phase, workload->send_memory, workload->bytes);
+    gpu_copy(workload->send_place, workload->send_memory, workload->bytes);
 }
 
 static double run(struct workload *workload, const struct library *library, int count)
@@ -154,9 +160,12 @@ static double run(struct workload *workload, const struct library *library, int 
 
 static void validate(const struct workload *workload, const struct library *library)
 {
+    gpu_copy(workload->receive_memory, workload->receive_place,
+             workload->bytes * (size_t)workload->window);
     for (int i = 0; i < workload->window; i++) {
         int64_t wrong = pattern_find_error(&workload->expected, workload->phase,
-                                           workload->receives[i].tensor.data, workload->bytes);
+                                           workload->receive_memory + (size_t)i * workload->bytes,
+                                           workload->bytes);
         if (wrong >= 0)
             quit(1, "%s gave rank %d a wrong result at element %" PRId64 " of %zu bytes",
                  library->name, workload->rank, wrong, workload->bytes);
@@ -166,7 +175,9 @@ static void validate(const struct workload *workload, const struct library *libr
 double workload_round(struct workload *workload, const struct library *library)
 {
     write_send_buffer(workload);
-    memset(workload->receive_memory, 0xff, workload->bytes * (size_t)workload->window);
+    size_t all = workload->bytes * (size_t)workload->window;
+    memset(workload->receive_memory, 0xff, all);
+    gpu_copy(workload->receive_place, workload->receive_memory, all);
     run(workload, library, workload->warmup);
     double seconds = run(workload, library, workload->iterations) / workload->iterations;
 

@@ -12,6 +12,7 @@ struct workload {
     struct pattern sent, expected;
     size_t phase;
     char *send_memory, *receive_memory;
+    char *send_place, *receive_place; /* that the libraries get: the above, or copies on a GPU */
     struct buffer send, acknowledgement, *receives;
     char acknowledgement_memory[4];
 

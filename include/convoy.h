@@ -57,6 +57,7 @@ typedef enum {
     CONVOY_ERR_RESOURCE = 9,    /* out of memory, sockets, threads or the like */
     CONVOY_ERR_UNSUPPORTED = 10,
     CONVOY_ERR_CANCELLED = 11,
+    CONVOY_ERR_DEVICE = 12, /* CUDA reported an error, here or on the member that is named */
 } convoy_status;
 
 /* This thread's last failure in one line: who, what, over which path, and what to try. Never NULL;
@@ -117,11 +118,13 @@ typedef enum {
     CONVOY_XOR = 8,
 } convoy_op;
 
-/* A build without CUDA refuses CONVOY_MEMORY_CUDA with CONVOY_ERR_UNSUPPORTED. */
+/* An operation on CUDA memory comes after the work that is queued on its tensor's stream when it is
+ * called. Once it ends, every stream sees its result. A build without CUDA refuses memory on a GPU
+ * with CONVOY_ERR_UNSUPPORTED. */
 typedef enum {
-    CONVOY_MEMORY_AUTO = 0,
-    CONVOY_MEMORY_HOST = 1,
-    CONVOY_MEMORY_CUDA = 2,
+    CONVOY_MEMORY_AUTO = 0, /* found from the pointer */
+    CONVOY_MEMORY_HOST = 1, /* the processor may touch it at once; `stream` is ignored */
+    CONVOY_MEMORY_CUDA = 2, /* device, managed or pinned memory, of any GPU */
 } convoy_memory;
 
 /* Elements travel in row-major order of their indices, whatever the strides. The two ends of a
@@ -384,6 +387,39 @@ convoy_status convoy_group_send(convoy_group *group, int to, convoy_tag tag,
 convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
                                 const convoy_tensor *tensor, convoy_envelope *envelope,
                                 convoy_request **request);
+
+/* ---- Exchange plans ---- */
+
+typedef struct convoy_plan convoy_plan;
+
+#define CONVOY_NO_RANK (-2)
+
+/* One send or receive of a plan, as convoy_group_send and convoy_group_recv would take it. With
+ * CONVOY_NO_RANK, for a neighbour that does not exist, it is skipped. */
+typedef struct {
+    int rank;
+    convoy_tag tag;
+    convoy_tensor tensor;
+    uint64_t reserved[4];
+} convoy_edge;
+
+/* Checks and keeps an exchange that is to be run many times, such as that of a grid's halos. Nobody
+ * else takes part. A rank may be the caller's own, and may recur: edges with one rank and tag match
+ * in their order. No received tensor may overlap another of the plan. A plan is not for several
+ * threads at once, and is freed before its group. */
+convoy_status convoy_plan_create(convoy_group *group, const convoy_edge *sends, size_t send_count,
+                                 const convoy_edge *receives, size_t receive_count,
+                                 convoy_plan **plan);
+
+/* Starts all edges, after the work now queued on their streams, and returns at once. If it fails,
+ * none is under way. A change of the group's membership voids the plan: CONVOY_ERR_CANCELLED. */
+convoy_status convoy_plan_start(convoy_plan *plan);
+
+/* Waits until all edges have ended. The first that fails cancels the rest, and gives the status. */
+convoy_status convoy_plan_wait(convoy_plan *plan);
+
+/* Cancels and waits for what is under way. */
+void convoy_plan_free(convoy_plan *plan);
 
 /* ---- Collectives ----
  *

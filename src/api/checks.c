@@ -71,15 +71,19 @@ convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, con
     return tensors || count == 0 ? CONVOY_OK : fail_null(argument);
 }
 
-convoy_status check_tensors(struct layout *layouts, const convoy_tensor *tensors, size_t count,
+convoy_status check_tensors(convoy_request *request, const convoy_tensor *tensors,
                             enum layout_access access, const char *argument)
 {
     int64_t total = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (layout_init(&layouts[i], &tensors[i], access, argument) != CONVOY_OK) {
+    struct layout *layouts = request->tensors;
+    for (size_t i = 0; i < request->tensor_count; i++) {
+        convoy_status status = check_tensor(request, &layouts[i], &tensors[i], access, argument);
+        if (status != CONVOY_OK && status != CONVOY_ERR_ARGUMENT)
+            return status;
+        if (status != CONVOY_OK) {
             char indexed[64];
             text_format(indexed, sizeof indexed, "%s[%zu]", argument, i);
-            return layout_init(&layouts[i], &tensors[i], access, indexed);
+            return check_tensor(request, &layouts[i], &tensors[i], access, indexed);
         }
         if (__builtin_add_overflow(total, layouts[i].size, &total))
             return fail(CONVOY_ERR_ARGUMENT, "argument `%s` holds more than 2^63 bytes", argument);

@@ -11,6 +11,7 @@ static convoy_request *create_collective(convoy_group *group, size_t tensor_coun
     if (likely(request)) {
         request->group = group;
         request->collective.input = NULL;
+        request->collective.offload = NULL;
         request->collective.spread.count = 0;
     }
     return request;
@@ -53,9 +54,9 @@ static convoy_status allreduce(convoy_group *group, enum collective_kind kind,
     if (unlikely(!collective))
         return fail_memory();
     struct layout *input = &collective->tensors[0], *output = &collective->tensors[1];
-    convoy_status status = layout_init(input, in, LAYOUT_READ, "in");
+    convoy_status status = check_tensor(collective, input, in, LAYOUT_READ, "in");
     if (likely(status == CONVOY_OK))
-        status = layout_init(output, out, LAYOUT_WRITE, "out");
+        status = check_tensor(collective, output, out, LAYOUT_WRITE, "out");
     if (likely(status == CONVOY_OK))
         status = check_reduction(input, output, op);
     if (unlikely(status != CONVOY_OK))
@@ -114,8 +115,8 @@ static convoy_status broadcast(convoy_group *group, const convoy_tensor *tensor,
     if (!collective)
         return fail_memory();
     struct layout *layout = collective->tensors;
-    status =
-        layout_init(layout, tensor, root == exchange->rank ? LAYOUT_READ : LAYOUT_WRITE, "tensor");
+    status = check_tensor(collective, layout, tensor,
+                          root == exchange->rank ? LAYOUT_READ : LAYOUT_WRITE, "tensor");
     if (status != CONVOY_OK)
         return refuse(collective, status);
     collective->collective.spread = (struct spread){.tensors = layout,
@@ -159,7 +160,7 @@ static convoy_status sync_state(convoy_group *group, const convoy_tensor *state,
     convoy_request *sync = create_collective(group, count);
     if (!sync)
         return fail_memory();
-    status = check_tensors(sync->tensors, state, count, LAYOUT_WRITE, "state");
+    status = check_tensors(sync, state, LAYOUT_WRITE, "state");
     /* A group of one has nobody to copy to, but must still record that its state is the group's. */
     if (status != CONVOY_OK || (group->core.seeded && !group_sync_needed(&group->core)))
         return refuse(sync, status);

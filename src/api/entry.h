@@ -2,8 +2,9 @@
 #ifndef CONVOY_API_ENTRY_H
 #define CONVOY_API_ENTRY_H
 
+#include "device/locate.h"
 #include "engine/groups.h"
-#include "engine/request.h"
+#include "engine/staging.h"
 
 static inline bool is_inherited(const convoy_member *member)
 {
@@ -59,6 +60,17 @@ static inline convoy_status refuse(convoy_request *request, convoy_status status
     return status;
 }
 
+/* Checks a tensor into one of the request's layouts, and finds out whether it is on a GPU. */
+static inline convoy_status check_tensor(convoy_request *request, struct layout *layout,
+                                         const convoy_tensor *tensor, enum layout_access access,
+                                         const char *argument)
+{
+    convoy_status status = layout_init(layout, tensor, access, argument);
+    return unlikely(status == CONVOY_OK && may_be_cuda(tensor))
+               ? staging_add(request, layout, tensor, argument)
+               : status;
+}
+
 /* ---- checks.c ---- */
 
 /* Finds the member that an argument names. */
@@ -69,8 +81,8 @@ convoy_status check_in_group(const convoy_group *group);
 convoy_status check_rank(const convoy_group *group, int rank, const char *argument);
 convoy_status check_group_name(const char *name);
 
-/* The caller has checked the count. */
-convoy_status check_tensors(struct layout *layouts, const convoy_tensor *tensors, size_t count,
+/* As check_tensor, for all of the request's. The caller has checked their count. */
+convoy_status check_tensors(convoy_request *request, const convoy_tensor *tensors,
                             enum layout_access access, const char *argument);
 convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, const char *argument);
 

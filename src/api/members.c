@@ -106,7 +106,11 @@ convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_p
         return status;
     struct peer *found;
     status = check_peer(member, peer, "peer", &found);
-    return exit_member(member, status == CONVOY_OK ? path_report(found, info) : status);
+    if (status == CONVOY_OK)
+        status = path_report(found, info);
+    if (status == CONVOY_OK)
+        text_copy(info->gpu, sizeof info->gpu, staging_describe(found));
+    return exit_member(member, status);
 }
 
 convoy_status convoy_placement_of(convoy_member *member, convoy_placement *placement)

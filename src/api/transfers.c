@@ -50,12 +50,13 @@ static convoy_status send_tensor(const struct route *route, const convoy_tensor 
     convoy_request *send = create_transfer(route, REQUEST_SEND, 1);
     if (unlikely(!send))
         return fail_memory();
-    convoy_status status = layout_init(send->tensors, tensor, LAYOUT_READ, "tensor");
+    convoy_status status = check_tensor(send, send->tensors, tensor, LAYOUT_READ, "tensor");
     if (unlikely(status != CONVOY_OK))
         return refuse(send, status);
     if (tensor->ndim != 1) {
         preamble_write(&send->transfer.preamble, tensor, 1, NULL, 0);
-    } else if (send_at_once(route->peer, route_space(route), route->tag, send->tensors)) {
+    } else if (likely(!send->staging) &&
+               send_at_once(route->peer, route_space(route), route->tag, send->tensors)) {
         request_finish(send, NULL);
         return hand_out(send, request);
     }
@@ -68,7 +69,7 @@ static convoy_status receive_tensor(const struct route *route, const convoy_tens
     convoy_request *receive = create_transfer(route, REQUEST_RECEIVE, 1);
     if (unlikely(!receive))
         return fail_memory();
-    convoy_status status = layout_init(receive->tensors, tensor, LAYOUT_WRITE, "tensor");
+    convoy_status status = check_tensor(receive, receive->tensors, tensor, LAYOUT_WRITE, "tensor");
     if (unlikely(status != CONVOY_OK))
         return refuse(receive, status);
     receive->transfer.envelope = envelope;
@@ -168,7 +169,7 @@ static convoy_status send_message(const struct route *route, const convoy_tensor
     convoy_request *send = create_transfer(route, REQUEST_SEND, count);
     if (!send)
         return fail_memory();
-    status = check_tensors(send->tensors, tensors, count, LAYOUT_READ, "tensors");
+    status = check_tensors(send, tensors, LAYOUT_READ, "tensors");
     if (status != CONVOY_OK)
         return refuse(send, status);
     preamble_write(&send->transfer.preamble, tensors, count, meta, meta_size);
@@ -242,7 +243,7 @@ static convoy_status receive_claimed(convoy_message *message, const convoy_tenso
         receive_discard(message);
         return fail_memory();
     }
-    status = check_tensors(receive->tensors, tensors, count, LAYOUT_WRITE, "tensors");
+    status = check_tensors(receive, tensors, LAYOUT_WRITE, "tensors");
     struct fault fault;
     for (size_t i = 0; i < count && status == CONVOY_OK; i++)
         if (!match_tensor(message, i, &receive->tensors[i], &fault))

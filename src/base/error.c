@@ -70,6 +70,7 @@ const char *convoy_status_name(convoy_status status)
         NAMED(CONVOY_ERR_RESOURCE),
         NAMED(CONVOY_ERR_UNSUPPORTED),
         NAMED(CONVOY_ERR_CANCELLED),
+        NAMED(CONVOY_ERR_DEVICE),
     };
 #undef NAMED
     return (unsigned)status < sizeof names / sizeof *names ? names[status] : "unknown status";

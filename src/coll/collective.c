@@ -2,6 +2,7 @@
  * room; it then reads frames where they lie and writes frames where they leave. */
 #include "coll/collective.h"
 
+#include "coll/offload.h"
 #include "reduce/reduce.h"
 #include "tensor/dtype.h"
 
@@ -29,12 +30,6 @@ static char *work_chunk(const struct exchange *exchange, size_t chunk)
     return exchange->workspace + chunk * FRAME_MAX;
 }
 
-static int rank_of(const struct collective *collective, int place)
-{
-    return collective->phase > 0 && collective->spread.ranks ? collective->spread.ranks[place]
-                                                             : place;
-}
-
 static size_t source_size(const struct step *step, const struct operands *operands, int source)
 {
     return step->partial_sources >> source & 1 ? operands->partial_size : operands->size;
@@ -52,17 +47,14 @@ static enum collective_state acquire(struct collective *collective, struct excha
     for (int i = 0; i < step->source_count; i++) {
         if (step->sources[i] < 0)
             continue;
-        struct frame *frame = &collective->dissent;
-        collective->awaited = rank_of(collective, step->sources[i]);
-        operands->sources[i] = exchange->methods->peek(exchange, collective->awaited, frame);
-        if (!operands->sources[i])
-            return COLLECTIVE_BLOCKED;
-        if (unlikely(!signature_equal(frame, &collective->signature) ||
-                     frame->length != source_size(step, operands, i)))
-            return COLLECTIVE_MISMATCHED;
+        enum collective_state state =
+            collective_peek(collective, exchange, step->sources[i], source_size(step, operands, i),
+                            &operands->sources[i]);
+        if (state != COLLECTIVE_MOVED)
+            return state;
     }
     for (int i = 0; i < step->target_count; i++) {
-        collective->awaited = rank_of(collective, step->targets[i]);
+        collective->awaited = collective_rank_of(collective, step->targets[i]);
         operands->targets[i] =
             exchange->methods->reserve(exchange, collective->awaited, result_size(step, operands));
         if (!operands->targets[i])
@@ -77,11 +69,11 @@ static void release(struct collective *collective, struct exchange *exchange,
     const struct step *step = &collective->step;
     collective->signature.length = (uint32_t)result_size(step, operands);
     for (int i = 0; i < step->target_count; i++)
-        exchange->methods->commit(exchange, rank_of(collective, step->targets[i]),
+        exchange->methods->commit(exchange, collective_rank_of(collective, step->targets[i]),
                                   &collective->signature);
     for (int i = 0; i < step->source_count; i++)
         if (step->sources[i] >= 0)
-            exchange->methods->consume(exchange, rank_of(collective, step->sources[i]),
+            exchange->methods->consume(exchange, collective_rank_of(collective, step->sources[i]),
                                        source_size(step, operands, i));
 }
 
@@ -175,8 +167,7 @@ static enum collective_state run_step(struct collective *collective, struct exch
     const struct step *step = &collective->step;
     struct operands operands;
     operands.input = collective->input;
-    operands.output = collective->phase > 0 ? &collective->spread.tensors[collective->phase - 1]
-                                            : collective->output;
+    operands.output = collective_output(collective);
     convoy_dtype dtype = operands.output->dtype;
     operands.offset = (size_t)step->offset * dtype_size(dtype);
     operands.size = (size_t)step->count * dtype_size(dtype);
@@ -198,8 +189,7 @@ static enum collective_state run_step(struct collective *collective, struct exch
     return COLLECTIVE_MOVED;
 }
 
-/* Finds the next step that is not idle. False if there is none. */
-static bool next_step(struct collective *collective)
+bool collective_next_step(struct collective *collective)
 {
     const struct spread *spread = &collective->spread;
     for (;;) {
@@ -227,16 +217,18 @@ void collective_start(struct collective *collective, const struct exchange *exch
     collective->awaited = exchange->rank;
     schedule_allreduce(&collective->schedule, exchange->rank, exchange->size,
                        collective->input->count, collective->input->dtype);
-    next_step(collective); /* every rank has a part in an allreduce */
+    collective_next_step(collective); /* every rank has a part in an allreduce */
 }
 
 enum collective_state collective_advance(struct collective *collective, struct exchange *exchange)
 {
+    if (unlikely(collective->offload))
+        return offload_advance(collective, exchange);
     for (int done = 0; done < STEPS_PER_CALL; done++) {
         enum collective_state state = run_step(collective, exchange);
         if (state != COLLECTIVE_MOVED)
             return state == COLLECTIVE_BLOCKED && done > 0 ? COLLECTIVE_MOVED : state;
-        if (!next_step(collective))
+        if (!collective_next_step(collective))
             return COLLECTIVE_DONE;
     }
     return COLLECTIVE_MOVED;

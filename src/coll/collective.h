@@ -12,6 +12,7 @@
 #define STREAMING_MIN_BYTES (8 * MIB)
 
 struct exchange;
+struct offload;
 
 /* As struct link_methods, but by rank, and for the collective frames of one group. */
 struct exchange_methods {
@@ -41,6 +42,7 @@ struct collective {
     struct frame signature;
     const struct layout *input, *output; /* of the allreduce; NULL if it is empty */
     struct spread spread;                /* follows it */
+    struct offload *offload;             /* NULL if all tensors are on the host */
 
     /* The executor's. */
     size_t phase; /* 0 in the allreduce, then 1 + the tensor being spread */
@@ -62,11 +64,44 @@ enum collective_state {
     COLLECTIVE_DONE,
     COLLECTIVE_MISMATCHED,
     COLLECTIVE_NO_MEMORY,
+    COLLECTIVE_DEVICE_FAILED, /* the offload has the fault */
 };
 
 void collective_start(struct collective *collective, const struct exchange *exchange);
 
 /* Runs a bounded number of steps. */
 enum collective_state collective_advance(struct collective *collective, struct exchange *exchange);
+
+/* ---- Shared with offload.c ---- */
+
+/* Finds the next step that is not idle. False if there is none. */
+bool collective_next_step(struct collective *collective);
+
+static inline int collective_rank_of(const struct collective *collective, int place)
+{
+    return collective->phase > 0 && collective->spread.ranks ? collective->spread.ranks[place]
+                                                             : place;
+}
+
+static inline const struct layout *collective_output(const struct collective *collective)
+{
+    return collective->phase > 0 ? &collective->spread.tensors[collective->phase - 1]
+                                 : collective->output;
+}
+
+/* Looks for the frame of `size` bytes that the step needs from another rank. */
+static inline enum collective_state collective_peek(struct collective *collective,
+                                                    struct exchange *exchange, int place,
+                                                    size_t size, const void **payload)
+{
+    struct frame *frame = &collective->dissent;
+    collective->awaited = collective_rank_of(collective, place);
+    *payload = exchange->methods->peek(exchange, collective->awaited, frame);
+    if (!*payload)
+        return COLLECTIVE_BLOCKED;
+    if (unlikely(!signature_equal(frame, &collective->signature) || frame->length != size))
+        return COLLECTIVE_MISMATCHED;
+    return COLLECTIVE_MOVED;
+}
 
 #endif

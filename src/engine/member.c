@@ -3,7 +3,9 @@
 
 #include "base/text.h"
 #include "control/handshake.h"
+#include "device/locate.h"
 #include "engine/groups.h"
+#include "engine/staging.h"
 #include "engine/transfer.h"
 
 #include <inttypes.h>
@@ -16,7 +18,8 @@ static void init_lists(convoy_member *member)
                             &member->busy_groups, &member->networks,       &member->requests,
                             &member->posted,      &member->spare_requests, &member->unexpected,
                             &member->stalled,     &member->all_groups,     &member->wishers,
-                            &member->orphans,     &member->events,         &member->dead_ends};
+                            &member->orphans,     &member->events,         &member->dead_ends,
+                            &member->stagings,    &member->spare_stagings};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
 }
@@ -83,6 +86,7 @@ convoy_status member_create(const convoy_config *config, struct transport *mpi,
         status = plan_paths(member, mpi);
     if (status != CONVOY_OK)
         return status;
+    locate_prepare();
     fill_card(member);
     open_shm(member);
     member->control = control_create(&member->settings, &member->listener);
@@ -158,7 +162,10 @@ void member_destroy(convoy_member *member)
     member_stop_thread(member);
     if (member->control)
         control_destroy(member->control);
+    if (member->devices)
+        devices_drain(member->devices);
     request_free_all(member);
+    staging_destroy(member);
     for (size_t i = 0; i < member->peers.capacity; i++)
         if (member->peers.slots[i].value)
             peer_destroy(member->peers.slots[i].value);

@@ -40,6 +40,7 @@ struct convoy_member {
     struct list negotiating;  /* peers whose link is being set up */
     struct list busy_groups;  /* with a collective or commit under way */
     struct list networks;     /* transports that need progress */
+    struct list stagings;     /* of requests that wait for a GPU */
     size_t running;           /* requests that have not ended */
     size_t goodbyes_expected; /* from peers that are leaving */
 
@@ -51,6 +52,8 @@ struct convoy_member {
 
     struct list requests, spare_requests;
     size_t spare_count;
+    struct devices *devices; /* NULL until a tensor is in CUDA memory */
+    struct list spare_stagings;
     struct list posted;     /* receives from any peer */
     struct list unexpected; /* messages that no receive has matched, from all peers */
     struct list stalled;    /* peers that are out of credit here */

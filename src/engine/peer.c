@@ -56,10 +56,15 @@ bool peer_flush_notes(struct peer *peer)
 void peer_note(struct peer *peer, enum frame_kind kind, uint64_t space, uint64_t tag,
                uint64_t count)
 {
+    peer_note_frame(
+        peer, &(struct frame){.kind = (uint8_t)kind, .space = space, .tag = tag, .count = count});
+}
+
+void peer_note_frame(struct peer *peer, const struct frame *note)
+{
     if (!peer->link)
         return;
-    struct frame note = {.kind = (uint8_t)kind, .space = space, .tag = tag, .count = count};
-    put_bytes(&peer->notes, &note, sizeof note);
+    put_bytes(&peer->notes, note, sizeof *note);
     if (peer->notes.failed)
         member_starve(peer->member);
     if (!peer_flush_notes(peer))

@@ -48,6 +48,7 @@ struct inbound {
     uint64_t opened;
     size_t grant, freed; /* the credit that the peer has in all, and what is owed back to it */
     struct list stalled_node;
+    bool cannot_borrow; /* its GPU memory */
 };
 
 struct peer {
@@ -94,6 +95,8 @@ void peer_fail(struct peer *peer);
 /* Sends a frame without payload, ahead of any message that is not yet opened. */
 void peer_note(struct peer *peer, enum frame_kind kind, uint64_t space, uint64_t tag,
                uint64_t count);
+
+void peer_note_frame(struct peer *peer, const struct frame *note);
 
 /* Returns whether no note is left. */
 bool peer_flush_notes(struct peer *peer);

@@ -1,5 +1,6 @@
 /* One turn of the engine: control events, collectives, arriving frames, and frames to send. */
 #include "engine/groups.h"
+#include "engine/staging.h"
 #include "engine/transfer.h"
 
 /* A collective frame stays at its link's head for this many polls, in the hope of being used in
@@ -25,6 +26,7 @@ static bool take_frame(struct peer *peer, const struct frame *frame, const void 
         channel_take_window(peer, frame);
         return true;
     case FRAME_PULL:
+    case FRAME_RETURN:
     case FRAME_DISCARD:
     case FRAME_CREDIT:
     case FRAME_WANT:
@@ -62,6 +64,8 @@ static bool poll_link(struct peer *peer, bool thorough)
     while (frames < FRAMES_PER_POLL && (payload = link->methods->peek(link, &frame))) {
         if (frame.kind == FRAME_COLLECTIVE && !thorough && stays_parked(peer))
             return frames > 0;
+        if (frame.kind == FRAME_DATA && unlikely(peer->member->devices) && !receive_has_room(peer))
+            return frames > 0;
         if (unlikely(!take_frame(peer, &frame, payload))) {
             path_break(peer, "it sent a frame that makes no sense");
             return true;
@@ -92,6 +96,10 @@ void member_drain(convoy_member *member, struct peer *peer)
     /* Bounded, because a peer that is declared lost may well go on sending. */
     for (int turn = 0; turn < 256 && peer->link; turn++) {
         bool moved = progress_networks(member);
+        if (!receive_has_room(peer)) {
+            devices_drain(member->devices);
+            moved |= staging_poll(member);
+        }
         if (!poll_link(peer, true) && !moved)
             return;
     }
@@ -105,6 +113,8 @@ bool member_poll(convoy_member *member, bool thorough)
         moved = true;
     }
     moved |= progress_networks(member);
+    if (unlikely(!list_empty(&member->stagings)))
+        moved |= staging_poll(member);
     moved |= groups_poll(member);
     list_each_safe (struct peer, peer, &member->linked, linked_node)
         moved |= poll_link(peer, thorough);
@@ -170,6 +180,7 @@ void member_tend(convoy_member *member, int64_t now)
     }
     route_tend(member);
     groups_tend(member, now);
+    staging_tend(member, now);
     if (member->running != running || had_busy_group || member->abandoned)
         bell_ring(member->bell);
 }

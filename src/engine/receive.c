@@ -2,6 +2,7 @@
 #include "engine/transfer.h"
 
 #include "engine/groups.h"
+#include "engine/staging.h"
 #include "tensor/dtype.h"
 
 #include <inttypes.h>
@@ -52,6 +53,14 @@ static void withdrawal_fault(const convoy_message *message, struct fault *fault)
                   peer->card.name, message->tag);
 }
 
+static void deliver(convoy_request *request, const void *bytes, size_t size)
+{
+    if (unlikely(request->staging))
+        staged_receive_write(request->staging, bytes, size);
+    else
+        cursor_write(&request->transfer.cursor, bytes, size);
+}
+
 void receive_bind(convoy_message *message, convoy_request *request)
 {
     struct peer *peer = message->peer;
@@ -61,15 +70,20 @@ void receive_bind(convoy_message *message, convoy_request *request)
     message->receive = request;
     request->transfer.message = message;
     cursor_init(&request->transfer.cursor, request);
+    if (unlikely(request->staging))
+        pipeline_restart(request->staging);
     if (unlikely(message->withdrawn)) {
         struct fault fault;
         withdrawal_fault(message, &fault);
         end_message(message, &fault);
     } else if (message->rendezvous) {
         list_append(&peer->in.pulled, &message->peer_node);
-        peer_note(peer, FRAME_PULL, 0, 0, message->number);
+        if (unlikely(request->staging))
+            staged_receive_pull(request->staging);
+        else
+            peer_note(peer, FRAME_PULL, 0, 0, message->number);
     } else {
-        cursor_write(&request->transfer.cursor, message->buffer, message->received);
+        deliver(request, message->buffer, message->received);
         if (message->received == message->size)
             end_message(message, NULL);
     }
@@ -107,7 +121,7 @@ static bool take_tensor_bytes(convoy_message *message, const void *payload, size
     if (length > message->size - message->received)
         return false;
     if (message->receive) {
-        cursor_write(&message->receive->transfer.cursor, payload, length);
+        deliver(message->receive, payload, length);
     } else if (!message->unwanted && length > 0) {
         if (!message->buffer && !(message->buffer = malloc(message->size))) {
             member_starve(message->peer->member);
@@ -177,7 +191,7 @@ static bool take_more(struct peer *peer, const void *payload, size_t length)
 static bool deliver_at_once(struct peer *peer, const struct frame *frame, const void *payload)
 {
     convoy_request *request = match_posted(peer, frame->space, frame->tag);
-    if (!request || request->kind != REQUEST_RECEIVE)
+    if (!request || request->kind != REQUEST_RECEIVE || unlikely(request->staging))
         return false;
     const struct layout *tensor = request->tensors;
     if (tensor->dtype != frame->dtype || (uint64_t)tensor->count != frame->count ||
@@ -260,6 +274,8 @@ static void cut_short(convoy_message *message)
     } else if (request && !request->transfer.from_claim && peer->fault.status == CONVOY_OK) {
         free_message(message);
         request->transfer.message = NULL;
+        if (request->staging)
+            pipeline_restart(request->staging);
         if (request->transfer.cancelled)
             receive_cancel(request);
         else
@@ -296,6 +312,46 @@ static void take_abort(struct peer *peer, uint64_t number)
         match_renew_wants(peer, space, tag);
 }
 
+/* The message whose tensors come next. */
+static convoy_message *first_pulled(const struct peer *peer)
+{
+    list_each (convoy_message, message, &peer->in.pulled, peer_node)
+        if (likely(!message->unpulled))
+            return message;
+    return NULL;
+}
+
+bool receive_has_room(const struct peer *peer)
+{
+    const convoy_message *message = first_pulled(peer);
+    const convoy_request *request = message ? message->receive : NULL;
+    return !request || !request->staging || staged_receive_has_room(request->staging);
+}
+
+void receive_refuse_loans(convoy_message *message)
+{
+    message->loans_refused = true;
+    message->received = 0;
+    peer_note(message->peer, FRAME_PULL, 0, 0, message->number);
+}
+
+static bool take_loan(convoy_message *message, const void *payload, size_t length)
+{
+    message->lent = true;
+    if (length == 0) {
+        /* If it has crossed with a refusal, the message has no receive any more. */
+        if (message->receive && message->received != message->size)
+            return false;
+        end_message(message, NULL);
+        return true;
+    }
+    if (!message->receive && !message->loans_refused)
+        receive_refuse_loans(message);
+    return message->loans_refused ||
+           (message->receive && message->receive->staging &&
+            staged_receive_borrow(message->receive->staging, payload, length));
+}
+
 bool receive_take_frame(struct peer *peer, const struct frame *frame, const void *payload)
 {
     convoy_message *pulled;
@@ -305,9 +361,12 @@ bool receive_take_frame(struct peer *peer, const struct frame *frame, const void
     case FRAME_MORE:
         return take_more(peer, payload, frame->length);
     case FRAME_DATA:
-        pulled = list_first(&peer->in.pulled, convoy_message, peer_node);
-        return pulled && pulled->number == frame->count &&
-               take_tensor_bytes(pulled, payload, frame->length);
+    case FRAME_LOAN:
+        pulled = first_pulled(peer);
+        if (!pulled || pulled->number != frame->count)
+            return false;
+        return likely(frame->kind == FRAME_DATA) ? take_tensor_bytes(pulled, payload, frame->length)
+                                                 : take_loan(pulled, payload, frame->length);
     case FRAME_ABORT:
         take_abort(peer, frame->count);
         return true;
@@ -342,13 +401,17 @@ static void detach(convoy_message *message, uint64_t space, const struct fault *
     receive_finish(message->receive, fault);
     message->receive = NULL;
     message->unwanted = true;
+    if (message->unpulled)
+        decline_outdated(message);
+    else if (message->lent && !message->loans_refused)
+        receive_refuse_loans(message); /* those that are out will not be returned */
 }
 
 void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *fault)
 {
     struct inbound *in = &peer->in;
     detach(in->opening, space, fault);
-    list_each (convoy_message, message, &in->pulled, peer_node)
+    list_each_safe (convoy_message, message, &in->pulled, peer_node)
         detach(message, space, fault);
     list_each_safe (convoy_message, message, &in->unexpected, peer_node)
         if (message->space == space)

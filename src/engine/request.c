@@ -2,6 +2,7 @@
 #include "engine/request.h"
 
 #include "engine/groups.h"
+#include "engine/staging.h"
 #include "engine/transfer.h"
 #include "reduce/reduce.h"
 
@@ -30,6 +31,7 @@ convoy_request *request_create(convoy_member *member, enum request_kind kind, si
     request->done = false;
     request->error = NULL;
     request->group = NULL;
+    request->staging = NULL;
     request->tensor_count = tensor_count;
     request->ranks = NULL;
     if (kind != REQUEST_COLLECTIVE) {
@@ -49,6 +51,10 @@ convoy_request *request_create(convoy_member *member, enum request_kind kind, si
 
 void request_finish(convoy_request *request, const struct fault *fault)
 {
+    if (unlikely(request->staging)) {
+        staging_finish(request->staging, fault);
+        return;
+    }
     request->done = true;
     request->member->running--;
     request->status = fault ? fault->status : CONVOY_OK;
@@ -62,6 +68,8 @@ void request_free(convoy_request *request)
 {
     convoy_member *member = request->member;
     member->running -= !request->done;
+    if (unlikely(request->staging))
+        staging_free(request->staging);
     if (unlikely(request->kind == REQUEST_SEND && request->transfer.preamble.data))
         writer_free(&request->transfer.preamble);
     if (unlikely(request->tensors != request->few))
@@ -112,7 +120,7 @@ convoy_status request_wait(convoy_request *request)
 
 void request_cancel(convoy_request *request)
 {
-    if (request->done)
+    if (request->done || (request->staging && request->staging->ending))
         return;
     if (request->kind == REQUEST_COLLECTIVE)
         group_cancel(&request->group->core, &request->collective);
@@ -129,8 +137,7 @@ void cursor_init(struct cursor *cursor, const convoy_request *request)
         cursor->left += request->tensors[i].size;
 }
 
-/* Passes over up to `size` bytes within one tensor. They begin at *offset of cursor->tensor. */
-static size_t cursor_step(struct cursor *cursor, size_t size, size_t *offset)
+size_t cursor_step(struct cursor *cursor, size_t size, size_t *offset)
 {
     while (cursor->offset == cursor->tensor->size) {
         cursor->tensor++;

@@ -46,7 +46,8 @@ struct convoy_request {
     convoy_status status;
     convoy_id error_peer;
     char *error;
-    convoy_group *group; /* NULL between peers */
+    convoy_group *group;     /* NULL between peers */
+    struct staging *staging; /* NULL unless a tensor is in CUDA memory */
 
     struct layout *tensors; /* `few`, or allocated */
     size_t tensor_count;
@@ -78,6 +79,10 @@ convoy_status request_wait(convoy_request *request);
 void request_cancel(convoy_request *request);
 
 void cursor_init(struct cursor *cursor, const convoy_request *request);
+
+/* Passes over up to `size` bytes within one tensor. They begin at *offset of cursor->tensor. */
+size_t cursor_step(struct cursor *cursor, size_t size, size_t *offset);
+
 void cursor_read(struct cursor *cursor, void *to, size_t size);
 void cursor_write(struct cursor *cursor, const void *from, size_t size);
 

@@ -5,6 +5,8 @@
  * receives that it has posted, and messages for those pass the queue. */
 #include "engine/transfer.h"
 
+#include "engine/staging.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -51,12 +53,20 @@ static bool write_piece(convoy_request *request, struct frame *frame, bool tenso
     size_t length = preamble_left                  ? MIN(preamble_left, FRAME_MAX)
                     : tensors && send->cursor.left ? fragment_size(link, &send->cursor)
                                                    : 0;
+    if (unlikely(request->staging) && !preamble_left && length > 0) {
+        size_t available = staged_send_available(request->staging);
+        if (available == 0)
+            return false;
+        length = MIN(length, available);
+    }
     void *payload = link->methods->reserve(link, length);
     if (!payload)
         return false;
     if (preamble_left) {
         memcpy(payload, send->preamble.data + send->preamble_sent, length);
         send->preamble_sent += length;
+    } else if (unlikely(request->staging)) {
+        staged_send_read(request->staging, payload, length);
     } else {
         cursor_read(&send->cursor, payload, length);
     }
@@ -116,6 +126,12 @@ static bool continue_opening(convoy_request *request)
 
 static bool continue_pulled(convoy_request *request)
 {
+    if (unlikely(request->staging) && request->staging->pipeline.on_loan) {
+        bool done = false, wrote = staged_send_lend(request->staging, &done);
+        if (done)
+            finish(request, NULL);
+        return wrote;
+    }
     struct frame frame = {.kind = FRAME_DATA, .count = request->transfer.number};
     if (!write_piece(request, &frame, true))
         return false;
@@ -135,23 +151,30 @@ static void update_stall(struct peer *peer)
     peer_note(peer, FRAME_STALL, 0, 0, holds);
 }
 
-enum attempt { WROTE, LINK_FULL, NOTHING_TO_WRITE };
+/* An eager message is opened only once it is packed, since nothing can pass it from then on. */
+static bool can_open(const struct outbound *out, const convoy_request *request)
+{
+    return likely(!request->staging) || request->transfer.cursor.left > out->eager_limit ||
+           staged_send_available(request->staging) > 0;
+}
+
+enum attempt { WROTE, BLOCKED /* by the link or a GPU */, NOTHING_TO_WRITE };
 
 static enum attempt write_frame(struct peer *peer)
 {
     struct outbound *out = &peer->out;
-    bool wrote;
+    bool wrote, may_open = !list_empty(&out->held) && out->credit > 0;
     if (out->opening)
         wrote = continue_opening(out->opening);
     else if (!list_empty(&out->wanted))
         wrote = open_message(first(&out->wanted), true);
-    else if (!list_empty(&out->held) && out->credit > 0)
+    else if (may_open && can_open(out, first(&out->held)))
         wrote = open_message(first(&out->held), false);
     else if (!list_empty(&out->pulled))
         wrote = continue_pulled(first(&out->pulled));
     else
-        return NOTHING_TO_WRITE;
-    return wrote ? WROTE : LINK_FULL;
+        return may_open ? BLOCKED : NOTHING_TO_WRITE;
+    return wrote ? WROTE : BLOCKED;
 }
 
 bool send_flush(struct peer *peer)
@@ -219,6 +242,8 @@ void send_start(convoy_request *request)
         return;
     }
     cursor_init(&send->cursor, request);
+    if (unlikely(request->staging))
+        pipeline_restart(request->staging);
     send->stage = SEND_HELD;
     send->preamble_sent = 0;
     list_append(use_up_wants(&peer->out, send) ? &peer->out.wanted : &peer->out.held, &send->node);
@@ -269,6 +294,8 @@ static void take_answer(struct outbound *out, const struct frame *frame)
             continue;
         if (frame->kind == FRAME_PULL) {
             request->transfer.stage = SEND_PULLED;
+            if (request->staging)
+                staged_send_take_pull(request->staging, frame);
             move_to(&out->pulled, request);
         } else {
             take_discard(request, frame->tag);
@@ -277,18 +304,30 @@ static void take_answer(struct outbound *out, const struct frame *frame)
     }
 }
 
+/* The send that is being lent, if the frame is about it. */
+static struct staging *find_lender(const struct outbound *out, const struct frame *frame)
+{
+    const convoy_request *request = first(&out->pulled);
+    return request && request->transfer.number == frame->count ? request->staging : NULL;
+}
+
 void send_take_frame(struct peer *peer, const struct frame *frame)
 {
+    struct staging *lender = find_lender(&peer->out, frame);
     if (frame->kind == FRAME_CREDIT)
         peer->out.credit += (int64_t)MIN(frame->count, UINT32_MAX);
     else if (frame->kind == FRAME_WANT)
         take_want(peer, (struct want){frame->space, frame->tag});
-    else
+    else if (frame->kind == FRAME_RETURN && lender)
+        staged_send_take_return(lender);
+    else if (frame->kind == FRAME_PULL && lender)
+        staged_send_take_pull(lender, frame);
+    else if (frame->kind != FRAME_RETURN)
         take_answer(&peer->out, frame);
     peer_want_flush(peer);
 }
 
-static void withdraw(convoy_request *request, const struct fault *fault)
+void send_withdraw(convoy_request *request, const struct fault *fault)
 {
     struct transfer *send = &request->transfer;
     struct peer *peer = send->peer;
@@ -312,7 +351,7 @@ void send_cancel(convoy_request *request)
     fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,
               "the send to member %" PRIu64 " with tag %" PRIu64 " was cancelled", send->peer->id,
               send->tag);
-    withdraw(request, &fault);
+    send_withdraw(request, &fault);
 }
 
 void send_fail(struct peer *peer, const uint64_t *space, const struct fault *fault)
@@ -320,11 +359,11 @@ void send_fail(struct peer *peer, const uint64_t *space, const struct fault *fau
     struct outbound *out = &peer->out;
     struct list *lists[] = {&out->held, &out->wanted, &out->offered, &out->pulled};
     if (out->opening && (!space || out->opening->transfer.space == *space))
-        withdraw(out->opening, fault);
+        send_withdraw(out->opening, fault);
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_each_safe (convoy_request, request, lists[i], transfer.node)
             if (!space || request->transfer.space == *space)
-                withdraw(request, fault);
+                send_withdraw(request, fault);
 }
 
 void send_abandon(struct peer *peer, const struct fault *fault)

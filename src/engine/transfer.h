@@ -34,9 +34,11 @@ struct convoy_message {
     size_t size, received; /* bytes of tensors */
     size_t cost;           /* in credit */
     bool rendezvous, wanted, claimed;
-    bool unwanted;  /* the rest of it goes nowhere */
-    bool withdrawn; /* a claimed one whose rest will never come */
-    char *buffer;   /* an eager one's tensors, until it has a receive */
+    bool unpulled;            /* its receive waits for a CUDA stream */
+    bool lent, loans_refused; /* see staging.h */
+    bool unwanted;            /* the rest of it goes nowhere */
+    bool withdrawn;           /* a claimed one whose rest will never come */
+    char *buffer;             /* an eager one's tensors, until it has a receive */
     convoy_request *receive;
 };
 
@@ -49,6 +51,9 @@ void send_start(convoy_request *request);
 bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struct layout *vector);
 
 void send_cancel(convoy_request *request);
+
+/* Ends a send at any stage. */
+void send_withdraw(convoy_request *request, const struct fault *fault);
 
 /* Writes a bounded number of frames. Returns whether it wrote any. */
 bool send_flush(struct peer *peer);
@@ -97,6 +102,12 @@ bool receive_take_frame(struct peer *peer, const struct frame *frame, const void
 void receive_bind(convoy_message *message, convoy_request *request);
 
 void receive_discard(convoy_message *message);
+
+/* False while the next FRAME_DATA must wait for a GPU. */
+bool receive_has_room(const struct peer *peer);
+
+/* Asks for the message again, from its start and in frames. */
+void receive_refuse_loans(convoy_message *message);
 
 /* Nothing more will come from the peer. Whole messages stay to be received. */
 void receive_fail(struct peer *peer);

@@ -5,6 +5,7 @@
  * there is work and the application has not polled for a while. */
 #include "engine/member.h"
 
+#include "device/devices.h"
 #include "engine/peer.h"
 
 #include <sched.h>
@@ -15,6 +16,7 @@
 #define FIRST_SLEEP MILLISECOND              /* see bell.h */
 #define BLIND_SLEEP (500 * MICROSECOND)
 #define LONG_SLEEP (100 * MILLISECOND)
+#define GPU_SLEEP (50 * MICROSECOND) /* a GPU rings no bell */
 
 #define THREAD_TICK MILLISECOND
 
@@ -113,6 +115,8 @@ static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t 
         return;
     if (ticket != waiter->ticket)
         duration = MIN(duration, FIRST_SLEEP);
+    if (member->devices && member->devices->marks_pending > 0)
+        duration = GPU_SLEEP;
     waiter->ticket = ticket;
     member->sleepers++;
     pthread_mutex_unlock(&member->lock);

@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "coll/offload.h"
 
 #include <inttypes.h>
 
@@ -77,6 +78,15 @@ static void break_on_memory(struct group *group, const struct collective *collec
     queue_break_all(group, collective->sequence, &fault);
 }
 
+static void break_on_device(struct group *group, const struct collective *collective)
+{
+    const struct fault *cause = &collective->offload->work->fault;
+    struct fault fault;
+    fault_set(&fault, cause->status, group->self, "on %s, %s",
+              roster_label(group, group->self).text, cause->text);
+    queue_break_all(group, collective->sequence, &fault);
+}
+
 static void finish(struct group *group, struct collective *collective, const struct fault *fault)
 {
     list_remove(&collective->node);
@@ -136,6 +146,9 @@ bool group_poll(struct group *group)
             break;
         case COLLECTIVE_NO_MEMORY:
             break_on_memory(group, collective);
+            break;
+        case COLLECTIVE_DEVICE_FAILED:
+            break_on_device(group, collective);
             break;
         }
     }
@@ -251,7 +264,7 @@ static void receive_break(struct group *group, struct notice *notice)
 {
     struct fault fault;
     uint64_t sequence = get_u64(&notice->body);
-    fault.status = (convoy_status)get_enum(&notice->body, CONVOY_ERR_CANCELLED + 1);
+    fault.status = (convoy_status)get_enum(&notice->body, CONVOY_ERR_DEVICE + 1);
     fault.peer = get_u64(&notice->body);
     get_text(&notice->body, fault.text, sizeof fault.text);
     if (!notice->body.failed && fault.status != CONVOY_OK)

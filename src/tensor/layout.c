@@ -9,9 +9,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define refuse(argument, ...) refuse_with(CONVOY_ERR_ARGUMENT, argument, __VA_ARGS__)
-#define refuse_with(status, argument, format, ...) \
-    fail(status, "argument `%s` " format, argument, __VA_ARGS__)
+#define refuse(argument, format, ...) \
+    fail(CONVOY_ERR_ARGUMENT, "argument `%s` " format, argument, __VA_ARGS__)
 
 static bool reserved_is_zero(const convoy_tensor *tensor)
 {
@@ -29,10 +28,6 @@ static convoy_status check_fields(const convoy_tensor *tensor, const char *argum
             return refuse(argument, "has a negative shape[%d], %" PRId64, i, tensor->shape[i]);
     if (!reserved_is_zero(tensor))
         return fail(CONVOY_ERR_ARGUMENT, "argument `%s` has reserved fields that are not zero",
-                    argument);
-    if (tensor->memory == CONVOY_MEMORY_CUDA)
-        return fail(CONVOY_ERR_UNSUPPORTED,
-                    "argument `%s` is in CUDA memory, but this build has no CUDA support",
                     argument);
     if ((unsigned)tensor->memory > CONVOY_MEMORY_CUDA)
         return refuse(argument, "has memory %d, which is no convoy_memory", (int)tensor->memory);
@@ -98,6 +93,7 @@ static void init_contiguous(struct layout *layout, const convoy_tensor *tensor, 
     layout->count = count;
     layout->size = (size_t)count * dtype_size(tensor->dtype);
     layout->dtype = tensor->dtype;
+    layout->gpu = 0;
     layout->contiguous = true;
 }
 
@@ -136,7 +132,7 @@ static bool is_plain_vector(const convoy_tensor *tensor)
 {
     return tensor && tensor->ndim == 1 && tensor->strides[0] == 1 && dtype_size(tensor->dtype) &&
            (uint64_t)tensor->shape[0] <= LAYOUT_MAX_SIZE / dtype_size(CONVOY_COMPLEX128) &&
-           (intptr_t)tensor->data > 0 && (unsigned)tensor->memory <= CONVOY_MEMORY_HOST &&
+           (intptr_t)tensor->data > 0 && (unsigned)tensor->memory <= CONVOY_MEMORY_CUDA &&
            reserved_is_zero(tensor);
 }
 

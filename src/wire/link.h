@@ -30,6 +30,8 @@ enum frame_kind {
     FRAME_CREDIT,     /* `count` more bytes of messages may be sent */
     FRAME_STALL,      /* the sender is out of credit (`count` is 1), or no longer (0) */
     FRAME_WANT,       /* tells a stalled sender of a receive for `space` and `tag` */
+    FRAME_LOAN,       /* in place of FRAME_DATA: says where on a GPU they can be read */
+    FRAME_RETURN,     /* the oldest loan of message number `count` has been read */
     FRAME_PING,       /* asks whether the link still works */
     FRAME_PONG,
     FRAME_GOODBYE, /* the last frame of a member that leaves */

@@ -89,8 +89,8 @@ static void same_bits(struct job *job)
 {
     for (int64_t count = 5; count <= MIB / 2; count *= 9) {
         describe_trial("%lld elements", (long long)count);
-        struct sample in = sample_vector(CONVOY_FLOAT32, count);
-        struct sample out = sample_vector(CONVOY_FLOAT32, count);
+        struct sample in = sample_on_host(sample_vector(CONVOY_FLOAT32, count));
+        struct sample out = sample_on_host(sample_vector(CONVOY_FLOAT32, count));
         for (int64_t i = 0; i < count; i++)
             ((float *)in.tensor.data)[i] = inexact_value(job, job->rank, i);
         EXPECT_OK(convoy_allreduce(job->world, &in.tensor, &out.tensor, CONVOY_SUM, NULL));
@@ -121,8 +121,11 @@ struct known_answer {
 static void store_everywhere(const struct sample *sample, uint64_t value)
 {
     size_t width = convoy_dtype_size(sample->tensor.dtype);
+    char *bytes = allocate(sample->size);
     for (size_t offset = 0; offset < sample->size; offset += width)
-        memcpy((char *)sample->tensor.data + offset, &value, width);
+        memcpy(bytes + offset, &value, width);
+    sample_store(sample, bytes);
+    free(bytes);
 }
 
 static void expect_answer(struct job *job, convoy_group *group, const struct known_answer *answer)
@@ -134,7 +137,7 @@ static void expect_answer(struct job *job, convoy_group *group, const struct kno
                        (unsigned long long)answer->odd_one, odd_rank,
                        (unsigned long long)answer->others);
         struct sample sample = sample_vector(answer->dtype, count);
-        struct sample wanted = sample_vector(answer->dtype, count);
+        struct sample wanted = sample_on_host(sample_vector(answer->dtype, count));
         store_everywhere(&sample,
                          convoy_rank(group) == odd_rank ? answer->odd_one : answer->others);
         store_everywhere(&wanted, answer->result);

@@ -86,8 +86,11 @@ static void cuda_memory(struct job *job)
 {
     convoy_tensor tensor = convoy_vector(memory, CONVOY_INT32, 16);
     tensor.memory = CONVOY_MEMORY_CUDA;
-    EXPECT_STATUS(convoy_send(job->member, job->next, 0, &tensor, NULL), CONVOY_ERR_UNSUPPORTED);
-    EXPECT_STATUS(convoy_broadcast(job->world, &tensor, 0, NULL), CONVOY_ERR_UNSUPPORTED);
+    bool has_driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    convoy_status refusal = has_driver ? CONVOY_ERR_ARGUMENT : CONVOY_ERR_UNSUPPORTED;
+    EXPECT_STATUS(convoy_send(job->member, job->next, 0, &tensor, NULL), refusal);
+    EXPECT_STATUS(convoy_broadcast(job->world, &tensor, 0, NULL), refusal);
+    EXPECT_MENTION("CUDA");
 }
 
 static void transfers(struct job *job)
@@ -248,7 +251,7 @@ static void descriptions(struct job *job)
                                          "UNREACHABLE", "DENIED",      "EXPELLED",  "STATE_LOST",
                                          "RESOURCE",    "UNSUPPORTED", "CANCELLED"};
     EXPECT_TEXT(convoy_status_name(CONVOY_OK), "CONVOY_OK");
-    for (convoy_status status = CONVOY_ERR_ARGUMENT; status <= CONVOY_ERR_CANCELLED; status++) {
+    for (convoy_status status = CONVOY_ERR_ARGUMENT; status <= CONVOY_ERR_DEVICE; status++) {
         char name[32];
         snprintf(name, sizeof name, "CONVOY_ERR_%s", errors[status - CONVOY_ERR_ARGUMENT]);
         EXPECT_TEXT(convoy_status_name(status), name);

@@ -13,6 +13,7 @@ static const char usage[] =
     "usage: mpirun -n RANKS conformance [OPTION...] [PREFIX...]\n"
     "Runs the cases that suit RANKS and whose names start with a PREFIX; by default, all but\n"
     "heavy.*. CONVOY_PATHS chooses the one path to test.\n"
+    "  --gpu                 put most tensors in CUDA memory\n"
     "  --list                print the names of all cases\n"
     "  --seed NUMBER         repeat a run\n"
     "  --thread-level LEVEL  of MPI: single, funneled (default), serialized or multiple\n"
@@ -21,13 +22,13 @@ static const char usage[] =
 static const struct test_case *const tables[] = {
     send_cases,      request_cases,    cancel_cases,   message_cases, pressure_cases, thread_cases,
     allreduce_cases, collective_cases, mismatch_cases, group_cases,   commit_cases,   join_cases,
-    init_cases,      setting_cases,    argument_cases, process_cases, heavy_cases,
+    init_cases,      setting_cases,    argument_cases, process_cases, plan_cases,     heavy_cases,
 };
 
 struct options {
     uint64_t seed;
     int thread_level, watchdog;
-    bool list;
+    bool list, gpu;
     char **prefixes;
 };
 
@@ -73,16 +74,17 @@ static bool names_a_case(const char *prefix)
 
 static struct options parse_options(int argc, char **argv)
 {
-    static const struct option known[] = {{"list", no_argument, NULL, 'l'},
-                                          {"seed", required_argument, NULL, 's'},
-                                          {"thread-level", required_argument, NULL, 't'},
-                                          {"watchdog", required_argument, NULL, 'w'},
-                                          {0}};
+    static const struct option known[] = {
+        {"list", no_argument, NULL, 'l'},           {"gpu", no_argument, NULL, 'g'},
+        {"seed", required_argument, NULL, 's'},     {"thread-level", required_argument, NULL, 't'},
+        {"watchdog", required_argument, NULL, 'w'}, {0}};
     struct options options = {derive((uint64_t)now_us(), (uint64_t)getpid()) % 1000000000,
                               MPI_THREAD_FUNNELED, .watchdog = 60};
     for (int letter; (letter = getopt_long(argc, argv, "", known, NULL)) != -1;) {
         if (letter == 'l')
             options.list = true;
+        else if (letter == 'g')
+            options.gpu = true;
         else if (letter == 's')
             options.seed = parse_number(optarg, UINT64_MAX);
         else if (letter == 't')
@@ -154,6 +156,8 @@ static void run_cases(struct options *options)
     job.previous = (convoy_id)((job.rank + job.size - 1) % job.size);
     side_broadcast(&options->seed, sizeof options->seed, 0);
 
+    if (options->gpu)
+        samples_use_gpus(derive(options->seed, (uint64_t)job.rank));
     int report = divert_stdout(), passed = 0;
     job = job_found(&job, NULL, NULL);
     for (size_t i = 0; i < LENGTH(tables); i++) {

@@ -16,7 +16,7 @@ static struct parcel draw_parcel(uint64_t key)
     struct parcel parcel = {.count = (size_t)draw_below(&dice, MOST_PARTS + 1)};
     int bits = one_in(&dice, 2) ? 8 : 19;
     size_t meta_size = one_in(&dice, 3) ? 0 : (size_t)draw_count(&dice, CONVOY_UINT8, bits);
-    parcel.meta = sample_bytes(meta_size, key);
+    parcel.meta = sample_on_host(sample_bytes(meta_size, key));
     for (size_t i = 0; i < parcel.count; i++) {
         convoy_dtype dtype = draw_dtype(&dice);
         parcel.parts[i] = sample_random(&dice, dtype, draw_count(&dice, dtype, bits));
@@ -139,6 +139,7 @@ static void probe_plain(struct job *job)
         struct sample target = sample_vector(dtype, count);
         convoy_tensor described = convoy_message_tensor(message, 0);
         described.data = target.tensor.data;
+        described.stream = target.tensor.stream;
         EXPECT_OK(convoy_message_recv(message, &described, 1, NULL));
         sample_finish(&target, 1);
         finish_transfer(&send, 1);
@@ -235,9 +236,11 @@ static convoy_tensor *split_into_scalars(const struct sample *numbers)
 {
     static const int64_t shape[CONVOY_MAX_DIMS] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     convoy_tensor *tensors = allocate((size_t)numbers->count * sizeof *tensors);
-    for (int64_t i = 0; i < numbers->count; i++)
+    for (int64_t i = 0; i < numbers->count; i++) {
         tensors[i] =
             convoy_array((int32_t *)numbers->tensor.data + i, CONVOY_INT32, CONVOY_MAX_DIMS, shape);
+        tensors[i].stream = numbers->tensor.stream;
+    }
     return tensors;
 }
 
@@ -245,7 +248,7 @@ static void limits(struct job *job)
 {
     struct sample source = sample_vector(CONVOY_INT32, CONVOY_MAX_TENSORS + 1);
     struct sample target = sample_vector(CONVOY_INT32, CONVOY_MAX_TENSORS);
-    struct sample meta = sample_bytes(CONVOY_MAX_META + 1, 2);
+    struct sample meta = sample_on_host(sample_bytes(CONVOY_MAX_META + 1, 2));
     convoy_tensor *sent = split_into_scalars(&source), *received = split_into_scalars(&target);
     sample_fill(&source, 1);
 

@@ -10,6 +10,54 @@
 
 enum { FILLER = 0xa5, MARGIN = 64 };
 
+static _Atomic uint64_t gpu_draws; /* 0 while all samples are on the host */
+
+void samples_use_gpus(uint64_t seed)
+{
+    gpu_start();
+    gpu_draws = seed | 1;
+}
+
+/* Its first contents are still queued when the library gets it. */
+static void maybe_move_to_gpu(struct sample *sample)
+{
+    static const enum gpu_kind kinds[] = {GPU_PLAIN,  GPU_PLAIN,  GPU_PLAIN,   GPU_PLAIN,
+                                          GPU_POOLED, GPU_POOLED, GPU_MANAGED, GPU_PINNED};
+    struct dice dice = {derive(gpu_draws += 2, 0)};
+    if (one_in(&dice, 8))
+        return;
+    int device = one_in(&dice, 2) ? 0 : draw_below(&dice, cuda.device_count);
+    enum gpu_kind kind = kinds[draw_below(&dice, LENGTH(kinds))];
+    sample->gpu = gpu_allocate(device, kind, sample->block_size, one_in(&dice, 2));
+    gpu_upload(&sample->gpu, sample->block);
+    sample->tensor.data = sample->gpu.data + ((unsigned char *)sample->tensor.data - sample->block);
+    sample->tensor.stream = sample->gpu.stream;
+    sample->tensor.memory = one_in(&dice, 2) ? CONVOY_MEMORY_CUDA : CONVOY_MEMORY_AUTO;
+}
+
+/* Where the element at index zero lies in `block`. */
+static unsigned char *origin_of(const struct sample *sample)
+{
+    unsigned char *data = sample->tensor.data;
+    return sample->gpu.data ? sample->block + (data - sample->gpu.data) : data;
+}
+
+static void refresh_mirror(const struct sample *sample)
+{
+    if (sample->gpu.data)
+        gpu_download(&sample->gpu, sample->block);
+}
+
+struct sample sample_on_host(struct sample sample)
+{
+    refresh_mirror(&sample);
+    sample.tensor.data = origin_of(&sample);
+    sample.tensor.memory = CONVOY_MEMORY_AUTO;
+    if (sample.gpu.data)
+        gpu_free(&sample.gpu);
+    return sample;
+}
+
 /* Gives the sample memory for `extent` elements, of which the one at `origin` has index zero. */
 static void place(struct sample *sample, int64_t extent, int64_t origin)
 {
@@ -18,6 +66,8 @@ static void place(struct sample *sample, int64_t extent, int64_t origin)
     sample->block_size = MARGIN + (size_t)extent * width + MARGIN;
     sample->block = memset(allocate(sample->block_size), FILLER, sample->block_size);
     sample->tensor.data = sample->block + MARGIN + (size_t)origin * width;
+    if (gpu_draws)
+        maybe_move_to_gpu(sample);
 }
 
 static struct sample shifted_vector(convoy_dtype dtype, int64_t count, int shift)
@@ -116,7 +166,9 @@ static uint64_t *stream(size_t size, uint64_t key)
 
 void sample_store(const struct sample *sample, const void *bytes)
 {
-    walk(sample, sample->tensor.data, (unsigned char *)bytes, false);
+    walk(sample, origin_of(sample), (unsigned char *)bytes, false);
+    if (sample->gpu.data)
+        gpu_upload(&sample->gpu, sample->block);
 }
 
 void sample_fill(const struct sample *sample, uint64_t key)
@@ -129,7 +181,8 @@ void sample_fill(const struct sample *sample, uint64_t key)
 unsigned char *sample_load(const struct sample *sample)
 {
     unsigned char *bytes = allocate(sample->size);
-    walk(sample, sample->tensor.data, bytes, true);
+    refresh_mirror(sample);
+    walk(sample, origin_of(sample), bytes, true);
     return bytes;
 }
 
@@ -153,7 +206,8 @@ _Noreturn static void report_difference(const struct sample *sample, const unsig
 void sample_expect(const struct sample *sample, const void *bytes)
 {
     unsigned char *image = memset(allocate(sample->block_size), FILLER, sample->block_size);
-    ptrdiff_t origin = (unsigned char *)sample->tensor.data - sample->block;
+    ptrdiff_t origin = origin_of(sample) - sample->block;
+    refresh_mirror(sample);
     walk(sample, image + origin, (unsigned char *)bytes, false);
     if (memcmp(image, sample->block, sample->block_size) != 0)
         report_difference(sample, bytes);
@@ -173,8 +227,18 @@ void sample_finish(struct sample *sample, uint64_t key)
     sample_free(sample);
 }
 
+void sample_scribble(const struct sample *sample)
+{
+    memset(sample->block, 0, sample->block_size);
+    if (sample->gpu.data)
+        gpu_upload(&sample->gpu, sample->block);
+    refresh_mirror(sample);
+}
+
 void sample_free(struct sample *sample)
 {
+    if (sample->gpu.data)
+        gpu_free(&sample->gpu);
     free(sample->block);
     sample->block = NULL;
 }

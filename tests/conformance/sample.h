@@ -3,6 +3,7 @@
 #define CONFORMANCE_SAMPLE_H
 
 #include "draw.h"
+#include "support/gpu.h"
 
 struct sample {
     convoy_tensor tensor;
@@ -11,7 +12,14 @@ struct sample {
     bool dense;
     unsigned char *block; /* the elements, the gaps between them and a margin on each side */
     size_t block_size;
+    struct gpu_memory gpu; /* if it has data, the tensor lies there and `block` is a mirror */
 };
+
+/* From now on most samples lie in CUDA memory, of any kind and device. */
+void samples_use_gpus(uint64_t seed);
+
+/* For a case that touches the elements itself. */
+struct sample sample_on_host(struct sample sample);
 
 struct sample sample_vector(convoy_dtype dtype, int64_t count);
 
@@ -34,6 +42,9 @@ void sample_expect_filled(const struct sample *sample, uint64_t key);
 
 /* Ends a sample's life with sample_expect_filled. */
 void sample_finish(struct sample *sample, uint64_t key);
+
+/* Overwrites all of its memory at once. */
+void sample_scribble(const struct sample *sample);
 
 void sample_free(struct sample *sample);
 

@@ -107,7 +107,7 @@ void send_bytes(const struct job *job, convoy_id to, convoy_tag tag, size_t size
     struct sample sample = sample_bytes(size, key);
     EXPECT_OK(convoy_send(job->member, to, tag, &sample.tensor, NULL));
     /* The buffer is free now, so the receiver must not see this. */
-    memset(sample.block, 0, sample.block_size);
+    sample_scribble(&sample);
     sample_free(&sample);
 }
 

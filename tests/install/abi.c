@@ -33,6 +33,7 @@ PIN(CONVOY_ERR_STATE_LOST, 8);
 PIN(CONVOY_ERR_RESOURCE, 9);
 PIN(CONVOY_ERR_UNSUPPORTED, 10);
 PIN(CONVOY_ERR_CANCELLED, 11);
+PIN(CONVOY_ERR_DEVICE, 12);
 
 PIN(sizeof(convoy_dtype), 4);
 PIN(CONVOY_BOOL, 1);
@@ -114,6 +115,12 @@ PIN(sizeof(convoy_envelope), 56);
 PIN_FIELD(convoy_envelope, peer, 0, 8);
 PIN_FIELD(convoy_envelope, tag, 8, 8);
 PIN_FIELD(convoy_envelope, rank, 16, 4);
+
+PIN(CONVOY_NO_RANK + 2, 0);
+PIN(sizeof(convoy_edge), 304);
+PIN_FIELD(convoy_edge, rank, 0, 4);
+PIN_FIELD(convoy_edge, tag, 8, 8);
+PIN_FIELD(convoy_edge, tensor, 16, 256);
 
 PIN(sizeof(convoy_verdict), 56);
 PIN_FIELD(convoy_verdict, committed, 0, 1);

@@ -269,7 +269,6 @@ TEST(each_bad_field_is_named)
     assert_refused_with(data, NULL, CONVOY_ERR_ARGUMENT, "NULL data");
     assert_refused_with(dtype, 18, CONVOY_ERR_ARGUMENT, "dtype 18");
     assert_refused_with(memory, 3, CONVOY_ERR_ARGUMENT, "memory 3");
-    assert_refused_with(memory, CONVOY_MEMORY_CUDA, CONVOY_ERR_UNSUPPORTED, "CUDA");
     assert_refused_with(ndim, 13, CONVOY_ERR_ARGUMENT, "ndim 13");
     assert_refused_with(shape[0], -4, CONVOY_ERR_ARGUMENT, "shape[0]");
     assert_refused_with(shape[0], INT64_C(1) << 61, CONVOY_ERR_ARGUMENT, "shape of more than");

@@ -1,0 +1,244 @@
+/* Exchange plans: sends and receives that are checked once and started many times. Their tensors
+ * travel as vectors, so a step describes nothing and allocates nothing. */
+#include "api/entry.h"
+
+#include "base/text.h"
+#include "engine/transfer.h"
+
+#include <stdlib.h>
+
+struct edge {
+    enum request_kind kind;
+    size_t index; /* in its argument */
+    struct peer *peer;
+    convoy_tag tag;
+    convoy_tensor tensor;
+    struct layout layout;
+    convoy_request *request; /* while it is under way */
+};
+
+struct convoy_plan {
+    convoy_group *group;
+    uint64_t space;
+    bool started;
+    size_t count;
+    struct edge edges[]; /* receives first, so that no message has to be kept */
+};
+
+struct edge_name {
+    char text[48];
+};
+
+static struct edge_name name_of(const struct edge *edge, const char *field)
+{
+    struct edge_name name;
+    text_format(name.text, sizeof name.text, "%s[%zu]%s",
+                edge->kind == REQUEST_SEND ? "sends" : "receives", edge->index, field);
+    return name;
+}
+
+static convoy_status check_edge(convoy_group *group, struct edge *edge, const convoy_edge *given)
+{
+    if (given->reserved[0] | given->reserved[1] | given->reserved[2] | given->reserved[3])
+        return fail(CONVOY_ERR_ARGUMENT, "argument `%s` has reserved fields that are not zero",
+                    name_of(edge, "").text);
+    if (given->tag == CONVOY_ANY_TAG)
+        return fail(CONVOY_ERR_ARGUMENT, "argument `%s` cannot be CONVOY_ANY_TAG",
+                    name_of(edge, ".tag").text);
+    convoy_status status = check_rank(group, given->rank, name_of(edge, ".rank").text);
+    if (status != CONVOY_OK)
+        return status;
+    edge->tag = given->tag;
+    edge->tensor = given->tensor;
+    edge->peer = peer_get(group->member, group->core.seats[given->rank].id);
+    if (!edge->peer)
+        return fail_memory();
+    return layout_init(&edge->layout, &given->tensor,
+                       edge->kind == REQUEST_SEND ? LAYOUT_READ : LAYOUT_WRITE,
+                       name_of(edge, ".tensor").text);
+}
+
+static convoy_status add_edges(convoy_plan *plan, enum request_kind kind, const convoy_edge *given,
+                               size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (given[i].rank == CONVOY_NO_RANK)
+            continue;
+        struct edge *edge = &plan->edges[plan->count++];
+        *edge = (struct edge){.kind = kind, .index = i};
+        convoy_status status = check_edge(plan->group, edge, &given[i]);
+        if (status != CONVOY_OK)
+            return status;
+        for (const struct edge *other = plan->edges; other < edge; other++)
+            if (other->kind == REQUEST_RECEIVE && layout_overlap(&other->layout, &edge->layout))
+                return fail(CONVOY_ERR_ARGUMENT, "argument `%s` overlaps `%s`, which is written",
+                            name_of(edge, "").text, name_of(other, "").text);
+    }
+    return CONVOY_OK;
+}
+
+static convoy_status check_edge_count(const convoy_edge *edges, size_t count, const char *argument)
+{
+    if (count > CONVOY_MAX_TENSORS)
+        return fail(CONVOY_ERR_ARGUMENT, "argument `%s` has %zu edges, but the limit is %d",
+                    argument, count, CONVOY_MAX_TENSORS);
+    return edges || count == 0 ? CONVOY_OK : fail_null(argument);
+}
+
+convoy_status convoy_plan_create(convoy_group *group, const convoy_edge *sends, size_t send_count,
+                                 const convoy_edge *receives, size_t receive_count,
+                                 convoy_plan **plan)
+{
+    if (!plan)
+        return fail_null("plan");
+    *plan = NULL;
+    convoy_status status = check_edge_count(sends, send_count, "sends");
+    if (status == CONVOY_OK)
+        status = check_edge_count(receives, receive_count, "receives");
+    if (status == CONVOY_OK)
+        status = enter_group(group);
+    if (status != CONVOY_OK)
+        return status;
+    convoy_plan *made = malloc(sizeof *made + (send_count + receive_count) * sizeof *made->edges);
+    if (!made)
+        return exit_member(group->member, fail_memory());
+    *made = (convoy_plan){.group = group, .space = group->message_space};
+    status = check_in_group(group);
+    if (status == CONVOY_OK)
+        status = add_edges(made, REQUEST_RECEIVE, receives, receive_count);
+    if (status == CONVOY_OK)
+        status = add_edges(made, REQUEST_SEND, sends, send_count);
+    if (status == CONVOY_OK)
+        *plan = made;
+    else
+        free(made);
+    return exit_member(group->member, status);
+}
+
+static convoy_status enter_plan(const convoy_plan *plan)
+{
+    return likely(plan) ? enter_group(plan->group) : fail_null("plan");
+}
+
+static convoy_status prepare_edge(const convoy_plan *plan, struct edge *edge)
+{
+    convoy_request *request = edge->request = request_create(plan->group->member, edge->kind, 1);
+    if (unlikely(!request))
+        return fail_memory();
+    request->group = plan->group;
+    request->transfer.peer = edge->peer;
+    request->transfer.space = plan->space;
+    request->transfer.tag = edge->tag;
+    *request->tensors = edge->layout;
+    return unlikely(may_be_cuda(&edge->tensor))
+               ? staging_add(request, request->tensors, &edge->tensor, "plan")
+               : CONVOY_OK;
+}
+
+static void free_requests(convoy_plan *plan)
+{
+    for (struct edge *edge = plan->edges; edge < plan->edges + plan->count; edge++) {
+        if (edge->request)
+            request_free(edge->request);
+        edge->request = NULL;
+    }
+}
+
+static convoy_status start(convoy_plan *plan)
+{
+    struct edge *end = plan->edges + plan->count;
+    if (unlikely(plan->started))
+        return fail(CONVOY_ERR_ARGUMENT, "argument `plan` is under way; wait for it first");
+    convoy_status status = check_in_group(plan->group);
+    if (unlikely(status == CONVOY_OK && plan->space != plan->group->message_space))
+        return fail(CONVOY_ERR_CANCELLED,
+                    "the group's membership has changed since the plan was made; make a new one");
+    for (struct edge *edge = plan->edges; edge < end && status == CONVOY_OK; edge++)
+        status = prepare_edge(plan, edge);
+    if (unlikely(status != CONVOY_OK)) {
+        free_requests(plan);
+        return status;
+    }
+    plan->started = true;
+    for (struct edge *edge = plan->edges; edge < end; edge++) {
+        convoy_request *request = edge->request;
+        if (edge->kind == REQUEST_RECEIVE)
+            receive_start(request);
+        else if (!request->staging &&
+                 send_at_once(edge->peer, plan->space, edge->tag, request->tensors))
+            request_finish(request, NULL);
+        else
+            send_start(request);
+    }
+    return CONVOY_OK;
+}
+
+convoy_status convoy_plan_start(convoy_plan *plan)
+{
+    convoy_status status = enter_plan(plan);
+    return status == CONVOY_OK ? exit_member(plan->group->member, start(plan)) : status;
+}
+
+static struct edge *find_failed(convoy_plan *plan)
+{
+    for (struct edge *edge = plan->edges; edge < plan->edges + plan->count; edge++)
+        if (edge->request->done && edge->request->status != CONVOY_OK)
+            return edge;
+    return NULL;
+}
+
+static bool all_ended(const void *argument)
+{
+    const convoy_plan *plan = argument;
+    for (size_t i = 0; i < plan->count; i++)
+        if (!plan->edges[i].request->done)
+            return false;
+    return true;
+}
+
+static bool is_decided(const void *plan)
+{
+    return all_ended(plan) || find_failed((convoy_plan *)plan);
+}
+
+static void cancel_and_wait(convoy_plan *plan)
+{
+    for (size_t i = 0; i < plan->count; i++)
+        request_cancel(plan->edges[i].request);
+    while (!all_ended(plan))
+        member_wait(plan->group->member, all_ended, plan, NEVER);
+}
+
+static convoy_status wait_for(convoy_plan *plan)
+{
+    if (unlikely(!plan->started))
+        return fail(CONVOY_ERR_ARGUMENT, "argument `plan` has not been started");
+    member_wait(plan->group->member, is_decided, plan, NEVER);
+    struct edge *failed = find_failed(plan);
+    cancel_and_wait(plan);
+    failed = failed ? failed : find_failed(plan);
+    convoy_status status = CONVOY_OK;
+    if (unlikely(failed)) {
+        status = request_collect(failed->request);
+        failed->request = NULL;
+    }
+    free_requests(plan);
+    plan->started = false;
+    return status;
+}
+
+convoy_status convoy_plan_wait(convoy_plan *plan)
+{
+    convoy_status status = enter_plan(plan);
+    return status == CONVOY_OK ? exit_member(plan->group->member, wait_for(plan)) : status;
+}
+
+void convoy_plan_free(convoy_plan *plan)
+{
+    if (plan && plan->started && enter_plan(plan) == CONVOY_OK) {
+        cancel_and_wait(plan);
+        free_requests(plan);
+        member_unlock(plan->group->member);
+    }
+    free(plan);
+}

@@ -1,0 +1,41 @@
+/* Runs a collective's steps when its tensors are on GPUs.
+ *
+ * The steps and frames are those of the host's executor, so ranks may mix the two and get the same
+ * bits. But a step takes time here: its sources are taken in and its work is queued, and its result
+ * leaves once the GPU is done. Several steps are under way at once, each in pinned cells. */
+#ifndef CONVOY_COLL_OFFLOAD_H
+#define CONVOY_COLL_OFFLOAD_H
+
+#include "coll/collective.h"
+#include "device/work.h"
+
+enum { OFFLOAD_DEPTH = 16 };
+
+struct offloaded_step {
+    struct fence fence;
+    unsigned cells;
+    const void *result;
+    size_t result_size;
+    int target_count, targets[STEP_MAX_PEERS]; /* ranks */
+    const struct layout *host_output;          /* that gets the result, or NULL */
+    size_t offset;
+};
+
+/* Its owner zeroes it, and sets the first three fields. */
+struct offload {
+    struct work *work;
+    int gpu;    /* any open one */
+    bool ready; /* the application's streams have been waited for */
+
+    struct block *block;
+    unsigned cells_taken, cells_freed, steps_begun, steps_ended;
+    bool all_begun;
+    struct offloaded_step steps[OFFLOAD_DEPTH];
+};
+
+enum collective_state offload_advance(struct collective *collective, struct exchange *exchange);
+
+/* Moves what is still under way to `fence`, and hands over the block that it uses. */
+struct block *offload_abandon(struct offload *offload, struct fence *fence);
+
+#endif

@@ -1,0 +1,48 @@
+/* What the GPU cases share. They run on the stand-in and on real GPUs alike. */
+#ifndef GPU_CASES_H
+#define GPU_CASES_H
+
+#include "support/gpu.h"
+#include "support/rig.h"
+
+/* In words. A large tensor takes more pieces than a pipeline holds. */
+enum { SMALL = 1000, MEDIUM = 100000, LARGE = 700000 };
+
+/* Those of the last table count calls and plant errors, which takes the stand-in. */
+extern const rig_case stream_cases[], loss_cases[], standin_cases[];
+
+/* As rig_found and rig_finish, on a host that seems to have a driver's kernel module. */
+void start_members(int count, rig_role *role);
+void run_members(int count, rig_role *role);
+
+/* Words in CUDA memory, on a stream of their own. */
+struct words {
+    struct gpu_memory memory;
+    convoy_tensor tensor;
+};
+
+/* Loads the driver if need be. `device` wraps around the number of devices. */
+struct words words_allocate(int device, enum gpu_kind kind, size_t count);
+
+/* Queues the upload of first, first + step, ... */
+void words_fill(const struct words *words, uint64_t first, uint64_t step);
+void words_check(const struct words *words, uint64_t first, uint64_t step);
+
+/* As words_fill, but behind a gate in the stream, which opens when it is set to 1. */
+typedef _Atomic uint32_t gate;
+gate *gate_close(const struct words *words, uint64_t first, uint64_t step);
+
+/* Rank 0 sends a pattern to rank 1, which checks it. */
+void pass_words(convoy_member *member, const struct words *words, uint64_t pattern);
+
+void sum_words(convoy_member *member, const struct words *words);
+
+/* Fails unless the request stays unfinished for a while. */
+void expect_pending(convoy_request *request);
+
+static inline int my_rank(void)
+{
+    return rig_self->number;
+}
+
+#endif

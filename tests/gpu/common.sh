@@ -1,0 +1,16 @@
+# shellcheck shell=bash
+# Chooses the CUDA driver for a GPU test: the stand-in, or with GPU=real the host's own.
+
+# shellcheck source=tests/support/lib.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../support/lib.sh"
+
+if [[ $HAVE_CUDA != yes ]]; then
+    skip "GPU tensors" "this build has no CUDA module; configure it with --with-cuda"
+    finish
+fi
+
+if [[ ${GPU:-} != real ]]; then
+    export LD_LIBRARY_PATH=$BUILD/standin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    # A CUDA-aware MPI or UCX would want far more of the driver than the stand-in has.
+    export UCX_MODULES=^cuda OMPI_MCA_accelerator=null OMPI_MCA_btl=^smcuda
+fi

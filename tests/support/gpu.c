@@ -1,0 +1,83 @@
+/* These leave the thread without a current context, so that the library cannot lean on one. */
+#include "gpu.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MOST_DEVICES = 64 };
+
+struct cuda cuda;
+
+void gpu_start(void)
+{
+    const char *obstacle = cuda_load(&cuda);
+    if (obstacle) {
+        fprintf(stderr, "there is no GPU: %s\n", obstacle);
+        abort();
+    }
+}
+
+void gpu_check(int error, const char *call)
+{
+    if (error) {
+        fprintf(stderr, "%s: %s\n", call, cuda_error_name(&cuda, error));
+        abort();
+    }
+}
+
+static void *shared_stream(int device)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static void *streams[MOST_DEVICES];
+    pthread_mutex_lock(&lock);
+    if (!streams[device])
+        CUDA_OK(cuda.StreamCreate(&streams[device], CUDA_NON_BLOCKING));
+    pthread_mutex_unlock(&lock);
+    return streams[device];
+}
+
+struct gpu_memory gpu_allocate(int device, enum gpu_kind kind, size_t size, bool default_stream)
+{
+    CUDA_OK(cuda_use(&cuda, device));
+    void *data, *stream = default_stream ? NULL : shared_stream(device);
+    if (kind == GPU_PLAIN)
+        CUDA_OK(cuda.MemAlloc(&data, size));
+    else if (kind == GPU_POOLED)
+        CUDA_OK(cuda.MemAllocAsync(&data, size, stream));
+    else if (kind == GPU_MANAGED)
+        CUDA_OK(cuda.MemAllocManaged(&data, size, CUDA_ATTACH_GLOBAL));
+    else
+        CUDA_OK(cuda.MemHostAlloc(&data, size, CUDA_PORTABLE_MAPPED));
+    CUDA_OK(cuda.CtxSetCurrent(NULL));
+    return (struct gpu_memory){data, size, kind, device, stream};
+}
+
+void gpu_free(struct gpu_memory *memory)
+{
+    CUDA_OK(cuda_use(&cuda, memory->device));
+    CUDA_OK(cuda.StreamSynchronize(memory->stream));
+    CUDA_OK(memory->kind == GPU_PINNED ? cuda.MemFreeHost(memory->data)
+                                       : cuda.MemFree(memory->data));
+    CUDA_OK(cuda.CtxSetCurrent(NULL));
+    memory->data = NULL;
+}
+
+static void copy(const struct gpu_memory *memory, void *to, const void *from, bool waits)
+{
+    CUDA_OK(cuda_use(&cuda, memory->device));
+    CUDA_OK(cuda.MemcpyAsync(to, from, memory->size, memory->stream));
+    if (waits)
+        CUDA_OK(cuda.StreamSynchronize(memory->stream));
+    CUDA_OK(cuda.CtxSetCurrent(NULL));
+}
+
+void gpu_upload(const struct gpu_memory *memory, const void *bytes)
+{
+    copy(memory, memory->data, bytes, false);
+}
+
+void gpu_download(const struct gpu_memory *memory, void *bytes)
+{
+    copy(memory, bytes, memory->data, true);
+}
