@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# Installs from conda-forge what Debian lacks. SOURCE is the source tree.
+
+NEW_STACK=${NEW_STACK:-$SOURCE/build/conda}
+# shellcheck disable=SC2034
+NEW_STACK_OPTIONS=(--with-mpi="$NEW_STACK" --with-ucx="$NEW_STACK" --with-hwloc="$NEW_STACK")
+
+# conda_install PREFIX PROGRAM PACKAGE...: does nothing if PREFIX has PROGRAM.
+conda_install() {
+    [[ ! -x $1/bin/$2 ]] || return 0
+    if ! command -v micromamba >/dev/null; then
+        echo "Install micromamba, or put ${*:3} in $1" >&2
+        return 1
+    fi
+    micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:3}"
+}
+
+# Unless Open MPI is pinned, the solver may pick version 4.
+install_new_stack() {
+    conda_install "$NEW_STACK" mpirun openmpi=5 ucx=1.22
+}
+
+# Sets NVCC for configure, if that would find none.
+install_nvcc() {
+    if [[ -z ${NVCC:-} && ! -x /usr/local/cuda/bin/nvcc ]] && ! command -v nvcc >/dev/null; then
+        conda_install "$SOURCE/build/cuda" nvcc cuda-version=12 cuda-nvcc-impl cuda-driver-dev &&
+            export NVCC=$SOURCE/build/cuda/bin/nvcc
+    fi
+}
