@@ -12,7 +12,8 @@
 static const char usage[] =
     "usage: mpirun -n RANKS conformance [OPTION...] [PREFIX...]\n"
     "Runs the cases that suit RANKS and whose names start with a PREFIX; by default, all but\n"
-    "heavy.*. CONVOY_PATHS chooses the one path to test.\n"
+    "heavy.*. CONVOY_PATHS chooses the one path to test; for mpi it is mpi,tcp, since joiners\n"
+    "never get mpi.\n"
     "  --gpu                 put most tensors in CUDA memory\n"
     "  --list                print the names of all cases\n"
     "  --seed NUMBER         repeat a run\n"

@@ -108,7 +108,20 @@ static void no_common_path(struct job *parent)
     job_leave(&job);
 }
 
+static void placement(struct job *job)
+{
+    convoy_placement place;
+    EXPECT_OK(convoy_placement_of(job->member, &place));
+    EXPECT_EQUAL(place.local_rank, job->rank);
+    EXPECT_EQUAL(place.local_size, job->size);
+    EXPECT((place.gpu >= 0) == (place.gpu_bus_id[0] != '\0'));
+    EXPECT(place.oversubscribed || job->size <= sysconf(_SC_NPROCESSORS_ONLN));
+    EXPECT(!place.oversubscribed || job->size > 1);
+    EXPECT_REFUSED(convoy_placement_of(job->member, NULL), "placement");
+}
+
 const struct test_case setting_cases[] = {
+    {"setting.placement", placement, 1, MANY},
     {"setting.values", values, 1, 1},
     {"setting.environment", environment, 1, 1},
     {"setting.listens_on_loopback", listens_on_loopback, 1, 2},
