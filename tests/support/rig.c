@@ -116,7 +116,7 @@ static void report_hang(int signal_number)
             dprintf(STDERR_FILENO, "process %d%s: progress %" PRIu64 ", at %s\n", number,
                     process->frozen ? " (frozen)" : "", process->progress, process->doing);
     }
-    rig_fail("hang: not done after %d s, at %s", DEADLINE_SECONDS, rig_self->doing);
+    rig_fail("hang: no further after %d s, at %s", DEADLINE_SECONDS, rig_self->doing);
 }
 
 /* ---- Time, chance and marks ---- */
@@ -284,6 +284,7 @@ rig_process *rig_spawn(void (*body)(void))
     process->host =
         rig_current_fabric == RIG_HOSTS ? process->number % rig_host_count : RIG_NO_HOST;
     process->doing = "its start";
+    rig_renew_deadline();
     (void)fflush(NULL);
     pid_t pid = rig_fork_on(process->host);
     if (pid > 0) {

@@ -76,7 +76,7 @@ extern rig_process *rig_self;
 /* Makes the calling process the director. */
 void rig_begin(rig_fabric fabric, uint64_t seed);
 
-/* Gives the case its whole time again, for one that runs long but must keep moving. */
+/* Gives the case its whole time again, as starting a process does: a slow machine is no hang. */
 void rig_renew_deadline(void);
 
 /* A setting for members started from now on; NULL restores the library's default. At first `paths`
