@@ -9,7 +9,7 @@
 enum { SMALL = 1000, MEDIUM = 100000, LARGE = 700000 };
 
 /* Those of the last table count calls and plant errors, which takes the stand-in. */
-extern const rig_case stream_cases[], loss_cases[], standin_cases[];
+extern const rig_case stream_cases[], bit_cases[], loss_cases[], standin_cases[];
 
 /* As rig_found and rig_finish, on a host that seems to have a driver's kernel module. */
 void start_members(int count, rig_role *role);
