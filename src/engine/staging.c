@@ -56,7 +56,7 @@ convoy_status staging_add(convoy_request *request, struct layout *layout,
     if (kind == MEMORY_PAGEABLE)
         return tensor->memory == CONVOY_MEMORY_CUDA ? refuse_pageable(tensor, argument) : CONVOY_OK;
     convoy_status status = request->staging ? CONVOY_OK : attach(request, argument);
-    if (status != CONVOY_OK) /* pinned memory works without the module, if not its stream */
+    if (!request->staging) /* pinned memory works without the module, if not its stream */
         return status == CONVOY_ERR_UNSUPPORTED && kind == MEMORY_PINNED ? CONVOY_OK : status;
 
     struct staging *staging = request->staging;

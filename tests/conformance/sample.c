@@ -4,6 +4,7 @@
 #include "expect.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,7 +24,7 @@ static void maybe_move_to_gpu(struct sample *sample)
 {
     static const enum gpu_kind kinds[] = {GPU_PLAIN,  GPU_PLAIN,  GPU_PLAIN,   GPU_PLAIN,
                                           GPU_POOLED, GPU_POOLED, GPU_MANAGED, GPU_PINNED};
-    struct dice dice = {derive(gpu_draws += 2, 0)};
+    struct dice dice = {derive(atomic_fetch_add(&gpu_draws, 2), 0)};
     if (one_in(&dice, 8))
         return;
     int device = one_in(&dice, 2) ? 0 : draw_below(&dice, cuda.device_count);

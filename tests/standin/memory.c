@@ -95,10 +95,11 @@ static void *map(void *address, size_t size, int protection, int descriptor, off
 
 static void set_pages(const struct allocation *allocation, struct allocation *value)
 {
-    size_t first = (size_t)(allocation->address - arena) / PAGE;
-    size_t end = first + pages_for(allocation->origin.size);
-    for (size_t page = first; page < end; page++)
+    size_t page = (size_t)(allocation->address - arena) / PAGE;
+    size_t end = page + pages_for(allocation->origin.size);
+    do
         pages[page] = value;
+    while (++page < end);
     pages_used = end > pages_used ? end : pages_used;
 }
 
@@ -138,6 +139,7 @@ static CUresult allocate(enum kind kind, size_t size, void *result)
         return CUDA_ERROR_OUT_OF_MEMORY;
     allocation->origin.address = allocation->address;
     memcpy(result, &allocation->address, sizeof allocation->address);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): `pages` holds it */
     return CUDA_SUCCESS;
 }
 
@@ -260,6 +262,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle, unsigned 
     const struct allocation *allocation = place(IMPORTED, origin, descriptor);
     close(descriptor);
     *pdptr = allocation ? (CUdeviceptr)allocation->address : 0;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): `pages` holds it */
     return allocation ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 

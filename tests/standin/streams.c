@@ -26,8 +26,7 @@ static CUstream resolve(CUstream stream)
 
 static bool run_until(CUstream stream, uint64_t position)
 {
-    while (stream->done < position) {
-        struct operation *operation = stream->first;
+    for (struct operation *operation; stream->done < position && (operation = stream->first);) {
         if (!operation->run(operation->data))
             return false;
         if (!(stream->first = operation->next))
