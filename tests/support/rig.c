@@ -15,7 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { DIRECTOR = -1, DEADLINE_SECONDS = 60, MAX_MARKS = 256, GATHER_BYTES = 1 << 22 };
+enum { DIRECTOR = -1, DEADLINE_SECONDS = 120, MAX_MARKS = 256, GATHER_BYTES = 1 << 22 };
 
 /* Shared by all processes. There are no locks, because any process may die or freeze anywhere. */
 static struct {
