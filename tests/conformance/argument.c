@@ -249,7 +249,7 @@ static void descriptions(struct job *job)
 
     static const char *const errors[] = {"ARGUMENT",    "MISMATCH",    "PEER_LOST", "TIMEOUT",
                                          "UNREACHABLE", "DENIED",      "EXPELLED",  "STATE_LOST",
-                                         "RESOURCE",    "UNSUPPORTED", "CANCELLED"};
+                                         "RESOURCE",    "UNSUPPORTED", "CANCELLED", "DEVICE"};
     EXPECT_TEXT(convoy_status_name(CONVOY_OK), "CONVOY_OK");
     for (convoy_status status = CONVOY_ERR_ARGUMENT; status <= CONVOY_ERR_DEVICE; status++) {
         char name[32];
