@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "base/table.h"
+#include "base/text.h"
 #include "topo/topo.h"
 #include "wire/ring.h"
 
@@ -35,6 +36,13 @@ struct shared_link {
     ucp_ep_h endpoint;
     ucp_rkey_h their_bell, their_window;
 };
+
+static void blame_limits(void)
+{
+    char reason[ERROR_TEXT_SIZE];
+    text_copy(reason, sizeof reason, convoy_last_error());
+    error_record(CONVOY_ANY_PEER, "%s (check kernel.shmall and /dev/shm)", reason);
+}
 
 static bool allocate(struct shared *shared, struct segment *segment, size_t size)
 {
@@ -138,9 +146,11 @@ static struct link *prepare(struct transport *transport, convoy_id peer, struct 
                  put_segment(shared, &shared->bell, offer) &&
                  put_segment(shared, &link->window, offer);
     ucx_capture(NULL);
-    if (!ready)
-        close_link(&link->ring.link);
-    return ready ? &link->ring.link : NULL;
+    if (ready)
+        return &link->ring.link;
+    close_link(&link->ring.link);
+    blame_limits();
+    return NULL;
 }
 
 static bool map_peer(struct shared_link *link, struct reader offer)
@@ -156,7 +166,7 @@ static bool map_peer(struct shared_link *link, struct reader offer)
     if (status != UCS_OK)
         return ucx_fail("reach the peer through shared memory", status);
     link->endpoint = endpoint;
-    void *bell, *window;
+    void *bell = NULL, *window = NULL;
     if (!map_segment(link, &offer, &link->their_bell, &bell) ||
         !map_segment(link, &offer, &link->their_window, &window))
         return false;
@@ -188,32 +198,43 @@ static void destroy(struct transport *transport)
     free(shared);
 }
 
+/* `kind` is a transport of UCX, and `prefix` that of its keys. */
+static bool open_kind(struct shared *shared, const char *kind, const char *prefix,
+                      const struct log *log)
+{
+    char allocator[16];
+    text_format(allocator, sizeof allocator, "md:%s", kind);
+    /* The receive buffers are never used, so they are kept few. */
+    const struct ucx_option options[] = {
+        {NULL, "TLS", kind, true},
+        {NULL, "ALLOC_PRIO", allocator, true},
+        {prefix, "RX_BUFS_GROW", "72", false},
+    };
+    if (!ucx_open(&shared->ucx, UCP_FEATURE_RMA, options, COUNT_OF(options), log))
+        return false;
+    ucx_capture(log);
+    bool allocated = allocate(shared, &shared->bell, sizeof(struct bell));
+    ucx_capture(NULL);
+    if (!allocated)
+        ucx_close(&shared->ucx);
+    return allocated;
+}
+
 struct transport *ucx_open_shared(const struct settings *settings)
 {
     static const struct transport_methods methods = {
         .prepare = prepare, .connect = connect_link, .describe = describe, .destroy = destroy};
-    /* System V comes first: its segments are not bounded by the size of /dev/shm, and vanish with
-     * their last user. The receive buffers are never used, so they are kept few. */
-    static const struct ucx_option options[] = {
-        {NULL, "TLS", "sysv,posix", true},
-        {NULL, "ALLOC_PRIO", "md:sysv,md:posix", true},
-        {"SYSV", "RX_BUFS_GROW", "72", false},
-        {"POSIX", "RX_BUFS_GROW", "72", false},
-    };
     struct shared *shared = calloc(1, sizeof *shared);
     if (!shared) {
         error_record(CONVOY_ANY_PEER, "out of memory");
         return NULL;
     }
-    if (!ucx_open(&shared->ucx, UCP_FEATURE_RMA, options, COUNT_OF(options), &settings->log)) {
+    /* System V comes first: its segments are not bounded by the size of /dev/shm, and vanish with
+     * their last user. They are tried apart, because either one's failure would fail a worker. */
+    if (!open_kind(shared, "sysv", "SYSV", &settings->log) &&
+        !open_kind(shared, "posix", "POSIX", &settings->log)) {
         free(shared);
-        return NULL;
-    }
-    ucx_capture(&settings->log);
-    bool allocated = allocate(shared, &shared->bell, sizeof(struct bell));
-    ucx_capture(NULL);
-    if (!allocated) {
-        destroy(&shared->transport);
+        blame_limits();
         return NULL;
     }
     shared->transport.methods = &methods;
