@@ -5,13 +5,18 @@
 #include "context.h"
 
 #include "base/clock.h"
+#include "base/process.h"
 #include "base/table.h"
 #include "base/text.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 enum { ACTIVE_MESSAGE_ID = 1, SMALL_PAYLOAD = 1024, MAX_SPARES = 32 };
+
+/* Its default pools for sending and receiving, with room to grow. */
+#define PINNED_FOR_PORT (128 * MIB)
 
 struct header {
     uint64_t token;  /* names the link at the receiver */
@@ -336,6 +341,23 @@ static void destroy(struct transport *transport)
     free(network);
 }
 
+/* This must be known beforehand: UCX retries for ever if it cannot pin its receive buffers. */
+static bool can_pin_buffers(const char *ports)
+{
+    size_t count = 1;
+    for (; *ports; ports++)
+        count += *ports == ',';
+    struct rlimit limit;
+    if (process_can_pin(count * PINNED_FOR_PORT) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
+        limit.rlim_cur == RLIM_INFINITY)
+        return true;
+    error_record(CONVOY_ANY_PEER,
+                 "the locked-memory limit (ulimit -l) of %ju KiB does not leave the %zu MiB that "
+                 "UCX needs for each port",
+                 (uintmax_t)limit.rlim_cur / KIB, PINNED_FOR_PORT / MIB);
+    return false;
+}
+
 static bool open_ucx(struct network *network, enum path path, const char *device,
                      const struct settings *settings)
 {
@@ -353,6 +375,8 @@ static bool open_ucx(struct network *network, enum path path, const char *device
         {NULL, "NET_DEVICES", device, false},
         {NULL, "MAX_EAGER_RAILS", "1", true},
     };
+    if (path == PATH_RDMA && !can_pin_buffers(device))
+        return false;
     return ucx_open(&network->ucx, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
                     path == PATH_TCP ? tcp : rdma,
                     path == PATH_TCP ? COUNT_OF(tcp) - (settings->port_low == 0) : COUNT_OF(rdma),

@@ -11,6 +11,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -124,4 +125,19 @@ uint64_t process_namespace(const char *kind)
     text_format(path, sizeof path, "/proc/thread-self/ns/%s", kind);
     struct stat status;
     return hash_text(stat(path, &status) == 0 ? status.st_ino : 0, kernel);
+}
+
+/* The kernel is asked, since it alone knows whether a capability lifts the limit. It applies the
+ * same rule to a locked mapping, and one that cannot be accessed takes no memory. */
+bool process_can_pin(size_t bytes)
+{
+    char status[4096];
+    process_read_file("/proc/self/status", status, sizeof status);
+    const char *pinned = strstr(status, "VmPin:");
+    if (pinned)
+        bytes += strtoull(pinned + strlen("VmPin:"), NULL, 10) * KIB;
+    void *trial = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
+    if (trial != MAP_FAILED)
+        munmap(trial, bytes);
+    return trial != MAP_FAILED;
 }

@@ -25,6 +25,9 @@ void process_read_file(const char *path, char *text, size_t size);
 /* How many processors this control group may keep busy; 0 for no limit. */
 int process_quota(void);
 
+/* Whether the limit on locked memory lets RDMA pin this much more. */
+bool process_can_pin(size_t bytes);
+
 /* Equal for two processes exactly if they share a kernel and, unless `kind` is NULL, a namespace
  * such as "net" or "ipc". */
 uint64_t process_namespace(const char *kind);

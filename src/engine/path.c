@@ -14,15 +14,11 @@
 
 #include <inttypes.h>
 #include <string.h>
-#include <sys/resource.h>
 
 /* For unreceived messages: what all peers share, and the bounds for each. */
 #define CREDIT_BUDGET (16 * MIB)
 #define CREDIT_MIN (128 * KIB)
 #define CREDIT_MAX MIB
-
-/* A limit on locked memory below this is a likely cause when RDMA fails. */
-#define LOCKED_MEMORY_NEEDED (256 * MIB)
 
 enum path_message {
     PATH_OFFER,
@@ -69,7 +65,7 @@ static void end_attempt(struct peer *peer)
     struct negotiation *negotiation = &peer->negotiation;
     close_link(peer, &negotiation->link);
     negotiation->connected = negotiation->they_confirmed = negotiation->they_ticked = false;
-    negotiation->probes_sent = negotiation->probes_heard = 0;
+    negotiation->probes_sent = negotiation->probes_heard = negotiation->probes_they_heard = 0;
     negotiation->waited = 0;
     list_remove(&negotiation->node);
 }
@@ -100,13 +96,8 @@ static void note_failure(struct peer *peer, const char *finding, bool theirs)
 static void describe_failure(const struct peer *peer, const char *reason, char *text, size_t size)
 {
     const char *device = peer->negotiation.device;
-    struct rlimit limit;
     text_format(text, size, "%s%s%.64s: %s", path_names[peer->path], device[0] ? " on " : "",
                 device, reason);
-    if (peer->path == PATH_RDMA && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
-        limit.rlim_cur < LOCKED_MEMORY_NEEDED)
-        text_append(text, size, " (the locked-memory limit, ulimit -l, is only %ju KiB)",
-                    (uintmax_t)limit.rlim_cur / KIB);
 }
 
 static void report_failure(struct peer *peer, const char *reason)
@@ -306,6 +297,7 @@ void path_receive(struct peer *peer, struct reader message)
         take_offer(peer, message);
     } else if (type == PATH_TICK) {
         negotiation->they_ticked = true;
+        negotiation->probes_they_heard = (int)get_u8(&message);
     } else if (type == PATH_CONFIRM) {
         negotiation->they_confirmed = true;
         open_if_confirmed(peer);
@@ -342,7 +334,9 @@ void path_tend(struct peer *peer)
     control_watch(peer->member->control, peer->id);
     if (!negotiation->connected || (peer->transport->confined && !peer->transport->attended))
         return;
-    tell(peer, PATH_TICK, &(struct writer){0});
+    struct writer tick = {0};
+    put_u8(&tick, (uint8_t)negotiation->probes_heard);
+    tell(peer, PATH_TICK, &tick);
     negotiation->waited += negotiation->they_ticked ? TEND_INTERVAL : 0;
     negotiation->they_ticked = false;
     if (negotiation->probes_heard < PROBES && negotiation->waited > probe_patience(peer))

@@ -22,7 +22,7 @@ struct negotiation {
     bool repeats; /* this end has no further device, and offers its last one again */
     struct link *link;
     bool connected, they_ticked, they_confirmed;
-    int probes_sent, probes_heard;
+    int probes_sent, probes_heard, probes_they_heard;
     int64_t waited;
 };
 

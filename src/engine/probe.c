@@ -63,10 +63,12 @@ int64_t probe_patience(const struct peer *peer)
     return FIRST_PATIENCE;
 }
 
+/* A large frame that is lost can block the handshake of UCX, so that one end hears nothing. */
 const char *probe_diagnosis(const struct negotiation *negotiation)
 {
-    return negotiation->probes_heard ? "small frames arrive but large ones do not (check the MTU)"
-                                     : "nothing arrives (a firewall or security group may drop it)";
+    bool only_small = negotiation->probes_heard == 1 || negotiation->probes_they_heard == 1;
+    return only_small ? "small frames arrive but large ones do not (check the MTU)"
+                      : "nothing arrives (a firewall or security group may drop it)";
 }
 
 /* The control plane finds a peer that has stopped. This finds a network that has. */
