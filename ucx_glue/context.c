@@ -17,7 +17,8 @@
 #include <unistd.h>
 
 static _Thread_local const struct log *capturing;
-static _Thread_local char last_complaint[160];
+static _Thread_local char complaint[224];
+static _Thread_local bool complaint_is_error;
 
 /* UCX logs to stdout. Its lines about Convoy's contexts go to Convoy's log instead, at debug level
  * since any that matter end up in an error. Lines about the application's own use of UCX pass. */
@@ -29,23 +30,27 @@ static ucs_log_func_rc_t handle_log(const char *file, unsigned line, const char 
     (void)file, (void)line, (void)function, (void)component;
     if (!capturing || level == UCS_LOG_LEVEL_FATAL || level > UCS_LOG_LEVEL_WARN)
         return UCS_LOG_FUNC_RC_CONTINUE;
-    char text[sizeof last_complaint];
+    char text[sizeof complaint];
     (void)vsnprintf(text, sizeof text, format, arguments);
-    text_escape(last_complaint, sizeof last_complaint, text, strlen(text));
-    log_line(capturing, LOG_DEBUG, "UCX: %s", last_complaint);
+    log_line(capturing, LOG_DEBUG, "UCX: %s", text);
+    /* The first error is the cause. Later ones only say which layers failed with it. */
+    if (!complaint_is_error)
+        text_escape(complaint, sizeof complaint, text, strlen(text));
+    complaint_is_error |= level == UCS_LOG_LEVEL_ERROR;
     return UCS_LOG_FUNC_RC_STOP;
 }
 
 void ucx_capture(const struct log *log)
 {
     capturing = log;
-    last_complaint[0] = '\0';
+    complaint[0] = '\0';
+    complaint_is_error = false;
 }
 
 bool ucx_fail(const char *action, ucs_status_t status)
 {
     error_record(CONVOY_ANY_PEER, "UCX cannot %s: %s", action,
-                 last_complaint[0] ? last_complaint : ucs_status_string(status));
+                 complaint[0] ? complaint : ucs_status_string(status));
     return false;
 }
 
