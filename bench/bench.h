@@ -7,7 +7,15 @@
 
 enum { MAX_SIZES = 64, MAX_WINDOW = 1024, MAX_SAMPLES = 1000, EXIT_USAGE = 2 };
 
-enum mode { MODE_LATENCY, MODE_BW, MODE_BIBW, MODE_ALLREDUCE, MODE_COMMIT, MODE_RECOVER };
+enum mode {
+    MODE_LATENCY,
+    MODE_BW,
+    MODE_BIBW,
+    MODE_ALLREDUCE,
+    MODE_COMMIT,
+    MODE_INIT,
+    MODE_RECOVER
+};
 
 struct options {
     enum mode mode;
@@ -24,9 +32,10 @@ struct options {
 /* Exits after --help or on a bad argument. */
 struct options parse_options(int argc, char **argv);
 
-/* The modes. The first two run under mpirun, with MPI initialised. */
+/* The modes. The first three run under mpirun, with MPI initialised. */
 void run_sweep(const struct options *options);
 void run_commit(const struct options *options);
+void run_init(const struct options *options, double launched); /* the time before MPI_Init */
 void run_recover(const struct options *options);
 
 /* Prints one line and exits with `status`. Under mpirun that ends the other ranks too. */

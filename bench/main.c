@@ -16,12 +16,15 @@ int main(int argc, char **argv)
     } else {
         if (options.placements[0])
             gpu_start();
+        double launched = now();
         /* MPI_THREAD_SINGLE, at which MPI takes no locks and is at its fastest. */
         MPI_Init(&argc, &argv);
         if (options.placements[0] && options.versus_mpi)
             options.versus_mpi = gpu_works_with_mpi();
         if (options.mode == MODE_COMMIT)
             run_commit(&options);
+        else if (options.mode == MODE_INIT)
+            run_init(&options, launched);
         else
             run_sweep(&options);
         MPI_Finalize();

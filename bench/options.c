@@ -10,7 +10,7 @@
 
 static const char usage[] =
     "usage: mpirun -n 2 convoy-bench latency|bw|bibw [OPTION...]\n"
-    "       mpirun -n N convoy-bench allreduce|commit [OPTION...]\n"
+    "       mpirun -n N convoy-bench allreduce|commit|init [OPTION...]\n"
     "       convoy-bench recover [OPTION...]\n"
     "\n"
     "latency, bw, bibw, allreduce:\n"
@@ -31,11 +31,12 @@ static const char usage[] =
     "      --trials N                faults of each kind (21)\n"
     "      --peer-timeout MS         silence before a member counts as lost (1000)\n"
     "all:\n"
-    "      --vs-mpi                  time MPI too, alternately (not for commit)\n"
+    "      --vs-mpi                  time MPI too, alternately (not for commit or init)\n"
     "      --json                    print JSON instead of a table\n"
     "  -h, --help\n";
 
-static const char *const mode_names[] = {"latency", "bw", "bibw", "allreduce", "commit", "recover"};
+static const char *const mode_names[] = {"latency", "bw",   "bibw",   "allreduce",
+                                         "commit",  "init", "recover"};
 
 enum { SIZES = 256, DTYPE, REWRITE, IDLE, TRIALS, PEER_TIMEOUT, VERSUS_MPI, JSON };
 
@@ -69,6 +70,8 @@ static const char *flag_name(int flag)
 /* A flag that a mode would ignore is refused, lest a figure be taken for what it is not. */
 static bool applies(int flag, enum mode mode)
 {
+    if (mode == MODE_INIT)
+        return flag == JSON || flag == 'h' || flag == '?';
     switch (flag) {
     case 'd':
     case 'm':
