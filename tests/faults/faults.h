@@ -5,7 +5,7 @@
 #include "support/rig.h"
 
 extern const rig_case transfer_cases[], peer_cases[], joining_cases[], security_cases[],
-    process_cases[], group_cases[], state_cases[], survival_cases[];
+    process_cases[], group_cases[], state_cases[], survival_cases[], network_cases[], rdma_cases[];
 
 /* In 64-bit words. A small message is sent at once; a large one waits for its receive. */
 enum { SMALL = 8, LARGE = 1 << 20 };
@@ -22,6 +22,21 @@ convoy_status pattern_receive(convoy_member *member, convoy_id from, size_t coun
 
 /* Both sides call this: it sends a small and a large message each way, and checks the path. */
 void exchange_with(convoy_member *member, convoy_id peer);
+
+/* Opens the path to `peer`, which must be this one, and sends messages of both sizes over it. Both
+ * sides call this. A NULL `device` is any. */
+convoy_path_info expect_route(convoy_member *member, convoy_id peer, const char *path,
+                              const char *device);
+
+/* Fails unless `text` has each of the phrases. */
+#define EXPECT_PHRASES(text, ...) expect_phrases(text, (const char *[]){__VA_ARGS__, NULL})
+void expect_phrases(const char *text, const char *const *phrases);
+
+/* Keeps what this process logs from now on. */
+void keep_log(void);
+
+/* Stops keeping the log, which must have this many warnings, and returns it. */
+const char *expect_warnings(int count);
 
 /* Sums over `group`, and checks the result if the call succeeds. */
 convoy_status checked_allreduce(convoy_group *group, size_t count);

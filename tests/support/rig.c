@@ -36,6 +36,8 @@ typedef struct {
 
 rig_fabric rig_current_fabric;
 rig_process *rig_self;
+int rig_complaints = STDERR_FILENO;
+void (*rig_prepare)(void);
 
 static uint64_t random_state;
 static int members_stdout;
@@ -50,6 +52,12 @@ static convoy_member *own_member;
 static bool is_director(void)
 {
     return rig_self->number == DIRECTOR;
+}
+
+/* An emulated processor is many times slower. */
+static unsigned deadline_seconds(void)
+{
+    return DEADLINE_SECONDS * (rig_current_fabric == RIG_RDMA ? 5 : 1);
 }
 
 static void name_process(const rig_process *process, char name[CONVOY_MAX_NAME])
@@ -69,7 +77,7 @@ void rig_fail(const char *format, ...)
     if (rig_self == NULL || is_director())
         dprintf(STDERR_FILENO, "director: %s\n", text);
     else
-        dprintf(STDERR_FILENO, "process %d: %s\n", rig_self->number, text);
+        dprintf(rig_complaints, "process %d: %s\n", rig_self->number, text);
     _exit(1);
 }
 
@@ -116,7 +124,7 @@ static void report_hang(int signal_number)
             dprintf(STDERR_FILENO, "process %d%s: progress %" PRIu64 ", at %s\n", number,
                     process->frozen ? " (frozen)" : "", process->progress, process->doing);
     }
-    rig_fail("hang: no further after %d s, at %s", DEADLINE_SECONDS, rig_self->doing);
+    rig_fail("hang: no further after %u s, at %s", deadline_seconds(), rig_self->doing);
 }
 
 /* ---- Time, chance and marks ---- */
@@ -240,7 +248,7 @@ void rig_notice_silence(void)
 
 void rig_renew_deadline(void)
 {
-    alarm(DEADLINE_SECONDS);
+    alarm(deadline_seconds());
 }
 
 void rig_begin(rig_fabric fabric, uint64_t seed)
@@ -255,7 +263,7 @@ void rig_begin(rig_fabric fabric, uint64_t seed)
     EXPECT(sigaction(SIGALRM, &(struct sigaction){.sa_handler = report_hang}, NULL) == 0);
     rig_renew_deadline();
 
-    rig_set("paths", fabric == RIG_SHM ? "shm" : fabric == RIG_TCP ? "tcp" : NULL);
+    rig_set("paths", fabric == RIG_HOSTS ? NULL : rig_fabric_name(fabric));
     rig_set("address_file", RIG_ADDRESS_FILE);
     rig_set("peer_timeout", "10min");
     const char *const defaults[] = {"quorum", "listen", "port_range", "secret", "timeout"};
@@ -299,6 +307,8 @@ rig_process *rig_spawn(void (*body)(void))
     char name[CONVOY_MAX_NAME];
     name_process(process, name);
     rig_set("name", name);
+    if (rig_prepare)
+        rig_prepare();
     body();
     RIG_DOING("exit");
     exit(0);

@@ -18,12 +18,17 @@ typedef enum {
     RIG_TCP = 2,   /* one host, paths=tcp */
     RIG_HOSTS = 4, /* members are dealt out over several hosts; default paths */
     RIG_ALL = RIG_SHM | RIG_TCP | RIG_HOSTS,
+    /* Only in tests/rdma/guest, where no other runs. One host,
+     * paths=rdma, and the guest's own network, since Soft-RoCE works in no other. */
+    RIG_RDMA = 8,
 } rig_fabric;
+
+const char *rig_fabric_name(rig_fabric fabric);
 
 typedef struct {
     const char *name; /* NULL ends a table */
     void (*direct)(void);
-    unsigned fabrics; /* it runs once on each, as "name/shm", "name/tcp" and "name/hosts" */
+    unsigned fabrics; /* it runs once on each, as "name/shm", "name/tcp" and so on */
 } rig_case;
 
 #define RIG_CASE(function, fabrics)  \
@@ -72,6 +77,7 @@ typedef void rig_role(convoy_member *member);
 
 extern rig_fabric rig_current_fabric;
 extern rig_process *rig_self;
+extern int rig_complaints; /* the descriptor that rig_fail writes to; at first stderr */
 
 /* Makes the calling process the director. */
 void rig_begin(rig_fabric fabric, uint64_t seed);
@@ -82,6 +88,9 @@ void rig_renew_deadline(void);
 /* A setting for members started from now on; NULL restores the library's default. At first `paths`
  * follows the fabric, and `address_file` is RIG_ADDRESS_FILE. */
 void rig_set(const char *key, const char *value);
+
+/* If set, each new process calls this before it enters the job. */
+extern void (*rig_prepare)(void);
 
 /* Sets peer_timeout to RIG_PEER_TIMEOUT_MS. */
 void rig_notice_silence(void);
@@ -168,6 +177,9 @@ extern int rig_host_count; /* process N starts on host N % rig_host_count; at fi
 pid_t rig_fork_on(int host);
 
 const char *rig_host_address(int host);
+
+/* Joins all hosts by a second network too: eth1, on 10.78.0.0/24. */
+void rig_add_network(void);
 
 /* Runs a shell command, which must succeed, on `host` or beside the director. */
 #define RIG_NO_HOST (-1)

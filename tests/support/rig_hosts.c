@@ -18,7 +18,6 @@ int rig_host_count = 3;
 
 /* A host's first process, which only keeps its namespaces alive. */
 static pid_t keepers[RIG_MAX_HOSTS];
-static bool bridge_made;
 
 const char *rig_host_address(int host)
 {
@@ -58,29 +57,47 @@ static _Noreturn void keep_host(const char *name)
         pause();
 }
 
+/* Network N is bridgeN, each host's ethN, and the subnet 10.(77 + N).0.0/24. */
+static void plug_in(int host, int network)
+{
+    static bool bridge_made[2];
+    if (!bridge_made[network])
+        rig_shell(RIG_NO_HOST, "ip link add bridge%d up type bridge", network);
+    bridge_made[network] = true;
+
+    int port = network * RIG_MAX_HOSTS + host;
+    rig_shell(RIG_NO_HOST,
+              "ip link add port%d up master bridge%d type veth peer name eth%d netns %d", port,
+              network, network, (int)keepers[host]);
+    /* A link runs, and its bridge port forwards, only a moment after it is set up. */
+    rig_shell(host,
+              "link=eth%d && ip link set lo up && ip address add 10.%d.0.%d/24 dev $link && "
+              "ip link set $link up && "
+              "until ip link show $link | grep -q 'state UP'; do sleep 0.01; done",
+              network, 77 + network, host + 1);
+    rig_shell(RIG_NO_HOST,
+              "until bridge link show dev port%d | grep -q forwarding; do sleep 0.01; done", port);
+}
+
 static void make_host(int host)
 {
     static char names[RIG_MAX_HOSTS][24];
-    if (!bridge_made)
-        rig_shell(RIG_NO_HOST, "ip link add bridge0 up type bridge");
-    bridge_made = true;
-
     (void)snprintf(names[host], sizeof names[host], "host%d", host);
     EXPECT(unshare(CLONE_NEWPID) == 0);
     keepers[host] = fork_and_restore();
     if (keepers[host] == 0)
         keep_host(names[host]);
     rig_await(names[host], 1);
+    plug_in(host, 0);
+}
 
-    rig_shell(RIG_NO_HOST, "ip link add port%d up master bridge0 type veth peer name eth0 netns %d",
-              host, (int)keepers[host]);
-    /* A link runs, and its bridge port forwards, only a moment after it is set up. */
-    rig_shell(host,
-              "ip link set lo up && ip address add %s/24 dev eth0 && ip link set eth0 up && "
-              "until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done",
-              rig_host_address(host));
-    rig_shell(RIG_NO_HOST,
-              "until bridge link show dev port%d | grep -q forwarding; do sleep 0.01; done", host);
+void rig_add_network(void)
+{
+    for (int host = 0; host < rig_host_count; host++) {
+        if (keepers[host] == 0)
+            make_host(host);
+        plug_in(host, 1);
+    }
 }
 
 pid_t rig_fork_on(int host)

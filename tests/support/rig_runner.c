@@ -50,13 +50,21 @@ static void must(bool worked, const char *what)
         rig_fail("cannot %s: %s", what, strerror(errno));
 }
 
+const char *rig_fabric_name(rig_fabric fabric)
+{
+    static const char *const names[] = {
+        [RIG_SHM] = "shm", [RIG_TCP] = "tcp", [RIG_HOSTS] = "hosts", [RIG_RDMA] = "rdma"};
+    return names[fabric];
+}
+
 static _Noreturn void direct(const rig_case *chosen, rig_fabric fabric, uint64_t seed)
 {
     must(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0, "tie the case to its runner");
-    must(unshare(CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNS) == 0, "make namespaces");
+    int network = fabric == RIG_RDMA ? 0 : CLONE_NEWNET;
+    must(unshare(network | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNS) == 0, "make namespaces");
     must(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0, "make mounts private");
     must(mount("proc", "/proc", "proc", 0, NULL) == 0, "mount /proc");
-    must(mount("sysfs", "/sys", "sysfs", 0, NULL) == 0, "mount /sys");
+    must(!network || mount("sysfs", "/sys", "sysfs", 0, NULL) == 0, "mount /sys");
     must(mount("tmpfs", "/dev/shm", "tmpfs", 0, NULL) == 0, "mount /dev/shm");
     must(mount("tmpfs", RIG_SCRATCH, "tmpfs", 0, NULL) == 0, "mount " RIG_SCRATCH);
     rig_begin(fabric, seed);
@@ -160,14 +168,18 @@ static bool is_chosen(const char *name, const char *full_name)
     return runner.patterns[0] == NULL;
 }
 
+static bool runs_on(const rig_case *candidate, rig_fabric fabric)
+{
+    const char *isolation = getenv("ISOLATION");
+    bool in_guest = isolation && strcmp(isolation, "guest") == 0;
+    return candidate->fabrics & fabric && in_guest == (fabric == RIG_RDMA);
+}
+
 static void consider(const rig_case *candidate, rig_fabric fabric, uint64_t seed)
 {
     job next = {.seed = seed};
-    (void)snprintf(next.name, sizeof next.name, "%s/%s", candidate->name,
-                   fabric == RIG_SHM   ? "shm"
-                   : fabric == RIG_TCP ? "tcp"
-                                       : "hosts");
-    if ((candidate->fabrics & fabric) == 0 || !is_chosen(candidate->name, next.name))
+    (void)snprintf(next.name, sizeof next.name, "%s/%s", candidate->name, rig_fabric_name(fabric));
+    if (!runs_on(candidate, fabric) || !is_chosen(candidate->name, next.name))
         return;
     runner.chosen++;
     if (runner.list) {
@@ -223,7 +235,7 @@ int rig_main(int argc, char **argv, const rig_case *const *tables)
     for (uint64_t round = 0; round < runner.repeat; round++)
         for (const rig_case *const *table = tables; *table != NULL; table++)
             for (const rig_case *candidate = *table; candidate->name != NULL; candidate++)
-                for (unsigned fabric = RIG_SHM; fabric <= RIG_HOSTS; fabric *= 2)
+                for (unsigned fabric = RIG_SHM; fabric <= RIG_RDMA; fabric *= 2)
                     consider(candidate, (rig_fabric)fabric, runner.seed + round);
     while (runner.running > 0)
         collect_one();
