@@ -20,7 +20,7 @@
 
 #define THREAD_TICK MILLISECOND
 
-enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16 };
+enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16, POLLS_PER_TURN = 256 };
 
 #define load(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
 #define store(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
@@ -206,8 +206,10 @@ static bool take_turn(convoy_member *member, bool drives, int64_t *next_tend)
     member_lock(member);
     int64_t now = clock_now();
     bool tends = now >= *next_tend;
-    if (load(member->waiters) == 0)
-        member_poll(member, tends && drives);
+    /* Even with no request outstanding, senders may be waiting for room. */
+    for (int polls = 0; polls < POLLS_PER_TURN && load(member->waiters) == 0; polls++)
+        if (!member_poll(member, tends && drives) || load(member->lock_wanted) > 0)
+            break;
     if (tends) {
         member_tend(member, now);
         *next_tend = now + TEND_INTERVAL;
