@@ -100,6 +100,7 @@ static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdic
     groups_run(group);
     if (member_wait(group->member, commit_has_ended, group, NEVER) == WAIT_INTERRUPTED)
         quit(group, "the commit was interrupted, which takes this member out of the group");
+    activity_note(&group->member->activity, operation_of_commit(group));
     if (commit->result.status != CONVOY_OK)
         return fault_raise(&commit->result);
     *verdict = commit->verdict;

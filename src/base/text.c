@@ -66,6 +66,30 @@ bool text_is_name(const char *text)
     return length > 0 && length < CONVOY_MAX_NAME && text[length] == '\0';
 }
 
+int text_ranges(char *to, size_t size, int limit, bool (*chosen)(const void *context, int number),
+                const void *context)
+{
+    int count = 0, listed = 0;
+    to[0] = '\0';
+    for (int first = 0; first < limit; first++) {
+        if (!chosen(context, first))
+            continue;
+        int last = first;
+        while (last + 1 < limit && chosen(context, last + 1))
+            last++;
+        count += last - first + 1;
+        if (strlen(to) + sizeof ", 16777214-16777215 and 16777216 more" <= size) {
+            text_append(to, size, first == last ? "%s%d" : "%s%d-%d", listed ? ", " : "", first,
+                        last);
+            listed = count;
+        }
+        first = last;
+    }
+    if (listed < count)
+        text_append(to, size, " and %d more", count - listed);
+    return count;
+}
+
 const char *text_errno(int error)
 {
     static _Thread_local char buffer[128];

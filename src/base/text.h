@@ -22,6 +22,11 @@ struct quoted text_quote(const char *text);
 /* Whether `text` is 1 to CONVOY_MAX_NAME - 1 bytes of printable ASCII. */
 bool text_is_name(const char *text);
 
+/* Lists the chosen numbers below `limit`, as in "2, 5-7", ending with "and 12 more" where they do
+ * not fit. Returns how many are chosen. `size` is at least 64. */
+int text_ranges(char *to, size_t size, int limit, bool (*chosen)(const void *context, int number),
+                const void *context);
+
 /* The description of an errno value. Safe on any thread. */
 const char *text_errno(int error);
 

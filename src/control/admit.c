@@ -1,4 +1,4 @@
-/* The acceptor's side of the handshake: who gets in, and what a joiner is told. */
+/* The acceptor's side of the handshake: who gets in, and what a joiner or observer is told. */
 #include "control/internal.h"
 
 #include <string.h>
@@ -46,6 +46,41 @@ static void put_directory(const struct control *control, convoy_id joiner, struc
             directory_put_news(reply, control->contacts.slots[i].value);
 }
 
+/* The stranger hangs up once it has read its answer, which may be long. */
+static void expect_hang_up(struct connection *connection)
+{
+    connection->stream.limit = 0;
+    connection->state = CONNECTION_HELLO;
+}
+
+void admit_send_last(struct control *control, struct connection *connection, struct writer *reply)
+{
+    handshake_seal(&connection->handshake, &control->job, reply);
+    connection_send(control, connection, reply);
+    expect_hang_up(connection);
+}
+
+/* An observer gets no id and no record, so no other member hears of it. */
+static void take_question(struct control *control, struct connection *connection,
+                          const uint8_t job[JOB_ID_SIZE], struct reader question)
+{
+    enum answer answer = judge(control, job, CONVOY_ANY_PEER, NULL);
+    connection->ticket = ++control->tickets;
+    if (answer != ANSWER_OTHER_JOB && question.data[0] != QUESTION_DIRECTORY) {
+        struct control_event *event =
+            control_emit(control, CONTROL_QUESTION, connection->ticket, question.left);
+        if (event)
+            memcpy(event->data, question.data, question.left);
+        expect_hang_up(connection);
+        return;
+    }
+    struct writer reply = {0};
+    put_u8(&reply, answer);
+    if (answer == ANSWER_WELCOME)
+        put_directory(control, HANDSHAKE_OBSERVER, &reply);
+    admit_send_last(control, connection, &reply);
+}
+
 struct contact *admit(struct control *control, struct connection *connection, struct reader request)
 {
     uint8_t job[JOB_ID_SIZE];
@@ -54,6 +89,10 @@ struct contact *admit(struct control *control, struct connection *connection, st
     bool genuine = handshake_open(&connection->handshake, &control->job, &request);
     get_bytes(&request, job, sizeof job);
     convoy_id expected = get_u64(&request);
+    if (genuine && expected == HANDSHAKE_OBSERVER && request.left > 0) {
+        take_question(control, connection, job, request);
+        return NULL;
+    }
     card_get(&request, &card);
     if (!genuine || request.failed || !card.address[0]) {
         log_line(&control->settings->log, LOG_INFO, "refused a caller without the job's secret");
@@ -73,15 +112,11 @@ struct contact *admit(struct control *control, struct connection *connection, st
         contact->vouched = connection->opened;
         contact->used = control->now;
         watch_activate(control, contact);
+        admit_send_last(control, connection, &reply);
+        return NULL;
     }
     handshake_seal(&connection->handshake, &control->job, &reply);
     connection_send(control, connection, &reply);
-    if (contact && joins) {
-        /* The joiner hangs up once it has read the answer, which may be long. */
-        connection->stream.limit = 0;
-        connection->state = CONNECTION_HELLO;
-        return NULL;
-    }
     if (!contact)
         connection_close(control, connection);
     return contact;

@@ -12,6 +12,9 @@
 
 enum { MAX_STRANGERS = 256, EVENTS_PER_TURN = 64 };
 
+/* An observer has shown the key, and may have asked for something slow. */
+#define OBSERVER_TIMEOUT (3600 * SECOND)
+
 static void lock(struct control *control)
 {
     pthread_mutex_lock(&control->lock);
@@ -85,17 +88,19 @@ static void set_accepting(struct control *control, bool accepting)
  * keep a member out. Returns the next deadline. */
 static int64_t drop_strangers(struct control *control)
 {
+    int64_t next = NEVER, patience = handshake_timeout(control->settings);
     if (control->strangers == 0)
-        return NEVER;
+        return next;
     list_each_safe (struct connection, connection, &control->connections, node) {
-        int64_t deadline = connection->opened + handshake_timeout(control->settings);
+        int64_t deadline = connection->opened + (connection->ticket ? OBSERVER_TIMEOUT : patience);
         if (connection->contact)
             continue;
         if (deadline > control->now && control->strangers <= MAX_STRANGERS)
-            return deadline;
-        connection_close(control, connection);
+            next = MIN(next, deadline);
+        else
+            connection_close(control, connection);
     }
-    return NEVER;
+    return next;
 }
 
 static void accept_some(struct control *control)
@@ -340,6 +345,29 @@ void control_send(struct control *control, convoy_id to, unsigned channel,
             connection_flush(control, contact->dialled);
     }
     unlock(control);
+}
+
+void control_answer(struct control *control, uint64_t ticket, struct writer *answer)
+{
+    struct writer reply = {.failed = answer->failed};
+    put_u8(&reply, ANSWER_WELCOME);
+    put_bytes(&reply, answer->data, answer->size);
+    writer_free(answer);
+    lock(control);
+    list_each (struct connection, connection, &control->connections, node)
+        if (connection->ticket == ticket)
+            admit_send_last(control, connection, &reply);
+    unlock(control);
+    writer_free(&reply);
+}
+
+bool control_reaches(struct control *control, convoy_id id)
+{
+    lock(control);
+    const struct contact *contact = table_get(&control->contacts, id);
+    bool reaches = contact && is_open(contact->dialled);
+    unlock(control);
+    return reaches;
 }
 
 void control_watch(struct control *control, convoy_id id)

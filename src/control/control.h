@@ -18,11 +18,15 @@ struct wish {
     char group[CONVOY_MAX_NAME]; /* empty if the member does not want to enter one */
 };
 
+/* Reads one member's record, as in gossip and in the directory that a joiner or observer gets. */
+void news_get(struct reader *news, struct card *card, enum standing *standing, struct wish *wish);
+
 enum control_event_kind {
-    CONTROL_JOINED,  /* `card` */
-    CONTROL_GONE,    /* `standing`; nothing about the member follows */
-    CONTROL_WISH,    /* `wish` */
-    CONTROL_MESSAGE, /* `size` and `data` */
+    CONTROL_JOINED,   /* `card` */
+    CONTROL_GONE,     /* `standing`; nothing about the member follows */
+    CONTROL_WISH,     /* `wish` */
+    CONTROL_MESSAGE,  /* `size` and `data` */
+    CONTROL_QUESTION, /* `size` and `data`; `peer` is no member, but a ticket for control_answer */
 };
 
 /* The taker frees it. */
@@ -75,6 +79,12 @@ bool control_take_events(struct control *control, struct list *events);
  * the two members finding the other gone. */
 void control_send(struct control *control, convoy_id to, unsigned channel,
                   const struct writer *message);
+
+/* Answers an observer, if it still waits, and frees the answer. */
+void control_answer(struct control *control, uint64_t ticket, struct writer *answer);
+
+/* Whether messages to this member go out at once, over a connection that it has accepted. */
+bool control_reaches(struct control *control, convoy_id id);
 
 /* Watches this member directly for a while, because something waits for it. */
 void control_watch(struct control *control, convoy_id id);

@@ -163,14 +163,20 @@ void directory_condemn(struct control *control, struct contact *contact, enum st
     control_wake(control);
 }
 
+void news_get(struct reader *news, struct card *card, enum standing *standing, struct wish *wish)
+{
+    card_get(news, card);
+    *standing = (enum standing)get_enum(news, STANDING_COUNT);
+    wish->number = get_u64(news);
+    get_text(news, wish->group, sizeof wish->group);
+}
+
 void directory_take_news(struct control *control, struct contact *from, struct reader *news)
 {
     struct card card;
+    enum standing standing;
     struct wish wish;
-    card_get(news, &card);
-    enum standing standing = (enum standing)get_enum(news, STANDING_COUNT);
-    wish.number = get_u64(news);
-    get_text(news, wish.group, sizeof wish.group);
+    news_get(news, &card, &standing, &wish);
     if (news->failed || card.id == CONVOY_ANY_PEER || standing == STANDING_CUT)
         return;
     struct contact *contact = directory_learn(control, &card);

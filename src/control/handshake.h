@@ -19,6 +19,14 @@ enum { NONCE_SIZE = 32, HANDSHAKE_LIMIT = 1024 /* bytes in a stranger's message 
 
 enum side { SIDE_DIALLER, SIDE_ACCEPTOR };
 
+/* An observer holds the key but is no member. Its request has this for the member that it expects,
+ * and then a question in place of a card. It gets one answer, and hangs up. */
+#define HANDSHAKE_OBSERVER (CONVOY_ANY_PEER - 1)
+
+/* The first byte of a question. The control plane answers the first kind, and the engine the rest:
+ * see engine/observe.h. */
+enum question { QUESTION_DIRECTORY, QUESTION_STATE, QUESTION_PATH };
+
 enum answer {
     ANSWER_WELCOME,
     ANSWER_OTHER_JOB,

@@ -53,6 +53,7 @@ struct connection {
     struct contact *contact; /* NULL for a stranger */
     int64_t opened;
     uint64_t news_sent;
+    uint64_t ticket; /* of an observer's question; 0 for anybody else */
     bool wants_output;
 };
 
@@ -78,6 +79,7 @@ struct control {
     bool cut_off; /* the last member to go had declared this one lost */
     struct list active, connections, closed;
     int strangers;
+    uint64_t tickets;
 
     struct list news; /* contacts, by news_number */
     uint64_t news_count;
@@ -164,5 +166,8 @@ void connection_close(struct control *control, struct connection *connection);
  */
 struct contact *admit(struct control *control, struct connection *connection,
                       struct reader request);
+
+/* Seals and sends the last message of a stranger that is not to stay, and frees it. */
+void admit_send_last(struct control *control, struct connection *connection, struct writer *reply);
 
 #endif

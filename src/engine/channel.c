@@ -89,6 +89,7 @@ static void commit(struct exchange *exchange, int rank, const struct frame *fram
     addressed.space = channel->space;
     link->methods->commit(link, &addressed);
     channel->window -= FRAME_OVERHEAD + frame->length;
+    channel->peer->bytes_sent += frame->length;
 }
 
 static const void *peek(struct exchange *exchange, int rank, struct frame *frame)
@@ -118,6 +119,7 @@ static void consume(struct exchange *exchange, int rank, size_t length)
     } else {
         peer->link->methods->consume(peer->link);
         peer->parked = 0;
+        peer->bytes_received += length;
     }
     channel->consumed += FRAME_OVERHEAD + length;
     if (unlikely(channel->consumed >= WINDOW / 4)) {

@@ -131,11 +131,16 @@ static const char *port_name_of(struct group *core, convoy_id id)
     return peer_name(host_of(core)->member, id);
 }
 
+static void port_excuse(struct group *core, char text[EXCUSE_SIZE])
+{
+    activity_describe(host_of(core)->member, text, EXCUSE_SIZE);
+}
+
 static convoy_group *create(convoy_member *member)
 {
     static const struct group_port port = {port_send,     port_standing, port_condemn,
                                            port_entrants, port_finished, port_renewed,
-                                           port_name_of};
+                                           port_name_of,  port_excuse};
     convoy_group *group = calloc(1, sizeof *group);
     if (!group)
         return NULL;
@@ -338,26 +343,50 @@ bool groups_poll(convoy_member *member)
     return moved;
 }
 
+/* A warning or timeout that is due at `due` waits for the answers to a roll call. */
+static bool roll_is_taken(convoy_group *group, int64_t now, int64_t due)
+{
+    int64_t allowance = MIN(group->member->settings.timeout / 4, SECOND);
+    if (group->roll_number != group->core.roll.call)
+        group->roll_heard = now;
+    if (!group->roll_called && now >= due - allowance) {
+        group_call_roll(&group->core, now - group->roll_heard < allowance / 2);
+        group->roll_called = now;
+    }
+    group->roll_number = group->core.roll.call;
+    if (!group->roll_called || now < group->roll_called + allowance)
+        return false;
+    group->roll_called = 0;
+    return true;
+}
+
+static void warn_of_stall(convoy_group *group, int64_t waited)
+{
+    char how_long[32], text[ERROR_TEXT_SIZE];
+    text_format(how_long, sizeof how_long, "after %.3g s", clock_seconds(waited));
+    group_explain_stall(&group->core, how_long, text);
+    log_line(&group->member->settings.log, LOG_WARNING, "still waiting: %s", text);
+    group->warned = true;
+}
+
 static void tend_group(convoy_group *group, int64_t now)
 {
     convoy_member *member = group->member;
     if (group->moved) {
         group->moved = group->warned = false;
         group->stalled_since = group->next_nudge = now;
+        group->roll_called = group->roll_heard = 0;
+        group->roll_number = group->core.roll.call;
         return;
     }
     int64_t waited = now - group->stalled_since, timeout = member->settings.timeout;
-    if (waited >= timeout) {
-        group_time_out(&group->core, timeout);
-        return;
-    }
-    if (waited >= WARN_AFTER && !group->warned) {
-        convoy_id straggler = group_straggler(&group->core);
-        log_line(&member->settings.log, LOG_WARNING,
-                 "group \"%s\" has waited %.0f s for rank %d (member %" PRIu64 ", %s)",
-                 group->core.name, clock_seconds(waited), group_rank_of(&group->core, straggler),
-                 straggler, peer_name(member, straggler));
-        group->warned = true;
+    int64_t limit = group->warned ? timeout : MIN(WARN_AFTER, timeout / 2);
+    if (roll_is_taken(group, now, group->stalled_since + limit)) {
+        if (waited >= timeout) {
+            group_time_out(&group->core, timeout);
+            return;
+        }
+        warn_of_stall(group, limit);
     }
     if (now >= group->next_nudge) {
         group_nudge(&group->core);

@@ -19,6 +19,9 @@ struct convoy_group {
     bool moved; /* since the last tick */
     bool warned;
     int64_t stalled_since, next_nudge;
+    int64_t roll_called; /* for the coming warning or timeout; 0 if it has not been */
+    int64_t roll_heard;  /* when call number `roll_number` was noticed */
+    uint64_t roll_number;
 };
 
 /* A space keeps one group's traffic apart from another's, and from its own earlier traffic. */

@@ -5,6 +5,7 @@
 #include "control/handshake.h"
 #include "device/locate.h"
 #include "engine/groups.h"
+#include "engine/observe.h"
 #include "engine/staging.h"
 #include "engine/transfer.h"
 
@@ -19,7 +20,7 @@ static void init_lists(convoy_member *member)
                             &member->posted,      &member->spare_requests, &member->unexpected,
                             &member->stalled,     &member->all_groups,     &member->wishers,
                             &member->orphans,     &member->events,         &member->dead_ends,
-                            &member->stagings,    &member->spare_stagings};
+                            &member->stagings,    &member->spare_stagings, &member->gauges};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
 }
@@ -173,6 +174,7 @@ void member_destroy(convoy_member *member)
     groups_destroy(member);
     events_destroy(member);
     route_destroy(member);
+    gauges_destroy(member);
     pthread_mutex_destroy(&member->lock);
     explicit_bzero(member, sizeof *member);
     free(member);

@@ -9,6 +9,7 @@
 #include "base/process.h"
 #include "base/table.h"
 #include "control/control.h"
+#include "engine/activity.h"
 #include "engine/transport.h"
 #include "topo/fabric.h"
 
@@ -58,6 +59,11 @@ struct convoy_member {
     struct list unexpected; /* messages that no receive has matched, from all peers */
     struct list stalled;    /* peers that are out of credit here */
     uint64_t posts;
+    struct activity activity;
+
+    struct list gauges; /* paths that observers have asked about */
+    int echo_ticks;     /* for which a peer's gauge may send more */
+    char *gauge_scratch;
 
     struct table groups; /* by id, former ones too */
     struct list all_groups;

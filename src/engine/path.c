@@ -348,6 +348,16 @@ static bool is_settled(const void *argument)
     return peer->link || peer->fault.status != CONVOY_OK;
 }
 
+void path_describe(const struct peer *peer, convoy_path_info *info)
+{
+    text_copy(info->path, sizeof info->path, peer->transport ? path_names[peer->path] : "self");
+    if (!peer->transport)
+        return;
+    text_copy(info->device, sizeof info->device, peer->negotiation.device);
+    peer->transport->methods->describe(peer->link, info);
+    route_explain(peer, info->passed_over, sizeof info->passed_over);
+}
+
 convoy_status path_report(struct peer *peer, convoy_path_info *info)
 {
     path_open(peer);
@@ -355,11 +365,6 @@ convoy_status path_report(struct peer *peer, convoy_path_info *info)
         return fail(CONVOY_ERR_CANCELLED, "the search for a path was interrupted");
     if (peer->fault.status != CONVOY_OK)
         return fault_raise(&peer->fault);
-    text_copy(info->path, sizeof info->path, peer->transport ? path_names[peer->path] : "self");
-    if (!peer->transport)
-        return CONVOY_OK;
-    text_copy(info->device, sizeof info->device, peer->negotiation.device);
-    peer->transport->methods->describe(peer->link, info);
-    route_explain(peer, info->passed_over, sizeof info->passed_over);
+    path_describe(peer, info);
     return CONVOY_OK;
 }

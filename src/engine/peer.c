@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "engine/groups.h"
+#include "engine/observe.h"
 #include "engine/transfer.h"
 
 #include <inttypes.h>
@@ -165,8 +166,10 @@ static void take_message(struct peer *peer, const struct control_event *event)
 
 static void take_event(convoy_member *member, struct control_event *event)
 {
-    struct peer *peer = peer_get(member, event->peer);
-    if (peer && event->kind == CONTROL_GONE) {
+    struct peer *peer = event->kind == CONTROL_QUESTION ? NULL : peer_get(member, event->peer);
+    if (event->kind == CONTROL_QUESTION) {
+        observe_answer(member, event->peer, reader_of(event->data, event->size));
+    } else if (peer && event->kind == CONTROL_GONE) {
         bury(peer, event);
     } else if (peer && peer->standing == STANDING_LIVE) {
         if (event->kind == CONTROL_JOINED) {

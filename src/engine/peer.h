@@ -56,6 +56,7 @@ struct peer {
     convoy_id id;
     struct link *link; /* NULL unless it is open */
     struct list linked_node, flushing_node;
+    uint64_t bytes_sent, bytes_received; /* of payload */
     unsigned parked;     /* polls for which a collective frame has sat at the link's head */
     struct writer notes; /* struct frame: headers that wait for room in the link */
     struct outbound out;
@@ -122,6 +123,9 @@ void path_tend(struct peer *peer);
 void path_break(struct peer *peer, const char *reason);
 
 void path_close(struct peer *peer);
+
+/* Of an open link. `info` is zeroed. */
+void path_describe(const struct peer *peer, convoy_path_info *info);
 
 /* Opens the path if need be, and waits for the outcome. `info` is zeroed. */
 convoy_status path_report(struct peer *peer, convoy_path_info *info);

@@ -1,5 +1,6 @@
 /* One turn of the engine: control events, collectives, arriving frames, and frames to send. */
 #include "engine/groups.h"
+#include "engine/observe.h"
 #include "engine/staging.h"
 #include "engine/transfer.h"
 
@@ -38,6 +39,10 @@ static bool take_frame(struct peer *peer, const struct frame *frame, const void 
     case FRAME_PONG:
         peer->unanswered = 0;
         return true;
+    case FRAME_GAUGE:
+    case FRAME_ECHO:
+        gauges_take_frame(peer, frame, payload);
+        return true;
     case FRAME_GOODBYE:
         take_goodbye(peer);
         return true;
@@ -72,6 +77,7 @@ static bool poll_link(struct peer *peer, bool thorough)
         }
         link->methods->consume(link);
         peer->parked = 0;
+        peer->bytes_received += frame.length;
         frames++;
         /* Somebody may be waiting for the request that ended, and may post the next receive. */
         if (peer->member->running < running && !thorough)
@@ -120,6 +126,8 @@ bool member_poll(convoy_member *member, bool thorough)
         moved |= poll_link(peer, thorough);
     list_each_safe (struct peer, peer, &member->flushing, flushing_node)
         moved |= send_flush(peer);
+    if (unlikely(!list_empty(&member->gauges)))
+        moved |= gauges_poll(member);
     if (unlikely(!list_empty(&member->negotiating))) {
         /* A failed attempt goes to the end of the list, so start again after any change. */
         list_each (struct peer, peer, &member->negotiating, negotiation.node) {
@@ -181,6 +189,8 @@ void member_tend(convoy_member *member, int64_t now)
     route_tend(member);
     groups_tend(member, now);
     staging_tend(member, now);
+    activity_tend(&member->activity, now);
+    gauges_tend(member, now);
     if (member->running != running || had_busy_group || member->abandoned)
         bell_ring(member->bell);
 }

@@ -57,6 +57,7 @@ void request_finish(convoy_request *request, const struct fault *fault)
     }
     request->done = true;
     request->member->running--;
+    activity_note(&request->member->activity, operation_of(request));
     request->status = fault ? fault->status : CONVOY_OK;
     if (unlikely(fault)) {
         request->error_peer = fault->peer;

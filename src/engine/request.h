@@ -5,8 +5,6 @@
 #include "coll/collective.h"
 #include "engine/peer.h"
 
-enum request_kind { REQUEST_SEND, REQUEST_RECEIVE, REQUEST_PROBE, REQUEST_COLLECTIVE };
-
 /* A position in the bytes of a request's tensors, taken end to end. */
 struct cursor {
     const struct layout *tensor;
@@ -58,6 +56,24 @@ struct convoy_request {
     };
     struct layout few[2];
 };
+
+static inline struct operation operation_of(const convoy_request *request)
+{
+    struct operation operation = {.kind = request->kind, .group = request->group};
+    if (request->kind == REQUEST_COLLECTIVE) {
+        operation.signature = request->collective.signature;
+    } else {
+        operation.peer = request->transfer.peer;
+        operation.tag = request->transfer.tag;
+    }
+    return operation;
+}
+
+static inline struct operation operation_of_commit(const convoy_group *group)
+{
+    return (struct operation){
+        .kind = REQUEST_COLLECTIVE, .group = group, .signature.variant = COLLECTIVE_COMMIT};
+}
 
 /* With room for `tensor_count` layouts. NULL if memory ran out. */
 convoy_request *request_create(convoy_member *member, enum request_kind kind, size_t tensor_count);

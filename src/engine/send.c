@@ -72,6 +72,7 @@ static bool write_piece(convoy_request *request, struct frame *frame, bool tenso
     }
     frame->length = (uint32_t)length;
     link->methods->commit(link, frame);
+    send->peer->bytes_sent += length;
     return true;
 }
 
@@ -213,6 +214,7 @@ bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struc
                                                 .count = (uint64_t)vector->count});
     peer->out.credit -= (int64_t)(FRAME_OVERHEAD + vector->size);
     peer->out.opened++;
+    peer->bytes_sent += vector->size;
     return true;
 }
 

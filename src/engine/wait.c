@@ -34,10 +34,15 @@ void member_lock(convoy_member *member)
     member->lock_wanted--;
 }
 
+static bool is_gauged(const convoy_member *member)
+{
+    return !list_empty(&member->gauges) || member->echo_ticks > 0;
+}
+
 static bool has_work(const convoy_member *member)
 {
     if (member->running > 0 || member->goodbyes_expected > 0 || !list_empty(&member->flushing) ||
-        !list_empty(&member->negotiating))
+        !list_empty(&member->negotiating) || is_gauged(member))
         return true;
     list_each (struct transport, transport, &member->networks, node)
         if (transport->unfinished > 0)
@@ -144,7 +149,9 @@ static bool idle(convoy_member *member, struct waiter *waiter, bool scarce, bool
 
 static enum wait_result run_waiter(convoy_member *member, struct waiter *waiter)
 {
-    bool scarce = member->crowded || waiter->background, yields = scarce;
+    /* Yielding would show in a measurement. */
+    bool polite = waiter->background && !is_gauged(member);
+    bool scarce = member->crowded || polite, yields = scarce;
     for (unsigned polls = 1; !waiter->done(waiter->argument); polls++) {
         bool moved = member_poll(member, false);
         if (moved) {

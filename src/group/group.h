@@ -17,6 +17,8 @@ struct entrant {
     uint64_t wish;
 };
 
+enum { EXCUSE_SIZE = 192 };
+
 /* No method calls back into the group. */
 struct group_port {
     /* Messages to one member arrive in order, unless either end comes to find the other gone. */
@@ -33,6 +35,29 @@ struct group_port {
     /* The round has changed, and perhaps the roster; or this member is out. */
     void (*renewed)(struct group *group);
     const char *(*name_of)(struct group *group, convoy_id id);
+    /* Optional. Says what this member does while others wait for it, completing "rank 2 ...". */
+    void (*excuse)(struct group *group, char text[EXCUSE_SIZE]);
+};
+
+/* A collective's place within a round. A commit's agreement has the sequence UINT64_MAX. */
+struct position {
+    uint64_t instance, sequence;
+};
+
+static inline bool position_is_before(struct position a, struct position b)
+{
+    return a.instance != b.instance ? a.instance < b.instance : a.sequence < b.sequence;
+}
+
+void position_put(struct writer *writer, struct position position);
+struct position position_get(struct reader *reader);
+
+/* See roll.c. */
+struct roll {
+    uint64_t call;            /* the number of the last one heard of */
+    uint64_t trusted;         /* answers to earlier calls are stale */
+    struct position position; /* that the last call asks about */
+    struct absence *absences; /* by rank; allocated on first need */
 };
 
 struct seat {
@@ -110,6 +135,7 @@ struct group {
     struct writer newcomers; /* struct entrant: those of the last decision, until welcomed */
     struct writer deferred;  /* messages from members that are ahead */
     bool has_quit;
+    struct roll roll;
 };
 
 #define GROUP_ID_BITS 40
@@ -161,11 +187,34 @@ void group_nudge(struct group *group);
 /* The member that holds up a busy group, as far as is known. */
 convoy_id group_straggler(const struct group *group);
 
-/* Gives up on the straggler. `waited` is in nanoseconds. */
+/* What a busy group is in, and where that is. */
+struct signature_text group_operation(const struct group *group);
+struct position group_position(const struct group *group);
+
+/* The first position that this member has not come to. */
+struct position group_reach(const struct group *group);
+
+/* Asks who has not come to a busy group's operation, unless a recent call has asked the same. The
+ * host does this a little before it needs one of the next two. */
+void group_call_roll(struct group *group, bool last_is_recent);
+
+/* Says who is missing and what they do instead, and returns the first of them. `how_long` follows
+ * "has not come to barrier in group X". */
+convoy_id group_explain_stall(struct group *group, const char *how_long,
+                              char text[ERROR_TEXT_SIZE]);
+
+/* Gives up on those that are missing. `waited` is in nanoseconds. */
 void group_time_out(struct group *group, int64_t waited);
 
 /* Takes this member out of the group, ending its collectives and its commit with `why`. */
 void group_quit(struct group *group, const struct fault *why);
+
+/* Such as `rank 2 (member 2, host:41)`. */
+struct label {
+    char text[CONVOY_MAX_NAME + 48];
+};
+struct label roster_label(struct group *group, convoy_id id);
+struct label roster_title(const struct group *group); /* such as `group "world"` */
 
 /* -1 if `id` has no seat. */
 int group_rank_of(const struct group *group, convoy_id id);

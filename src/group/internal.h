@@ -6,10 +6,12 @@
 
 enum notice_type {
     /* About collectives, within a round. */
-    NOTICE_BREAK,   /* they fail from this one on; flooded */
-    NOTICE_QUIT,    /* a member has given up its place; flooded */
-    NOTICE_CHECK,   /* "I wait for you in this collective" */
-    NOTICE_WAITING, /* "and I wait for that member" */
+    NOTICE_BREAK,     /* they fail from this one on; flooded */
+    NOTICE_QUIT,      /* a member has given up its place; flooded */
+    NOTICE_CHECK,     /* "I wait for you in this collective" */
+    NOTICE_WAITING,   /* "and I wait for that member" */
+    NOTICE_ROLL_CALL, /* "who has not come to this position?"; flooded */
+    NOTICE_ABSENT,    /* "this rank has not, and here is what it does"; flooded */
     /* About one commit. */
     NOTICE_ASK,
     NOTICE_REPORT,
@@ -75,13 +77,6 @@ void roster_begin_round(struct group *group);
 void roster_refresh_seat(struct group *group, int rank);
 void roster_send_welcomes(struct group *group, bool decided_here);
 
-/* Such as `rank 2 ("host:41")`. */
-struct label {
-    char text[CONVOY_MAX_NAME + 48];
-};
-struct label roster_label(struct group *group, convoy_id id);
-struct label roster_title(const struct group *group); /* such as `group "world"` */
-
 /* ---- queue.c ---- */
 
 /* The first collective that has not ended here. */
@@ -95,6 +90,11 @@ void queue_nudge(struct group *group);
 void queue_receive(struct group *group, struct notice *notice);
 void queue_send_quit(struct group *group, convoy_id to);
 void queue_put_quit(struct writer *message, convoy_id id, uint64_t sequence);
+
+/* ---- roll.c ---- */
+
+void roll_receive(struct group *group, struct notice *notice);
+void roll_reset(struct group *group);
 
 /* ---- commit.c ---- */
 

@@ -174,18 +174,20 @@ convoy_id group_straggler(const struct group *group)
                                                : group->seats[first(group)->awaited].id;
 }
 
+struct signature_text group_operation(const struct group *group)
+{
+    return list_empty(&group->queue) ? (struct signature_text){"commit"}
+                                     : signature_describe(&first(group)->signature);
+}
+
 void group_time_out(struct group *group, int64_t waited)
 {
-    bool committing = group->commit.phase != COMMIT_IDLE;
-    convoy_id straggler = group_straggler(group);
-    struct fault fault;
-    fault_set(&fault, CONVOY_ERR_TIMEOUT, straggler,
-              "%s is alive, but has not come to %s in %s within %.3g s (setting `timeout`)",
-              roster_label(group, straggler).text,
-              list_empty(&group->queue) ? "commit"
-                                        : signature_describe(&first(group)->signature).text,
-              roster_title(group).text, clock_seconds(waited));
-    if (committing) {
+    char how_long[64];
+    struct fault fault = {.status = CONVOY_ERR_TIMEOUT};
+    text_format(how_long, sizeof how_long, "within %g s (setting `timeout`)",
+                clock_seconds(waited));
+    fault.peer = group_explain_stall(group, how_long, fault.text);
+    if (group->commit.phase != COMMIT_IDLE) {
         group_quit(group, &fault);
     } else {
         queue_break_all(group, queue_front(group), &fault);
@@ -324,6 +326,8 @@ void queue_receive(struct group *group, struct notice *notice)
         receive_break(group, notice);
     else if (notice->type == NOTICE_CHECK)
         receive_check(group, notice);
-    else
+    else if (notice->type == NOTICE_WAITING)
         receive_waiting(group, notice);
+    else
+        roll_receive(group, notice);
 }

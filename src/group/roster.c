@@ -55,6 +55,7 @@ void roster_begin_round(struct group *group)
     group->broken_from = UINT64_MAX;
     group->straggler = group->unreachable = CONVOY_ANY_PEER;
     group->mismatch[0] = '\0';
+    roll_reset(group);
     for (int rank = 0; rank < group->exchange.size; rank++) {
         roster_refresh_seat(group, rank);
         if (!group->seats[rank].quit)
@@ -198,6 +199,7 @@ void group_destroy(struct group *group)
     commit_reset(&group->commit);
     writer_free(&group->newcomers);
     writer_free(&group->deferred);
+    roll_reset(group);
     free(group->exchange.workspace);
     free(group->seats);
     group->exchange.workspace = NULL;

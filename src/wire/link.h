@@ -35,6 +35,8 @@ enum frame_kind {
     FRAME_PING,       /* asks whether the link still works */
     FRAME_PONG,
     FRAME_GOODBYE, /* the last frame of a member that leaves */
+    FRAME_GAUGE,   /* measures the link; its payload means nothing */
+    FRAME_ECHO,    /* answers one, with its `tag` */
 };
 
 struct frame {

@@ -174,6 +174,13 @@ static void listen_for(struct member *member, struct member *other)
         suspect(member, other);
 }
 
+static void nudge(struct member *member)
+{
+    group_nudge(&member->group);
+    if (one_in(16))
+        group_call_roll(&member->group, one_in(2));
+}
+
 static void beat(void *subject)
 {
     struct member *member = subject;
@@ -189,7 +196,7 @@ static void beat(void *subject)
         leave_once_drained(member);
     else if (world.nudges && is_seated(member) && group_is_busy(&member->group) &&
              world.now - member->last_moved > HEARTBEAT)
-        group_nudge(&member->group);
+        nudge(member);
 }
 
 /* A new connection begins with all that its other end knows. */

@@ -6,12 +6,24 @@
 #include <stdio.h>
 
 const char *const moment_names[MOMENTS] = {
-    [NOTICE_BREAK] = "break",     [NOTICE_QUIT] = "quit",       [NOTICE_CHECK] = "check",
-    [NOTICE_WAITING] = "waiting", [NOTICE_ASK] = "ask",         [NOTICE_REPORT] = "report",
-    [NOTICE_PROPOSE] = "propose", [NOTICE_ACCEPT] = "accept",   [NOTICE_DECIDE] = "decide",
-    [NOTICE_WELCOME] = "welcome", [MOMENT_SYNC] = "sync",       [MOMENT_ALLREDUCE] = "allreduce",
-    [MOMENT_POLL] = "poll",       [MOMENT_CONFIRM] = "confirm", [MOMENT_GOSSIP] = "gossip",
+    [NOTICE_BREAK] = "break",
+    [NOTICE_QUIT] = "quit",
+    [NOTICE_CHECK] = "check",
+    [NOTICE_WAITING] = "waiting",
+    [NOTICE_ASK] = "ask",
+    [NOTICE_REPORT] = "report",
+    [NOTICE_PROPOSE] = "propose",
+    [NOTICE_ACCEPT] = "accept",
+    [NOTICE_DECIDE] = "decide",
+    [NOTICE_WELCOME] = "welcome",
+    [MOMENT_SYNC] = "sync",
+    [MOMENT_ALLREDUCE] = "allreduce",
+    [MOMENT_POLL] = "poll",
+    [MOMENT_CONFIRM] = "confirm",
+    [MOMENT_GOSSIP] = "gossip",
     [MOMENT_ANY] = "idle",
+    [NOTICE_ROLL_CALL] = "roll call",
+    [NOTICE_ABSENT] = "absent",
 };
 
 static struct {

@@ -22,6 +22,22 @@ TEST(results_are_cut_to_fit)
     assert_string_equal(text, "123xy");
 }
 
+static bool has_bit(const void *bits, int number)
+{
+    return *(const uint64_t *)bits >> number & 1;
+}
+
+TEST(ranges_list_or_count_every_number)
+{
+    char text[64];
+    assert_int_equal(text_ranges(text, sizeof text, 64, has_bit, &(uint64_t){0}), 0);
+    assert_string_equal(text, "");
+    assert_int_equal(text_ranges(text, sizeof text, 7, has_bit, &(uint64_t){0xf5}), 5);
+    assert_string_equal(text, "0, 2, 4-6");
+    assert_int_equal(text_ranges(text, sizeof text, 64, has_bit, &(uint64_t){UINT64_MAX / 3}), 32);
+    assert_string_equal(text, "0, 2, 4, 6, 8, 10, 12, 14, 16 and 23 more");
+}
+
 TEST(an_escape_is_never_cut_in_half)
 {
     const char *expected[] = {"",
@@ -135,6 +151,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(results_are_cut_to_fit),
+        cmocka_unit_test(ranges_list_or_count_every_number),
         cmocka_unit_test(an_escape_is_never_cut_in_half),
         cmocka_unit_test(every_byte_becomes_printable_and_stays_so),
         cmocka_unit_test(a_quotation_is_always_closed),
