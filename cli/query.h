@@ -1,0 +1,26 @@
+/* Puts questions to many members at once, each over a connection of its own and by a deadline. */
+#ifndef CONVOY_CLI_QUERY_H
+#define CONVOY_CLI_QUERY_H
+
+#include "control/handshake.h"
+#include "control/net.h"
+
+struct query {
+    union endpoint endpoints[MAX_ENDPOINTS]; /* the member's; they are tried in turn */
+    int endpoint_count;
+    struct writer question;
+    int64_t thinking_time; /* that the member gets for its answer, beyond the timeout */
+
+    convoy_status status; /* CONVOY_ERR_TIMEOUT or CONVOY_ERR_DENIED on failure */
+    char error[160];
+    struct writer answer;
+    int answered_by; /* the endpoint */
+};
+
+/* With `one_suffices` it returns at the first answer. */
+void queries_run(const struct job *job, struct query *queries, size_t count, int64_t timeout,
+                 bool one_suffices);
+
+void queries_free(struct query *queries, size_t count);
+
+#endif

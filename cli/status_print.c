@@ -1,0 +1,233 @@
+/* Prints a job's status, for people and as JSON. Members' text was escaped when it was read. */
+#include "status.h"
+
+#include "cli.h"
+#include "json.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { LOSSES_SHOWN = 8, ABSENTEES_SHOWN = 16 };
+
+static struct words job_name(const struct job *job)
+{
+    struct words name = {""};
+    for (size_t i = 0; i < 6; i++)
+        text_append(name.text, sizeof name.text, "%02x", job->id[i]);
+    return name;
+}
+
+/* Such as "3 shm, 1 tcp". */
+static struct words count_paths(const struct subject *subject)
+{
+    struct words paths = {""};
+    for (size_t path = 0; path < PATH_COUNT; path++) {
+        size_t count = 0;
+        for (size_t i = 0; i < subject->link_count; i++)
+            count += strcmp(subject->links[i].path, path_names[path]) == 0;
+        if (count > 0)
+            text_append(paths.text, sizeof paths.text, "%s%zu %s", paths.text[0] ? ", " : "", count,
+                        path_names[path]);
+    }
+    return paths.text[0] ? paths : (struct words){"none"};
+}
+
+static void print_doing(const struct subject *subject)
+{
+    if (!subject)
+        puts("is not known yet");
+    else if (subject->standing != STANDING_LIVE)
+        puts(standing_text(subject->standing));
+    else if (subject->silence)
+        printf("does not answer at %s: %s\n", subject->card.address, subject->silence);
+    else
+        puts(subject->activity);
+}
+
+static void print_members(const struct survey *survey)
+{
+    int id_width = 6, name_width = 4, paths_width = 5;
+    for (size_t i = 0; i < survey->count; i++) {
+        const struct subject *subject = &survey->subjects[i];
+        if (subject->standing != STANDING_LIVE)
+            continue;
+        id_width = MAX(id_width, snprintf(NULL, 0, "%" PRIu64, subject->card.id));
+        name_width = MAX(name_width, (int)strlen(subject->card.name));
+        paths_width = MAX(paths_width, (int)strlen(count_paths(subject).text));
+    }
+    printf("\n%*s  %-*s  %8s  %8s  %-*s  DOING\n", id_width, "MEMBER", name_width, "NAME", "SENT",
+           "RECEIVED", paths_width, "LINKS");
+    for (size_t i = 0; i < survey->count; i++) {
+        const struct subject *subject = &survey->subjects[i];
+        if (subject->standing != STANDING_LIVE)
+            continue;
+        bool known = !subject->silence;
+        printf("%*" PRIu64 "  %-*s  %8s  %8s  %-*s  ", id_width, subject->card.id, name_width,
+               subject->card.name, known ? format_bytes((double)subject->sent).text : "?",
+               known ? format_bytes((double)subject->received).text : "?", paths_width,
+               known ? count_paths(subject).text : "?");
+        print_doing(subject);
+    }
+}
+
+static void print_losses(const struct survey *survey)
+{
+    size_t count = 0;
+    for (size_t i = survey->count; i-- > 0;) {
+        const struct subject *subject = &survey->subjects[i];
+        if (subject->standing == STANDING_LIVE || subject->standing == STANDING_LEFT ||
+            ++count > LOSSES_SHOWN)
+            continue;
+        printf("%slost: member %" PRIu64 " (%s) ", count == 1 ? "\n" : "", subject->card.id,
+               subject->card.name);
+        print_doing(subject);
+    }
+    if (count > LOSSES_SHOWN)
+        printf("lost: %zu more; --json lists all\n", count - LOSSES_SHOWN);
+}
+
+static const char *name_of(const struct group_view *group)
+{
+    return group->record->name[0] ? group->record->name : "(unnamed)";
+}
+
+static void print_groups(const struct status *status)
+{
+    int width = 5;
+    for (size_t i = 0; i < status->group_count; i++)
+        width = MAX(width, (int)strlen(name_of(&status->groups[i])));
+    printf("\n%-*s  %5s  %5s  STATE\n", width, "GROUP", "SIZE", "EPOCH");
+    for (size_t i = 0; i < status->group_count; i++) {
+        const struct group_view *group = &status->groups[i];
+        const struct group_record *record = group->record;
+        printf("%-*s  %5d  %5" PRIu64 "  ", width, name_of(group), group->size, record->epoch);
+        if (record->operation.text[0])
+            printf("%s %s", group->stuck ? "stuck in" : "in", record->operation.text);
+        else
+            fputs("between collectives", stdout);
+        if (group->fault)
+            printf("; broken until its next commit: %s", group->fault);
+        putchar('\n');
+    }
+}
+
+static bool is_missing(const void *group, int rank)
+{
+    return ((const struct group_view *)group)->attendance[rank] != ARRIVED;
+}
+
+static void print_stall(const struct survey *survey, const struct group_view *group)
+{
+    char ranks[1024];
+    int count = text_ranges(ranks, sizeof ranks, group->size, is_missing, group), shown = 0;
+    printf("\nstuck: group %s has waited %s in %s", name_of(group),
+           format_duration(group->record->stalled).text, group->record->operation.text);
+    if (count == 0)
+        puts(", though all ranks have arrived; try convoy doctor on this address");
+    else
+        printf(" for rank%s %s\n", count == 1 ? "" : "s", ranks);
+    for (int rank = 0; rank < group->size && shown < ABSENTEES_SHOWN; rank++) {
+        if (!is_missing(group, rank))
+            continue;
+        convoy_id id = group_view_id(group, rank);
+        const struct subject *subject = survey_find(survey, id);
+        printf("  rank %d (member %" PRIu64 ", %s) ", rank, id,
+               subject ? subject->card.name : "unknown");
+        print_doing(subject);
+        shown++;
+    }
+    if (shown < count)
+        printf("  and %d more\n", count - shown);
+}
+
+void status_print(const struct status *status)
+{
+    const struct survey *survey = &status->survey;
+    printf("job %s, %s old: %s", job_name(&survey->job).text, format_duration(survey->age).text,
+           format_count(survey->live_count, "member").text);
+    if (survey->count > survey->live_count)
+        printf(", and %zu gone", survey->count - survey->live_count);
+    putchar('\n');
+    print_members(survey);
+    print_losses(survey);
+    if (status->group_count > 0)
+        print_groups(status);
+    for (size_t i = 0; i < status->group_count; i++)
+        if (status->groups[i].stuck)
+            print_stall(survey, &status->groups[i]);
+}
+
+static void print_member_json(const struct subject *subject)
+{
+    static const char *const standings[STANDING_COUNT] = {"live", "silent", "silent", "died",
+                                                          "left"};
+    json_open_object(NULL);
+    json_id("id", subject->card.id);
+    json_text("name", subject->card.name);
+    json_text("address", subject->card.address);
+    json_text("standing", standings[subject->standing]);
+    if (subject_has_answered(subject)) {
+        json_text("doing", subject->activity);
+        json_count("operations", subject->operations);
+        json_count("bytes_sent", subject->sent);
+        json_count("bytes_received", subject->received);
+        json_open_array("links");
+        for (size_t i = 0; i < subject->link_count; i++) {
+            json_open_object(NULL);
+            json_id("peer", subject->links[i].peer);
+            json_text("path", subject->links[i].path);
+            json_count("bytes_sent", subject->links[i].sent);
+            json_count("bytes_received", subject->links[i].received);
+            json_close();
+        }
+        json_close();
+    } else if (subject->standing == STANDING_LIVE) {
+        json_text("error", subject->silence);
+    }
+    json_close();
+}
+
+static void print_ranks_json(const char *key, const struct group_view *group, enum attendance which)
+{
+    json_open_array(key);
+    for (int rank = 0; group->stuck && rank < group->size; rank++)
+        if (group->attendance[rank] == which)
+            json_count(NULL, (uint64_t)rank);
+    json_close();
+}
+
+static void print_group_json(const struct group_view *group)
+{
+    json_open_object(NULL);
+    json_text("name", group->record->name);
+    json_count("epoch", group->record->epoch);
+    json_open_array("members");
+    for (int rank = 0; rank < group->size; rank++)
+        json_id(NULL, group_view_id(group, rank));
+    json_close();
+    json_text("operation", group->record->operation.text);
+    json_number("waited_seconds", clock_seconds(group->record->stalled));
+    json_text("broken", group->fault);
+    json_bool("stuck", group->stuck);
+    print_ranks_json("absent_ranks", group, ABSENT);
+    print_ranks_json("unknown_ranks", group, UNKNOWN);
+    json_close();
+}
+
+void status_print_json(const struct status *status)
+{
+    json_begin("status");
+    json_bool("healthy", status->healthy);
+    json_text("job", job_name(&status->survey.job).text);
+    json_number("age_seconds", clock_seconds(status->survey.age));
+    json_open_array("members");
+    for (size_t i = 0; i < status->survey.count; i++)
+        print_member_json(&status->survey.subjects[i]);
+    json_close();
+    json_open_array("groups");
+    for (size_t i = 0; i < status->group_count; i++)
+        print_group_json(&status->groups[i]);
+    json_close();
+    json_end();
+}
