@@ -358,6 +358,20 @@ static bool can_pin_buffers(const char *ports)
     return false;
 }
 
+/* Naming the path in `paths` accepts the risk, which a build without assertions may not have. */
+static bool can_trust_with_rdma(const struct settings *settings)
+{
+    unsigned major, minor, release;
+    ucp_get_version(&major, &minor, &release);
+    if (major > 1 || minor > 13 || settings->paths_given)
+        return true;
+    error_record(CONVOY_ANY_PEER,
+                 "UCX %u.%u can abort when an RDMA connection fails; use UCX 1.22, or name rdma in "
+                 "the setting `paths`",
+                 major, minor);
+    return false;
+}
+
 static bool open_ucx(struct network *network, enum path path, const char *device,
                      const struct settings *settings)
 {
@@ -375,7 +389,7 @@ static bool open_ucx(struct network *network, enum path path, const char *device
         {NULL, "NET_DEVICES", device, false},
         {NULL, "MAX_EAGER_RAILS", "1", true},
     };
-    if (path == PATH_RDMA && !can_pin_buffers(device))
+    if (path == PATH_RDMA && !(can_trust_with_rdma(settings) && can_pin_buffers(device)))
         return false;
     return ucx_open(&network->ucx, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
                     path == PATH_TCP ? tcp : rdma,
