@@ -73,6 +73,8 @@ static bool succeeded(struct carrier_link *link, int error)
     return error == MPI_SUCCESS;
 }
 
+/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests end in later calls, by MPI_Test. */
+
 static struct slot *get_slot(struct carrier_link *link, struct slot **slot)
 {
     if (!*slot && (*slot = malloc(sizeof **slot)))
@@ -81,8 +83,6 @@ static struct slot *get_slot(struct carrier_link *link, struct slot **slot)
         link->link.error = "out of memory";
     return *slot;
 }
-
-/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests end in later calls, by MPI_Test. */
 
 static bool advance_sends(struct carrier_link *link)
 {
@@ -259,6 +259,7 @@ static void destroy(struct transport *transport)
     do
         reap(carrier);
     while (!list_empty(&carrier->abandoned) && clock_now() < deadline);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): reap unlinks a slot before it frees it. */
     list_each (struct slot, slot, &carrier->abandoned, node)
         MPI_Request_free(&slot->request);
 }

@@ -227,7 +227,7 @@ static void anchor_address_file(struct settings *settings)
 
 static convoy_status conclude(convoy_member *created, convoy_status status, convoy_member **member)
 {
-    if (status == CONVOY_OK)
+    if (status == CONVOY_OK && member)
         *member = created;
     else if (created)
         member_destroy(created);
