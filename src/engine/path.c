@@ -132,7 +132,7 @@ static bool make_offer(struct peer *peer)
     put_u32(&offer, (uint32_t)peer->in.grant);
     put_u8(&offer, negotiation->repeats);
     negotiation->link = transport ? transport->methods->prepare(transport, peer->id, &offer) : NULL;
-    if (!negotiation->link) {
+    if (!transport || !negotiation->link) {
         writer_free(&offer);
         return false;
     }
