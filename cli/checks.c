@@ -236,6 +236,8 @@ static convoy_status try_path(enum path path, convoy_path_info *info)
 {
     char secret[SECRET_TEXT_SIZE];
     convoy_member *first, *second;
+    const char *own_paths = getenv("CONVOY_PATHS");
+    bool paths_given = own_paths && own_paths[0];
     convoy_status status = prepare_own_job(secret);
     setenv("CONVOY_SECRET", secret, true);
     setenv("CONVOY_PATHS", path_names[path], true);
@@ -245,7 +247,11 @@ static convoy_status try_path(enum path path, convoy_path_info *info)
         status = convoy_create(NULL, &first);
     if (status == CONVOY_OK)
         status = convoy_join(convoy_address(first), NULL, &second);
-    return status == CONVOY_OK ? convoy_path_report(second, convoy_self(first), info) : status;
+    if (status != CONVOY_OK)
+        return status;
+    /* Naming a path also accepts its risks, which the user's jobs would not. */
+    first->settings.paths_given = second->settings.paths_given = paths_given;
+    return convoy_path_report(second, convoy_self(first), info);
 }
 
 static void check_path(struct findings *findings, enum path path, enum level gravity,
