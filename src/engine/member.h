@@ -103,7 +103,7 @@ struct convoy_member {
 /* Loads the settings and opens the local path. `mpi` may be NULL. *member is set if there is one to
  * destroy. */
 convoy_status member_create(const convoy_config *config, struct transport *mpi,
-                            convoy_member **member);
+                            convoy_member **created);
 
 /* Once the control plane runs. */
 convoy_status member_start(convoy_member *member);
