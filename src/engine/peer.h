@@ -3,6 +3,7 @@
 #define CONVOY_ENGINE_PEER_H
 
 #include "engine/member.h"
+#include "engine/stores.h"
 
 /* What a frame costs in credit beyond its payload: about what its receiver spends to keep it. */
 enum { FRAME_OVERHEAD = 256 };
@@ -38,6 +39,7 @@ struct outbound {
     uint64_t opened;
     bool stalled;
     struct writer wants;
+    struct stores stores;
 };
 
 /* Messages from the peer: see receive.c. */

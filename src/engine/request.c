@@ -151,11 +151,14 @@ size_t cursor_step(struct cursor *cursor, size_t size, size_t *offset)
     return size;
 }
 
-void cursor_read(struct cursor *cursor, void *to, size_t size)
+void cursor_read(struct cursor *cursor, void *to, size_t size, struct stores *stores)
 {
     for (size_t done = 0, part, offset; done < size; done += part) {
         part = cursor_step(cursor, size - done, &offset);
-        layout_read(cursor->tensor, offset, part, (char *)to + done);
+        if (stores && cursor->tensor->contiguous)
+            stores_copy(stores, (char *)to + done, cursor->tensor->data + offset, part);
+        else
+            layout_read(cursor->tensor, offset, part, (char *)to + done);
     }
 }
 

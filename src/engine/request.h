@@ -99,7 +99,8 @@ void cursor_init(struct cursor *cursor, const convoy_request *request);
 /* Passes over up to `size` bytes within one tensor. They begin at *offset of cursor->tensor. */
 size_t cursor_step(struct cursor *cursor, size_t size, size_t *offset);
 
-void cursor_read(struct cursor *cursor, void *to, size_t size);
+/* `stores` is NULL unless `to` is in a shared ring. */
+void cursor_read(struct cursor *cursor, void *to, size_t size, struct stores *stores);
 void cursor_write(struct cursor *cursor, const void *from, size_t size);
 
 #endif

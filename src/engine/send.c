@@ -68,7 +68,8 @@ static bool write_piece(convoy_request *request, struct frame *frame, bool tenso
     } else if (unlikely(request->staging)) {
         staged_send_read(request->staging, payload, length);
     } else {
-        cursor_read(&send->cursor, payload, length);
+        cursor_read(&send->cursor, payload, length,
+                    send->peer->path == PATH_SHM ? &send->peer->out.stores : NULL);
     }
     frame->length = (uint32_t)length;
     link->methods->commit(link, frame);
