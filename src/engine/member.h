@@ -34,6 +34,7 @@ struct convoy_member {
     _Atomic unsigned polls;
     unsigned calls;
     _Atomic bool has_work, parked, stopping;
+    int64_t shuns_yield_until;
     bool crowded; /* this host has more members than processors */
 
     struct list linked;       /* peers with an open link */

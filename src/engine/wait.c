@@ -18,6 +18,11 @@
 #define LONG_SLEEP (100 * MILLISECOND)
 #define GPU_SLEEP (50 * MICROSECOND) /* a GPU rings no bell */
 
+/* A yield to a process that computes costs a whole time slice, while a sleeper is woken ahead of
+ * it. So after one such yield a member sleeps instead, for a while. */
+#define COSTLY_YIELD MILLISECOND
+#define SHUN_TIME (20 * MILLISECOND)
+
 #define THREAD_TICK MILLISECOND
 
 enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16, POLLS_PER_TURN = 256 };
@@ -140,10 +145,15 @@ static bool idle(convoy_member *member, struct waiter *waiter, bool scarce, bool
         waiter->idle_since = now;
     int64_t idle_time = now - waiter->idle_since;
     *yields = scarce || idle_time > SPIN_TIME;
-    if (idle_time > (scarce ? BRIEF_YIELD_TIME : YIELD_TIME))
+    if (idle_time > (scarce ? BRIEF_YIELD_TIME : YIELD_TIME) ||
+        (*yields && now < member->shuns_yield_until)) {
         sleep_on_bell(member, waiter, now);
-    else if (*yields)
+    } else if (*yields) {
         sched_yield();
+        int64_t after = clock_now();
+        if (after - now > COSTLY_YIELD)
+            member->shuns_yield_until = after + SHUN_TIME;
+    }
     return true;
 }
 
