@@ -124,7 +124,7 @@ static void print_start(const struct workload *workload)
 
 static void print_json_figures(const struct workload *workload, const char *library, double seconds)
 {
-    printf(", \"%s\": {\"latency_us\": %.4f, \"%sbandwidth_mb_s\": %.2f}", library, seconds * 1e6,
+    printf(", \"%s\": {\"latency_us\": %.4f, \"%sbandwidth_mb_s\": %.6g}", library, seconds * 1e6,
            workload->options->mode == MODE_ALLREDUCE ? "bus_" : "", bandwidth(workload, seconds));
 }
 
@@ -143,10 +143,17 @@ static void print_json_row(const struct workload *workload, struct timing timing
     printf("}");
 }
 
+/* Two decimals, or as many as keep a small figure from reading as zero. */
+static void print_figure(int width, double value)
+{
+    int decimals = value > 0 && value < 0.01 ? 1 - (int)floor(log10(value)) : 2;
+    printf("%*.*f", width, decimals, value);
+}
+
 static void print_table_figure(const struct workload *workload, double seconds)
 {
     if (workload->options->mode == MODE_BW || workload->options->mode == MODE_BIBW)
-        printf("%18.2f", bandwidth(workload, seconds));
+        print_figure(18, bandwidth(workload, seconds));
     else
         printf("%18.3f", seconds * 1e6);
 }
@@ -156,10 +163,10 @@ static void print_table_row(const struct workload *workload, struct timing timin
     printf("%-10zu", workload->bytes);
     print_table_figure(workload, timing.convoy);
     if (workload->options->mode == MODE_ALLREDUCE)
-        printf("%18.2f", bandwidth(workload, timing.convoy));
+        print_figure(18, bandwidth(workload, timing.convoy));
     if (workload->options->versus_mpi) {
         print_table_figure(workload, timing.mpi);
-        printf("%10.2f", timing.mpi / timing.convoy);
+        print_figure(10, timing.mpi / timing.convoy);
     }
     if (workload->options->placements[0])
         printf("%18.2f%18.2f", timing.copy.on_device, timing.copy.pinned);
