@@ -34,8 +34,8 @@ struct convoy_member {
     _Atomic unsigned polls;
     unsigned calls;
     _Atomic bool has_work, parked, stopping;
-    int64_t shuns_yield_until;
     bool crowded; /* this host has more members than processors */
+    int64_t shuns_yield_until;
 
     struct list linked;       /* peers with an open link */
     struct list flushing;     /* peers with something to send */
