@@ -144,6 +144,25 @@ static void against_the_order(struct job *job)
 
 enum { CHURN = 1500, CHURN_TAGS = 5 };
 
+static struct sample numbered_sample(int64_t length, int64_t number)
+{
+    struct sample sample = sample_vector(CONVOY_INT64, length);
+    unsigned char *bytes = sample_load(&sample);
+    memcpy(bytes, &number, sizeof number);
+    sample_store(&sample, bytes);
+    free(bytes);
+    return sample;
+}
+
+static int64_t number_of(const struct sample *sample)
+{
+    int64_t number;
+    unsigned char *bytes = sample_load(sample);
+    memcpy(&number, bytes, sizeof number);
+    free(bytes);
+    return number;
+}
+
 /* Starts sends whose first number is their index, and tries to withdraw one in three a little
  * later. Tag 0 is received last, so the sender stays short of room. */
 static void send_and_withdraw(struct job *job, const int64_t *lengths, bool *sent)
@@ -151,8 +170,7 @@ static void send_and_withdraw(struct job *job, const int64_t *lengths, bool *sen
     struct transfer *sends = allocate(CHURN * sizeof *sends);
     for (int i = 0; i < CHURN; i++) {
         struct sample *sample = &sends[i].sample;
-        *sample = sample_vector(CONVOY_INT64, lengths[i % CHURN_TAGS]);
-        *(int64_t *)sample->tensor.data = i;
+        *sample = numbered_sample(lengths[i % CHURN_TAGS], i);
         EXPECT_OK(convoy_send(job->member, 0, (convoy_tag)i % CHURN_TAGS, &sample->tensor,
                               &sends[i].request));
         if (one_in(&job->own, 3))
@@ -161,8 +179,7 @@ static void send_and_withdraw(struct job *job, const int64_t *lengths, bool *sen
             sleep_us(50);
     }
     for (convoy_tag tag = CHURN_TAGS; tag-- > 0;) {
-        struct sample last = sample_vector(CONVOY_INT64, lengths[tag]);
-        *(int64_t *)last.tensor.data = CHURN;
+        struct sample last = numbered_sample(lengths[tag], CHURN);
         EXPECT_OK(convoy_send(job->member, 0, tag, &last.tensor, NULL));
         sample_free(&last);
     }
@@ -191,7 +208,7 @@ static void receive_and_withdraw(struct job *job, const int64_t *lengths, bool *
             if (cancels && status == CONVOY_ERR_CANCELLED)
                 continue;
             EXPECT_OK(status);
-            int64_t index = *(int64_t *)sample.tensor.data;
+            int64_t index = number_of(&sample);
             EXPECT(index > last && index <= CHURN);
             last = index;
             received[index] = index < CHURN;
