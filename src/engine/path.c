@@ -75,8 +75,7 @@ void path_close(struct peer *peer)
     end_attempt(peer);
     peer->negotiation.ended = true;
     close_link(peer, &peer->link);
-    peer->member->goodbyes_expected -= peer->goodbye_expected;
-    peer->goodbye_expected = false;
+    peer_expect_goodbye(peer, false);
     writer_free(&peer->notes);
     list_remove(&peer->linked_node);
     list_remove(&peer->flushing_node);

@@ -151,10 +151,8 @@ static void take_message(struct peer *peer, const struct control_event *event)
         path_receive(peer, reader_of(event->data + 1, event->size - 1));
         break;
     case TOPIC_GOODBYE:
-        if (peer->link && !peer->goodbye_heard && !peer->goodbye_expected) {
-            peer->goodbye_expected = true;
-            peer->member->goodbyes_expected++;
-        }
+        if (peer->link && !peer->goodbye_heard)
+            peer_expect_goodbye(peer, true);
         break;
     case TOPIC_FAREWELL:
         peer->farewell_heard = true;

@@ -106,6 +106,14 @@ bool peer_flush_notes(struct peer *peer);
 
 void peer_destroy(struct peer *peer);
 
+/* Keeps the member's count in step with the peer's flag. */
+static inline void peer_expect_goodbye(struct peer *peer, bool expected)
+{
+    peer->member->goodbyes_expected -= peer->goodbye_expected;
+    peer->goodbye_expected = expected;
+    peer->member->goodbyes_expected += expected;
+}
+
 static inline void peer_want_flush(struct peer *peer)
 {
     if (list_empty(&peer->flushing_node))

@@ -13,8 +13,7 @@ enum { FRAMES_PER_POLL = 32 };
 static void take_goodbye(struct peer *peer)
 {
     peer->goodbye_heard = true;
-    peer->member->goodbyes_expected -= peer->goodbye_expected;
-    peer->goodbye_expected = false;
+    peer_expect_goodbye(peer, false);
     control_send(peer->member->control, peer->id, TOPIC_FAREWELL, &(struct writer){0});
 }
 

@@ -198,7 +198,7 @@ void group_time_out(struct group *group, int64_t waited)
 /* Ranks that disagree may run different algorithms, and then wait without a frame ever crossing
  * between them. But some rank waits for one that disagrees, so asking the awaited rank is enough.
  */
-void queue_nudge(struct group *group)
+static void queue_nudge(struct group *group)
 {
     const struct collective *collective = first(group);
     if (collective->awaited == group->exchange.rank)
