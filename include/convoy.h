@@ -273,6 +273,16 @@ convoy_status convoy_next_event(convoy_member *member, int timeout_ms, convoy_ev
 /* A descriptor that polls readable while an event waits. Do not read or close it. -1 on error. */
 int convoy_event_fd(convoy_member *member);
 
+/* ---- Shared memory ---- */
+
+/* Allocates zeroed host memory, aligned to a cache line, that members on this host read in place
+ * and that is registered for RDMA. Large sends and collectives from it skip a copy; it is otherwise
+ * like any memory. Nobody else takes part. It lasts until convoy_free or convoy_leave. */
+convoy_status convoy_alloc(convoy_member *member, size_t size, void **memory);
+
+/* `memory` is NULL, or from convoy_alloc on this member and in no unfinished operation. */
+convoy_status convoy_free(convoy_member *member, void *memory);
+
 /* ---- Send and receive ---- */
 
 typedef struct {
@@ -423,16 +433,30 @@ void convoy_plan_free(convoy_plan *plan);
 
 /* ---- Collectives ----
  *
- * If members disagree on the operation, dtype, element count, op or root, the call fails on all of
- * them with CONVOY_ERR_MISMATCH, and the error shows both sides. A live member that does not arrive
- * within the setting `timeout` is CONVOY_ERR_TIMEOUT. These failures and a member's loss break the
- * group: its later collectives fail in the same way until convoy_commit. The output of a failed
- * collective is undefined. */
+ * Several may be under way on a group; they run in the order of their calls.
+ *
+ * If members disagree on the operation, dtype, element counts, op or root, the call fails with
+ * CONVOY_ERR_MISMATCH, and the error shows both sides. Only a rank that receives nothing in it,
+ * such as the root of a broadcast, may succeed: its next collective, commit or leave then fails
+ * instead. A live member that does not arrive within the setting `timeout` is CONVOY_ERR_TIMEOUT.
+ * These failures and a member's loss break the group: its later collectives fail in the same way
+ * until convoy_commit. The output of a failed collective is undefined. */
 
 /* Every rank gets the same bits, as does every run with the same group, placement and paths. `in`
  * may be `out`; otherwise they must not overlap, and `in` is never written, also on failure. */
 convoy_status convoy_allreduce(convoy_group *group, const convoy_tensor *in,
                                const convoy_tensor *out, convoy_op op, convoy_request **request);
+
+/* Reduces `in[i]` into `out[i]` for each of `count` tensors, as one collective in which small
+ * neighbours of one dtype travel together. `in` may be `out`. An output must overlap no tensor of
+ * the lists but its own input. */
+convoy_status convoy_allreduce_list(convoy_group *group, const convoy_tensor *in,
+                                    const convoy_tensor *out, size_t count, convoy_op op,
+                                    convoy_request **request);
+
+/* As convoy_allreduce, but only `root` gets the result. Elsewhere `out` is ignored. */
+convoy_status convoy_reduce(convoy_group *group, const convoy_tensor *in, const convoy_tensor *out,
+                            convoy_op op, int root, convoy_request **request);
 
 /* Copies the tensor of rank `root` into that of every other rank. */
 convoy_status convoy_broadcast(convoy_group *group, const convoy_tensor *tensor, int root,
@@ -440,6 +464,39 @@ convoy_status convoy_broadcast(convoy_group *group, const convoy_tensor *tensor,
 
 /* Ends once every member has called it. */
 convoy_status convoy_barrier(convoy_group *group, convoy_request **request);
+
+/* In the calls below a tensor named `whole` is cut into one part for each rank: its elements, in
+ * row-major order, are rank 0's part, then rank 1's, and so on. `counts` has the number of elements
+ * in each part, is the same on every rank, and is copied. NULL makes the parts equal.
+ *
+ * `part` is the caller's own. It must not overlap `whole`, unless it is exactly the caller's part
+ * of a contiguous `whole`: the call is then in place. */
+
+/* Puts every rank's `part` into every rank's `whole`. */
+convoy_status convoy_allgather(convoy_group *group, const convoy_tensor *part,
+                               const convoy_tensor *whole, const int64_t *counts,
+                               convoy_request **request);
+
+/* Reduces `whole` over all ranks, and gives each its `part` of the result. */
+convoy_status convoy_reduce_scatter(convoy_group *group, const convoy_tensor *whole,
+                                    const convoy_tensor *part, const int64_t *counts, convoy_op op,
+                                    convoy_request **request);
+
+/* Puts every rank's `part` into the root's `whole`, or the reverse. Elsewhere `whole` is ignored.
+ */
+convoy_status convoy_gather(convoy_group *group, const convoy_tensor *part,
+                            const convoy_tensor *whole, const int64_t *counts, int root,
+                            convoy_request **request);
+convoy_status convoy_scatter(convoy_group *group, const convoy_tensor *whole,
+                             const convoy_tensor *part, const int64_t *counts, int root,
+                             convoy_request **request);
+
+/* Part j of rank i's `in` becomes part i of rank j's `out`; the two tensors must not overlap. Each
+ * rank has counts of its own, and `in_counts[j]` on rank i is `out_counts[i]` on rank j. For equal
+ * parts, every rank passes NULL for both. */
+convoy_status convoy_alltoall(convoy_group *group, const convoy_tensor *in,
+                              const int64_t *in_counts, const convoy_tensor *out,
+                              const int64_t *out_counts, convoy_request **request);
 
 /* ---- Changing a group's membership ---- */
 
