@@ -400,8 +400,12 @@ static bool open_ucx(struct network *network, enum path path, const char *device
 struct transport *ucx_open_network(enum path path, const char *device,
                                    const struct settings *settings)
 {
-    static const struct transport_methods methods = {prepare,  connect_link, describe,
-                                                     progress, arm,          destroy};
+    static const struct transport_methods methods = {.prepare = prepare,
+                                                     .connect = connect_link,
+                                                     .describe = describe,
+                                                     .progress = progress,
+                                                     .arm = arm,
+                                                     .destroy = destroy};
     struct network *network = calloc(1, sizeof *network);
     if (!network) {
         error_record(CONVOY_ANY_PEER, "out of memory");

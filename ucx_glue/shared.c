@@ -29,6 +29,11 @@ struct shared {
     struct segment bell;
 };
 
+struct shared_region {
+    struct region region;
+    struct segment segment;
+};
+
 struct shared_link {
     struct ring ring;
     struct shared *shared;
@@ -76,7 +81,9 @@ static bool put_segment(struct shared *shared, const struct segment *segment, st
     put_u64(offer, segment->stamp);
     put_block(offer, key, size);
     ucp_rkey_buffer_release(key);
-    return true;
+    if (offer->failed)
+        error_record(CONVOY_ANY_PEER, "out of memory");
+    return !offer->failed;
 }
 
 static bool fail_offer(void)
@@ -189,6 +196,40 @@ static void describe(struct link *link, convoy_path_info *info)
     ucx_describe(container_of(link, struct shared_link, ring.link)->endpoint, info);
 }
 
+static void release_region(struct transport *transport, struct region *base)
+{
+    struct shared_region *region = container_of(base, struct shared_region, region);
+    struct ucx *ucx = &container_of(transport, struct shared, transport)->ucx;
+    ucx_capture(ucx->log);
+    if (region->segment.memory)
+        ucp_mem_unmap(ucx->context, region->segment.memory);
+    ucx_capture(NULL);
+    writer_free(&base->key);
+    free(region);
+}
+
+static struct region *allocate_region(struct transport *transport, size_t size)
+{
+    struct shared *shared = container_of(transport, struct shared, transport);
+    struct shared_region *region = calloc(1, sizeof *region);
+    if (!region) {
+        error_record(CONVOY_ANY_PEER, "out of memory");
+        return NULL;
+    }
+    ucx_capture(shared->ucx.log);
+    bool ready = allocate(shared, &region->segment, size) &&
+                 put_segment(shared, &region->segment, &region->region.key);
+    ucx_capture(NULL);
+    if (!ready) {
+        release_region(transport, &region->region);
+        blame_limits();
+        return NULL;
+    }
+    region->region.base = region->segment.base + STAMP_SIZE;
+    region->region.size = size;
+    return &region->region;
+}
+
 static void destroy(struct transport *transport)
 {
     struct shared *shared = container_of(transport, struct shared, transport);
@@ -222,8 +263,12 @@ static bool open_kind(struct shared *shared, const char *kind, const char *prefi
 
 struct transport *ucx_open_shared(const struct settings *settings)
 {
-    static const struct transport_methods methods = {
-        .prepare = prepare, .connect = connect_link, .describe = describe, .destroy = destroy};
+    static const struct transport_methods methods = {.prepare = prepare,
+                                                     .connect = connect_link,
+                                                     .describe = describe,
+                                                     .destroy = destroy,
+                                                     .allocate = allocate_region,
+                                                     .release = release_region};
     struct shared *shared = calloc(1, sizeof *shared);
     if (!shared) {
         error_record(CONVOY_ANY_PEER, "out of memory");

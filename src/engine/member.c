@@ -6,6 +6,7 @@
 #include "device/locate.h"
 #include "engine/groups.h"
 #include "engine/observe.h"
+#include "engine/regions.h"
 #include "engine/staging.h"
 #include "engine/transfer.h"
 
@@ -173,6 +174,7 @@ void member_destroy(convoy_member *member)
     table_free(&member->peers);
     groups_destroy(member);
     events_destroy(member);
+    regions_destroy(member);
     route_destroy(member);
     gauges_destroy(member);
     pthread_mutex_destroy(&member->lock);

@@ -62,6 +62,11 @@ struct convoy_member {
     uint64_t posts;
     struct activity activity;
 
+    void *regions; /* a tree for tsearch */
+    uint64_t regions_made;
+    int segment_count; /* of regions that are shared */
+    bool warned_of_segments;
+
     struct list gauges; /* paths that observers have asked about */
     int echo_ticks;     /* for which a peer's gauge may send more */
     char *gauge_scratch;

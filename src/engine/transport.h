@@ -7,6 +7,7 @@
 #include "base/settings.h"
 #include "wire/codec.h"
 #include "wire/link.h"
+#include "wire/region.h"
 
 enum { DEVICE_LIST_SIZE = 512 };
 
@@ -33,6 +34,9 @@ struct transport_methods {
     int (*arm)(struct transport *transport);
     /* All links are closed first. */
     void (*destroy)(struct transport *transport);
+    /* Of the shm path alone: zeroed memory that peers can map. */
+    struct region *(*allocate)(struct transport *transport, size_t size);
+    void (*release)(struct transport *transport, struct region *region);
 };
 
 struct transport {
