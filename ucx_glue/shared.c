@@ -17,10 +17,14 @@
 /* A segment begins with a stamp, so that the peer can tell that it has mapped the right one. */
 enum { STAMP_SIZE = 2 * CACHE_LINE };
 
+struct stamp {
+    uint64_t nonce, size;
+};
+
 struct segment {
     ucp_mem_h memory;
     char *base;
-    uint64_t stamp;
+    struct stamp stamp;
 };
 
 struct shared {
@@ -32,6 +36,11 @@ struct shared {
 struct shared_region {
     struct region region;
     struct segment segment;
+};
+
+struct shared_mapping {
+    struct mapping mapping;
+    ucp_rkey_h key;
 };
 
 struct shared_link {
@@ -64,7 +73,7 @@ static bool allocate(struct shared *shared, struct segment *segment, size_t size
     ucp_mem_query(segment->memory, &attributes);
     segment->base = attributes.address;
     topo_prefer_local_memory(segment->base, STAMP_SIZE + size);
-    segment->stamp = hash_mix((uint64_t)clock_now(), (uint64_t)getpid());
+    segment->stamp = (struct stamp){hash_mix((uint64_t)clock_now(), (uint64_t)getpid()), size};
     /* The rest is zeros as it comes, and takes no memory until it is used. */
     memcpy(segment->base, &segment->stamp, sizeof segment->stamp);
     return true;
@@ -78,7 +87,7 @@ static bool put_segment(struct shared *shared, const struct segment *segment, st
     if (status != UCS_OK)
         return ucx_fail("export shared memory", status);
     put_u64(offer, (uintptr_t)segment->base);
-    put_u64(offer, segment->stamp);
+    put_u64(offer, segment->stamp.nonce);
     put_block(offer, key, size);
     ucp_rkey_buffer_release(key);
     if (offer->failed)
@@ -92,10 +101,11 @@ static bool fail_offer(void)
     return false;
 }
 
-static bool map_segment(struct shared_link *link, struct reader *offer, ucp_rkey_h *key,
-                        void **contents)
+static bool map_segment(struct shared_link *link, struct reader *offer, size_t size,
+                        ucp_rkey_h *key, void **contents)
 {
-    uint64_t address = get_u64(offer), stamp = get_u64(offer);
+    uint64_t address = get_u64(offer);
+    struct stamp stamp = {get_u64(offer), size};
     struct reader packed = get_block(offer);
     if (packed.left == 0)
         return fail_offer();
@@ -112,11 +122,52 @@ static bool map_segment(struct shared_link *link, struct reader *offer, ucp_rkey
     return memcmp(base, &stamp, sizeof stamp) == 0 || fail_offer();
 }
 
+static void drop_mapping(struct mapping *base)
+{
+    struct shared_mapping *mapping = container_of(base, struct shared_mapping, mapping);
+    list_remove(&base->node);
+    if (mapping->key)
+        ucp_rkey_destroy(mapping->key);
+    free(mapping);
+}
+
+static bool map_region(struct link *base, uint64_t id, size_t size, struct reader key)
+{
+    struct shared_link *link = container_of(base, struct shared_link, ring.link);
+    struct shared_mapping *mapping = calloc(1, sizeof *mapping);
+    if (!mapping) {
+        error_record(CONVOY_ANY_PEER, "out of memory");
+        return false;
+    }
+    void *contents = NULL;
+    ucx_capture(link->shared->ucx.log);
+    bool mapped = map_segment(link, &key, size, &mapping->key, &contents);
+    mapping->mapping = (struct mapping){.id = id, .base = contents, .size = size};
+    list_append(&link->ring.mappings, &mapping->mapping.node);
+    if (!mapped)
+        drop_mapping(&mapping->mapping);
+    ucx_capture(NULL);
+    return mapped;
+}
+
+static void unmap_region(struct link *base, uint64_t id)
+{
+    struct shared_link *link = container_of(base, struct shared_link, ring.link);
+    struct mapping *mapping = ring_mapping(&link->ring, id);
+    ucx_capture(link->shared->ucx.log);
+    if (mapping)
+        drop_mapping(mapping);
+    ucx_capture(NULL);
+}
+
 static void close_link(struct link *base)
 {
     struct shared_link *link = container_of(base, struct shared_link, ring.link);
     struct ucx *ucx = &link->shared->ucx;
+    ring_revoke(base, NULL);
     ucx_capture(ucx->log);
+    list_each_safe (struct mapping, mapping, &link->ring.mappings, node)
+        drop_mapping(mapping);
     if (link->their_window)
         ucp_rkey_destroy(link->their_window);
     if (link->their_bell)
@@ -138,6 +189,8 @@ static struct link *prepare(struct transport *transport, convoy_id peer, struct 
 {
     (void)peer;
     static const struct link_methods methods = RING_METHODS(close_link);
+    static const struct lending_methods lending = {ring_lend,   ring_returned, ring_revoke,
+                                                   ring_stands, map_region,    unmap_region};
     struct shared *shared = container_of(transport, struct shared, transport);
     struct shared_link *link = calloc(1, sizeof *link);
     if (!link) {
@@ -145,6 +198,8 @@ static struct link *prepare(struct transport *transport, convoy_id peer, struct 
         return NULL;
     }
     link->ring.link.methods = &methods;
+    link->ring.link.lending = &lending;
+    list_init(&link->ring.mappings);
     link->shared = shared;
     put_u32(offer, LINK_CAPACITY);
     put_block(offer, shared->ucx.address, shared->ucx.address_size);
@@ -174,8 +229,8 @@ static bool map_peer(struct shared_link *link, struct reader offer)
         return ucx_fail("reach the peer through shared memory", status);
     link->endpoint = endpoint;
     void *bell = NULL, *window = NULL;
-    if (!map_segment(link, &offer, &link->their_bell, &bell) ||
-        !map_segment(link, &offer, &link->their_window, &window))
+    if (!map_segment(link, &offer, sizeof(struct bell), &link->their_bell, &bell) ||
+        !map_segment(link, &offer, ring_window_size(their_bulk_size), &link->their_window, &window))
         return false;
     ring_init(&link->ring, link->window.base + STAMP_SIZE, LINK_CAPACITY, window, their_bulk_size,
               bell);

@@ -9,6 +9,7 @@
 #include "engine/peer.h"
 
 #include "base/text.h"
+#include "engine/regions.h"
 #include "engine/transfer.h"
 #include "wire/ring.h"
 
@@ -77,6 +78,7 @@ void path_close(struct peer *peer)
     close_link(peer, &peer->link);
     peer_expect_goodbye(peer, false);
     writer_free(&peer->notes);
+    regions_forget_peer(peer);
     list_remove(&peer->linked_node);
     list_remove(&peer->flushing_node);
 }

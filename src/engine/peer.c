@@ -21,11 +21,11 @@ struct peer *peer_get(convoy_member *member, convoy_id id)
         member_starve(member);
         return NULL;
     }
-    struct list *lists[] = {&peer->linked_node,     &peer->flushing_node,   &peer->out.held,
-                            &peer->out.wanted,      &peer->out.offered,     &peer->out.pulled,
-                            &peer->in.posted,       &peer->in.unexpected,   &peer->in.claimed,
-                            &peer->in.stalled_node, &peer->in.pulled,       &peer->channels,
-                            &peer->wisher_node,     &peer->negotiation.node};
+    struct list *lists[] = {
+        &peer->linked_node, &peer->flushing_node,    &peer->out.held,  &peer->out.wanted,
+        &peer->out.offered, &peer->out.pulled,       &peer->in.posted, &peer->in.unexpected,
+        &peer->in.claimed,  &peer->in.stalled_node,  &peer->in.pulled, &peer->channels,
+        &peer->wisher_node, &peer->negotiation.node, &peer->out.lent,  &peer->exposures};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     peer->member = member;

@@ -34,6 +34,7 @@ struct outbound {
     convoy_request *opening; /* its first frames are being written */
     struct list offered;     /* wait to be pulled */
     struct list pulled;      /* the first is being written */
+    struct list lent;        /* written, but not yet all read from this member's memory */
     int64_t credit;
     size_t eager_limit;
     uint64_t opened;
@@ -64,6 +65,7 @@ struct peer {
     struct outbound out;
     struct inbound in;
     struct list channels;
+    struct list exposures; /* this member's regions that the peer was asked to map */
 
     enum path path;              /* in use, or being tried */
     struct transport *transport; /* NULL between attempts, and to itself */

@@ -1,6 +1,7 @@
 /* One turn of the engine: control events, collectives, arriving frames, and frames to send. */
 #include "engine/groups.h"
 #include "engine/observe.h"
+#include "engine/regions.h"
 #include "engine/staging.h"
 #include "engine/transfer.h"
 
@@ -42,6 +43,10 @@ static bool take_frame(struct peer *peer, const struct frame *frame, const void 
     case FRAME_ECHO:
         gauges_take_frame(peer, frame, payload);
         return true;
+    case FRAME_REGION:
+    case FRAME_MAPPED:
+    case FRAME_UNMAP:
+        return regions_take_frame(peer, frame, payload);
     case FRAME_GOODBYE:
         take_goodbye(peer);
         return true;
@@ -106,8 +111,9 @@ void member_drain(convoy_member *member, struct peer *peer)
             moved |= staging_poll(member);
         }
         if (!poll_link(peer, true) && !moved)
-            return;
+            break;
     }
+    send_settle(peer);
 }
 
 bool member_poll(convoy_member *member, bool thorough)

@@ -130,7 +130,9 @@ static bool take_tensor_bytes(convoy_message *message, const void *payload, size
         memcpy(message->buffer + message->received, payload, length);
     }
     message->received += length;
-    if (message->received < message->size)
+    /* A sender that revokes goes on to abort the message, or to close the link. */
+    message->revoked |= !link_confirm(message->peer->link);
+    if (message->received < message->size || unlikely(message->revoked))
         return true;
     if (message->peer->in.opening == message)
         message->peer->in.opening = NULL;
@@ -312,11 +314,12 @@ static void take_abort(struct peer *peer, uint64_t number)
         match_renew_wants(peer, space, tag);
 }
 
-/* The message whose tensors come next. */
+/* The message whose tensors come next. One that was revoked may have come whole before its abort.
+ */
 static convoy_message *first_pulled(const struct peer *peer)
 {
     list_each (convoy_message, message, &peer->in.pulled, peer_node)
-        if (likely(!message->unpulled))
+        if (likely(!message->unpulled && !(message->revoked && message->received == message->size)))
             return message;
     return NULL;
 }

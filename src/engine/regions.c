@@ -1,12 +1,26 @@
-/* The member's memory from convoy_alloc: shared segments where it can have them, else the heap. */
+/* The member's memory from convoy_alloc: shared segments where it can have them, else the heap.
+ *
+ * A peer maps a segment when it is first sent from, and until the peer says that it has, the bytes
+ * are copied. So a peer that cannot map it loses only speed. */
 #include "engine/regions.h"
 
+#include <inttypes.h>
 #include <search.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* A host has few segments (kernel.shmmni), and its links need them too. */
 enum { MAX_SEGMENTS = 128 };
 #define SEGMENT_MIN_BYTES (64 * KIB)
+
+/* Below this, waiting for a loan to come back costs more than the copy. */
+#define LEND_MIN_BYTES (8 * KIB)
+
+struct exposure {
+    struct list node;
+    uint64_t region;
+    bool mapped;
+};
 
 static int compare(const void *first, const void *second)
 {
@@ -83,8 +97,85 @@ convoy_status regions_allocate(convoy_member *member, size_t size, void **memory
     return fail(CONVOY_ERR_RESOURCE, "cannot allocate %zu bytes: out of memory", size);
 }
 
+static struct exposure *find_exposure(const struct peer *peer, uint64_t region)
+{
+    list_each (struct exposure, exposure, &peer->exposures, node)
+        if (exposure->region == region)
+            return exposure;
+    return NULL;
+}
+
+static void expose(struct peer *peer, const struct region *region)
+{
+    struct link *link = peer->link;
+    void *payload = link->methods->reserve(link, region->key.size);
+    struct exposure *exposure = payload ? malloc(sizeof *exposure) : NULL;
+    if (!exposure)
+        return;
+    *exposure = (struct exposure){.region = region->id};
+    list_append(&peer->exposures, &exposure->node);
+    memcpy(payload, region->key.data, region->key.size);
+    link->methods->commit(link, &(struct frame){.kind = FRAME_REGION,
+                                                .length = (uint32_t)region->key.size,
+                                                .tag = region->id,
+                                                .count = region->size});
+}
+
+const struct region *regions_lendable(struct peer *peer, const void *bytes, size_t size)
+{
+    if (size < LEND_MIN_BYTES || !peer->link->lending)
+        return NULL;
+    const struct region *region = region_at(peer->member, bytes);
+    if (!region || region->key.size == 0 ||
+        size > region->size - (size_t)((const char *)bytes - region->base))
+        return NULL;
+    const struct exposure *exposure = find_exposure(peer, region->id);
+    if (!exposure)
+        expose(peer, region);
+    return exposure && exposure->mapped ? region : NULL;
+}
+
+bool regions_take_frame(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    struct link *link = peer->link;
+    if (!link->lending)
+        return false;
+    if (frame->kind == FRAME_MAPPED) {
+        struct exposure *exposure = find_exposure(peer, frame->tag);
+        if (exposure)
+            exposure->mapped = true;
+    } else if (frame->kind == FRAME_UNMAP) {
+        link->lending->unmap(link, frame->tag);
+    } else if (link->lending->map(link, frame->tag, frame->count,
+                                  reader_of(payload, frame->length))) {
+        peer_note(peer, FRAME_MAPPED, 0, frame->tag, 0);
+    } else {
+        /* Usually it has just been freed. */
+        log_line(&peer->member->settings.log, LOG_INFO,
+                 "memory of member %" PRIu64 " (%s) comes by copy: %s", peer->id, peer->card.name,
+                 convoy_last_error());
+    }
+    return true;
+}
+
+void regions_forget_peer(struct peer *peer)
+{
+    list_each_safe (struct exposure, exposure, &peer->exposures, node)
+        free(exposure);
+    list_init(&peer->exposures);
+}
+
+/* A peer keeps its mapping until it has passed every frame that refers to it, revoked ones too. */
 static void free_region(convoy_member *member, struct region *region)
 {
+    list_each (struct peer, peer, &member->linked, linked_node) {
+        struct exposure *exposure = find_exposure(peer, region->id);
+        if (!exposure)
+            continue;
+        list_remove(&exposure->node);
+        free(exposure);
+        peer_note(peer, FRAME_UNMAP, 0, region->id, 0);
+    }
     tdelete(region, &member->regions, compare);
     release(member, region);
 }

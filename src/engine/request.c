@@ -38,6 +38,7 @@ convoy_request *request_create(convoy_member *member, enum request_kind kind, si
         struct transfer *transfer = &request->transfer;
         list_init(&transfer->node);
         transfer->preamble = (struct writer){0};
+        transfer->lender.mark = 0;
         transfer->message = NULL;
         transfer->envelope = NULL;
         transfer->from_claim = false;
@@ -138,13 +139,25 @@ void cursor_init(struct cursor *cursor, const convoy_request *request)
         cursor->left += request->tensors[i].size;
 }
 
-size_t cursor_step(struct cursor *cursor, size_t size, size_t *offset)
+/* Moves on to a tensor that has bytes left, and returns how many of `size` it has. */
+static size_t cursor_settle(struct cursor *cursor, size_t size)
 {
     while (cursor->offset == cursor->tensor->size) {
         cursor->tensor++;
         cursor->offset = 0;
     }
-    size = MIN(size, cursor->tensor->size - cursor->offset);
+    return MIN(size, cursor->tensor->size - cursor->offset);
+}
+
+const char *cursor_look(struct cursor *cursor, size_t *size)
+{
+    *size = cursor_settle(cursor, *size);
+    return cursor->tensor->contiguous ? cursor->tensor->data + cursor->offset : NULL;
+}
+
+size_t cursor_step(struct cursor *cursor, size_t size, size_t *offset)
+{
+    size = cursor_settle(cursor, size);
     *offset = cursor->offset;
     cursor->offset += size;
     cursor->left -= size;

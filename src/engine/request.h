@@ -27,6 +27,7 @@ struct transfer {
     bool rendezvous;
     struct writer preamble;
     size_t preamble_sent;
+    struct lender lender;
 
     /* A receive's. */
     convoy_message *message; /* that it has matched */
@@ -98,6 +99,9 @@ void cursor_init(struct cursor *cursor, const convoy_request *request);
 
 /* Passes over up to `size` bytes within one tensor. They begin at *offset of cursor->tensor. */
 size_t cursor_step(struct cursor *cursor, size_t size, size_t *offset);
+
+/* Where the next bytes lie, if in a contiguous tensor; *size is cut to what is left of it. */
+const char *cursor_look(struct cursor *cursor, size_t *size);
 
 /* `stores` is NULL unless `to` is in a shared ring. */
 void cursor_read(struct cursor *cursor, void *to, size_t size, struct stores *stores);

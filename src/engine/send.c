@@ -5,6 +5,7 @@
  * receives that it has posted, and messages for those pass the queue. */
 #include "engine/transfer.h"
 
+#include "engine/regions.h"
 #include "engine/staging.h"
 
 #include <inttypes.h>
@@ -34,6 +35,7 @@ static void finish(convoy_request *request, const struct fault *fault)
     if (out->opening == request)
         out->opening = NULL;
     list_remove(&request->transfer.node);
+    link_revoke(request->transfer.peer->link, &request->transfer.lender);
     request_finish(request, fault);
 }
 
@@ -126,6 +128,20 @@ static bool continue_opening(convoy_request *request)
     return true;
 }
 
+static bool lend_piece(struct transfer *send, struct frame *frame)
+{
+    struct link *link = send->peer->link;
+    size_t length = FRAME_MAX, offset;
+    const char *bytes = cursor_look(&send->cursor, &length);
+    const struct region *region = bytes ? regions_lendable(send->peer, bytes, length) : NULL;
+    frame->length = (uint32_t)length;
+    if (!region || !link->lending->lend(link, frame, region, bytes, &send->lender))
+        return false;
+    cursor_step(&send->cursor, length, &offset);
+    send->peer->bytes_sent += length;
+    return true;
+}
+
 static bool continue_pulled(convoy_request *request)
 {
     if (unlikely(request->staging) && request->staging->pipeline.on_loan) {
@@ -134,12 +150,29 @@ static bool continue_pulled(convoy_request *request)
             finish(request, NULL);
         return wrote;
     }
-    struct frame frame = {.kind = FRAME_DATA, .count = request->transfer.number};
-    if (!write_piece(request, &frame, true))
+    struct transfer *send = &request->transfer;
+    struct frame frame = {.kind = FRAME_DATA, .count = send->number};
+    bool may_lend = request->member->regions && !request->staging && send->cursor.left > 0;
+    if (!(may_lend && lend_piece(send, &frame)) && !write_piece(request, &frame, true))
         return false;
-    if (request->transfer.cursor.left == 0)
+    if (send->cursor.left > 0)
+        return true;
+    if (link_returned(send->peer->link, &send->lender))
         finish(request, NULL);
+    else
+        move_to(&send->peer->out.lent, request);
     return true;
+}
+
+bool send_settle(struct peer *peer)
+{
+    bool settled = false;
+    for (convoy_request *request; (request = first(&peer->out.lent)) &&
+                                  link_returned(peer->link, &request->transfer.lender);) {
+        finish(request, NULL);
+        settled = true;
+    }
+    return settled;
 }
 
 static void update_stall(struct peer *peer)
@@ -160,7 +193,7 @@ static bool can_open(const struct outbound *out, const convoy_request *request)
            staged_send_available(request->staging) > 0;
 }
 
-enum attempt { WROTE, BLOCKED /* by the link or a GPU */, NOTHING_TO_WRITE };
+enum attempt { WROTE, BLOCKED /* by the link, a borrower or a GPU */, NOTHING_TO_WRITE };
 
 static enum attempt write_frame(struct peer *peer)
 {
@@ -175,7 +208,7 @@ static enum attempt write_frame(struct peer *peer)
     else if (!list_empty(&out->pulled))
         wrote = continue_pulled(first(&out->pulled));
     else
-        return may_open ? BLOCKED : NOTHING_TO_WRITE;
+        return may_open || !list_empty(&out->lent) ? BLOCKED : NOTHING_TO_WRITE;
     return wrote ? WROTE : BLOCKED;
 }
 
@@ -185,8 +218,9 @@ bool send_flush(struct peer *peer)
         list_remove(&peer->flushing_node);
         return false;
     }
+    bool settled = send_settle(peer);
     if (!peer_flush_notes(peer))
-        return false;
+        return settled;
     int frames = 0;
     enum attempt attempt = WROTE;
     while (frames < FRAMES_PER_FLUSH && (attempt = write_frame(peer)) == WROTE)
@@ -194,7 +228,7 @@ bool send_flush(struct peer *peer)
     if (attempt == NOTHING_TO_WRITE)
         list_remove(&peer->flushing_node);
     update_stall(peer);
-    return frames > 0;
+    return settled || frames > 0;
 }
 
 bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struct layout *vector)
@@ -360,7 +394,8 @@ void send_cancel(convoy_request *request)
 void send_fail(struct peer *peer, const uint64_t *space, const struct fault *fault)
 {
     struct outbound *out = &peer->out;
-    struct list *lists[] = {&out->held, &out->wanted, &out->offered, &out->pulled};
+    struct list *lists[] = {&out->held, &out->wanted, &out->offered, &out->pulled, &out->lent};
+    send_settle(peer);
     if (out->opening && (!space || out->opening->transfer.space == *space))
         send_withdraw(out->opening, fault);
     for (size_t i = 0; i < COUNT_OF(lists); i++)
@@ -372,6 +407,10 @@ void send_fail(struct peer *peer, const uint64_t *space, const struct fault *fau
 void send_abandon(struct peer *peer, const struct fault *fault)
 {
     struct link *link = peer->link;
+    struct list *lists[] = {&peer->out.pulled, &peer->out.lent};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_each (convoy_request, request, lists[i], transfer.node)
+            link_revoke(link, &request->transfer.lender);
     peer->link = NULL;
     send_fail(peer, NULL, fault);
     peer->link = link;

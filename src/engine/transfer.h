@@ -38,6 +38,7 @@ struct convoy_message {
     bool lent, loans_refused; /* see staging.h */
     bool unwanted;            /* the rest of it goes nowhere */
     bool withdrawn;           /* a claimed one whose rest will never come */
+    bool revoked;             /* some of what was read may not be what was sent */
     char *buffer;             /* an eager one's tensors, until it has a receive */
     convoy_request *receive;
 };
@@ -57,6 +58,9 @@ void send_withdraw(convoy_request *request, const struct fault *fault);
 
 /* Writes a bounded number of frames. Returns whether it wrote any. */
 bool send_flush(struct peer *peer);
+
+/* Ends the sends whose loans have all come back. Returns whether there were any. */
+bool send_settle(struct peer *peer);
 
 void send_take_frame(struct peer *peer, const struct frame *frame);
 

@@ -6,6 +6,7 @@
 #define CONVOY_WIRE_LINK_H
 
 #include "base/macros.h"
+#include "wire/region.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -37,6 +38,9 @@ enum frame_kind {
     FRAME_GOODBYE, /* the last frame of a member that leaves */
     FRAME_GAUGE,   /* measures the link; its payload means nothing */
     FRAME_ECHO,    /* answers one, with its `tag` */
+    FRAME_REGION,  /* the key to the sender's region number `tag`, of `count` bytes */
+    FRAME_MAPPED,  /* that region can be lent from now on */
+    FRAME_UNMAP,   /* it has been freed */
 };
 
 struct frame {
@@ -62,10 +66,54 @@ struct link_methods {
     void (*close)(struct link *link);
 };
 
+/* One operation's payloads that are out on loan over one link. Its address names it. */
+struct lender {
+    uint64_t mark; /* the link's; 0 if nothing is out */
+};
+
+/* A payload in a region can be lent instead of copied. Its owner leaves it unchanged until it has
+ * come back, or else revokes it. A borrower cannot be stopped from reading, so it confirms
+ * afterwards that the loan still stood. */
+struct lending_methods {
+    /* As a reservation and its commit. False if the link is full. */
+    bool (*lend)(struct link *link, const struct frame *frame, const struct region *region,
+                 const void *payload, struct lender *lender);
+    /* Whether all that the lender has lent is back. */
+    bool (*returned)(struct link *link, struct lender *lender);
+    /* Closing the link revokes too. */
+    void (*revoke)(struct link *link, struct lender *lender);
+    /* Whether all that has been read of the borrowed frame so far is what was lent. */
+    bool (*stands)(struct link *link);
+    /* Makes a region of the peer readable, until `unmap` or the link's end. */
+    bool (*map)(struct link *link, uint64_t id, size_t size, struct reader key);
+    void (*unmap)(struct link *link, uint64_t id);
+};
+
 struct link {
     const struct link_methods *methods;
+    const struct lending_methods *lending; /* NULL if it cannot lend */
+    bool borrowed;                         /* the frame last peeked is on loan */
     size_t fragment;   /* the payload that best overlaps a sender's copy with a receiver's */
     const char *error; /* set, to a string that is never freed, once the link is broken */
 };
+
+/* Call after reading a peeked frame's payload, and before using what was read. */
+static inline bool link_confirm(struct link *link)
+{
+    return likely(!link->borrowed) || link->lending->stands(link);
+}
+
+/* `link` may be NULL, for one that has closed. */
+static inline bool link_returned(struct link *link, struct lender *lender)
+{
+    return lender->mark == 0 || (link && link->lending->returned(link, lender));
+}
+
+static inline void link_revoke(struct link *link, struct lender *lender)
+{
+    if (unlikely(lender->mark != 0) && link)
+        link->lending->revoke(link, lender);
+    lender->mark = 0;
+}
 
 #endif

@@ -2,7 +2,8 @@
  *
  * A frame is one cell: a cache line with the header, a small payload and the number that publishes
  * them, so a small message costs one cache miss. Larger payloads lie in the bulk ring, at offsets
- * that both ends derive from the lengths. */
+ * that both ends derive from the lengths. A payload that is lent stays where it is, and its cell
+ * says where that is. */
 #include "wire/ring.h"
 
 #include <stdlib.h>
@@ -10,10 +11,21 @@
 
 enum { CELLS = 256, INLINE_MAX = 24 };
 
+/* In the length of a cell's frame. */
+#define LENT_BIT (UINT32_C(1) << 31)
+
+struct reference {
+    uint64_t region, offset;
+    _Atomic uintptr_t lender; /* 0 once revoked */
+};
+
 struct cell {
     _Atomic uint64_t number; /* 1 for the first frame ever written */
     struct frame frame;
-    char payload[INLINE_MAX];
+    union {
+        char payload[INLINE_MAX];
+        struct reference reference;
+    };
 };
 
 _Static_assert(sizeof(struct cell) == CACHE_LINE, "a cell is one cache line");
@@ -47,6 +59,7 @@ void ring_init(struct ring *ring, void *mine, size_t my_bulk_size, void *theirs,
     ring->cells_freed = ring->bytes_freed = 0;
     ring->starved = false;
     ring->peer_bell = peer_bell;
+    list_init(&ring->mappings);
 }
 
 /* Where the next bulk payload begins. One that would not fit before the ring's end skips it. */
@@ -80,13 +93,18 @@ static bool has_room(const struct ring *ring, size_t length)
            bytes_after(&ring->out, length) - ring->bytes_freed <= ring->out.bulk_size;
 }
 
+static void look_at_reader(struct ring *ring)
+{
+    const struct window *theirs = ring->in.window;
+    ring->cells_freed = atomic_load_explicit(&theirs->cells_read, memory_order_acquire);
+    ring->bytes_freed = atomic_load_explicit(&theirs->bytes_read, memory_order_acquire);
+}
+
 void *ring_reserve(struct link *link, size_t length)
 {
     struct ring *ring = container_of(link, struct ring, link);
     if (unlikely(!has_room(ring, length))) {
-        struct window *theirs = ring->in.window;
-        ring->cells_freed = atomic_load_explicit(&theirs->cells_read, memory_order_acquire);
-        ring->bytes_freed = atomic_load_explicit(&theirs->bytes_read, memory_order_acquire);
+        look_at_reader(ring);
         bool starved = !has_room(ring, length);
         if (starved != ring->starved)
             atomic_store_explicit(&ring->out.window->starved, starved, memory_order_relaxed);
@@ -97,14 +115,101 @@ void *ring_reserve(struct link *link, size_t length)
     return next_payload(&ring->out, length);
 }
 
+static void publish(struct ring *ring, struct cell *cell)
+{
+    atomic_store_explicit(&cell->number, ++ring->out.cells, memory_order_release);
+    bell_ring(ring->peer_bell);
+}
+
 void ring_commit(struct link *link, const struct frame *frame)
 {
     struct ring *ring = container_of(link, struct ring, link);
     struct cell *cell = next_cell(&ring->out);
     cell->frame = *frame;
-    atomic_store_explicit(&cell->number, ++ring->out.cells, memory_order_release);
+    publish(ring, cell);
     ring->out.bytes = bytes_after(&ring->out, frame->length);
-    bell_ring(ring->peer_bell);
+}
+
+bool ring_lend(struct link *link, const struct frame *frame, const struct region *region,
+               const void *payload, struct lender *lender)
+{
+    struct ring *ring = container_of(link, struct ring, link);
+    if (!ring_reserve(link, 0))
+        return false;
+    struct cell *cell = next_cell(&ring->out);
+    cell->frame = *frame;
+    cell->frame.length |= LENT_BIT;
+    cell->reference.region = region->id;
+    cell->reference.offset = (uint64_t)((const char *)payload - region->base);
+    atomic_store_explicit(&cell->reference.lender, (uintptr_t)lender, memory_order_relaxed);
+    publish(ring, cell);
+    lender->mark = ring->out.cells;
+    return true;
+}
+
+bool ring_returned(struct link *link, struct lender *lender)
+{
+    struct ring *ring = container_of(link, struct ring, link);
+    look_at_reader(ring);
+    if (ring->cells_freed >= lender->mark)
+        lender->mark = 0;
+    return lender->mark == 0;
+}
+
+/* 0 if the cell holds no loan that stands. */
+static uintptr_t lender_of(const struct cell *cell)
+{
+    return cell->frame.length & LENT_BIT
+               ? atomic_load_explicit(&cell->reference.lender, memory_order_relaxed)
+               : 0;
+}
+
+/* The fences pair as in a sequence lock: a reader that has seen any later write to the payload also
+ * sees the revocation. GCC objects only that its thread sanitizer ignores them. */
+#if defined(__SANITIZE_THREAD__) && __GNUC__ >= 11
+#pragma GCC diagnostic ignored "-Wtsan"
+#endif
+
+void ring_revoke(struct link *link, struct lender *lender)
+{
+    struct ring *ring = container_of(link, struct ring, link);
+    for (uint64_t back = 1; back <= MIN(ring->out.cells, CELLS); back++) {
+        struct cell *cell = &ring->out.window->cells[(ring->out.cells - back) % CELLS];
+        if (lender_of(cell) && (!lender || lender_of(cell) == (uintptr_t)lender))
+            atomic_store_explicit(&cell->reference.lender, 0, memory_order_relaxed);
+    }
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+bool ring_stands(struct link *link)
+{
+    atomic_thread_fence(memory_order_acquire);
+    return lender_of(next_cell(&container_of(link, struct ring, link)->in)) != 0;
+}
+
+struct mapping *ring_mapping(const struct ring *ring, uint64_t id)
+{
+    list_each (struct mapping, mapping, &ring->mappings, node)
+        if (mapping->id == id)
+            return mapping;
+    return NULL;
+}
+
+static const void *peek_loan(struct ring *ring, const struct cell *cell, struct frame *frame)
+{
+    frame->length ^= LENT_BIT;
+    if (frame->length > FRAME_MAX) {
+        ring->link.error = "it wrote an overlong frame";
+        return NULL;
+    }
+    const struct mapping *mapping = ring_mapping(ring, cell->reference.region);
+    uint64_t offset = cell->reference.offset;
+    if (!mapping || offset > mapping->size || frame->length > mapping->size - offset) {
+        ring->link.error = "it lent memory that it does not share";
+        return NULL;
+    }
+    ring->peeked = 0;
+    return mapping->base + offset;
 }
 
 const void *ring_peek(struct link *link, struct frame *frame)
@@ -114,21 +219,29 @@ const void *ring_peek(struct link *link, struct frame *frame)
     if (atomic_load_explicit(&cell->number, memory_order_acquire) != ring->in.cells + 1)
         return NULL;
     *frame = cell->frame;
-    if (unlikely(frame->length > FRAME_MAX)) {
-        link->error = "it wrote an overlong frame";
-        return NULL;
-    }
+    link->borrowed = frame->length > FRAME_MAX;
+    if (unlikely(link->borrowed))
+        return peek_loan(ring, cell, frame);
     ring->peeked = frame->length;
     return next_payload(&ring->in, frame->length);
+}
+
+/* A lender waits for its last loan, so waking it for the others would only cost system calls. */
+static bool ends_loans(const struct ring_end *in)
+{
+    const struct cell *following = &in->window->cells[(in->cells + 1) % CELLS];
+    return atomic_load_explicit(&following->number, memory_order_acquire) != in->cells + 2 ||
+           lender_of(following) != lender_of(next_cell(in));
 }
 
 void ring_consume(struct link *link)
 {
     struct ring *ring = container_of(link, struct ring, link);
+    bool awaited = unlikely(link->borrowed) && ends_loans(&ring->in);
     ring->in.bytes = bytes_after(&ring->in, ring->peeked);
     atomic_store_explicit(&ring->out.window->bytes_read, ring->in.bytes, memory_order_release);
     atomic_store_explicit(&ring->out.window->cells_read, ++ring->in.cells, memory_order_release);
-    if (unlikely(atomic_load_explicit(&ring->in.window->starved, memory_order_relaxed)))
+    if (unlikely(awaited || atomic_load_explicit(&ring->in.window->starved, memory_order_relaxed)))
         bell_ring(ring->peer_bell);
 }
 

@@ -6,6 +6,7 @@
 #define CONVOY_WIRE_RING_H
 
 #include "base/bell.h"
+#include "base/list.h"
 #include "wire/link.h"
 
 struct window;
@@ -16,13 +17,22 @@ struct ring_end {
     uint64_t cells, bytes; /* how much has been written to, or read from, this window */
 };
 
+/* A region of the other end, as this one sees it. */
+struct mapping {
+    struct list node;
+    uint64_t id;
+    const char *base;
+    size_t size;
+};
+
 struct ring {
     struct link link;
     struct ring_end out, in;
     uint64_t cells_freed, bytes_freed; /* of `out`, when last looked at */
-    uint32_t peeked;                   /* the length of the frame at the head of `in` */
+    uint32_t peeked;                   /* bytes that the frame at the head of `in` takes there */
     bool starved;
     struct bell *peer_bell;
+    struct list mappings; /* kept by the ring's owner */
 };
 
 /* The size of a window whose room for payloads is `bulk_size`, a power of two. */
@@ -38,6 +48,16 @@ void *ring_reserve(struct link *link, size_t length);
 void ring_commit(struct link *link, const struct frame *frame);
 const void *ring_peek(struct link *link, struct frame *frame);
 void ring_consume(struct link *link);
+
+/* For struct lending_methods. A NULL lender revokes every loan. */
+bool ring_lend(struct link *link, const struct frame *frame, const struct region *region,
+               const void *payload, struct lender *lender);
+bool ring_returned(struct link *link, struct lender *lender);
+void ring_revoke(struct link *link, struct lender *lender);
+bool ring_stands(struct link *link);
+
+/* NULL if there is none. */
+struct mapping *ring_mapping(const struct ring *ring, uint64_t id);
 
 #define RING_METHODS(close)                                       \
     {                                                             \

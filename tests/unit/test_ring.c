@@ -144,6 +144,102 @@ TEST(an_overlong_frame_breaks_the_link)
     assert_non_null(ends[1].ring.link.error);
 }
 
+/* ---- Loans ---- */
+
+static const struct region region = {.id = 7, .base = (char *)pattern, .size = sizeof pattern};
+
+static void map_pattern(void)
+{
+    static struct mapping mapping = {.id = 7, .base = (char *)pattern, .size = sizeof pattern};
+    list_append(&ends[1].ring.mappings, &mapping.node);
+}
+
+static bool lend_frame(size_t length, struct lender *lender)
+{
+    struct frame frame = {.length = (uint32_t)length, .tag = ends[0].sent, .count = length};
+    bool lent = ring_lend(&ends[0].ring.link, &frame, &region, pattern + frame.tag % 256, lender);
+    ends[0].sent += lent;
+    return lent;
+}
+
+static bool next_loan_stands(void)
+{
+    struct link *link = &ends[1].ring.link;
+    assert_ptr_equal(ring_peek(link, &(struct frame){0}), pattern + ends[1].received % 256);
+    assert_true(link->borrowed);
+    bool stands = ring_stands(link);
+    assert_true(receive_frame(&ends[1]));
+    return stands;
+}
+
+TEST(loans_keep_their_place_among_copies)
+{
+    struct lender lender = {0};
+    uint64_t last_lent = 0;
+    map_pattern();
+    for (int round = 0; round < 30000; round++) {
+        if (random_between(0, 1))
+            receive_frame(&ends[1]);
+        else if (random_between(0, 1))
+            send_frame(&ends[0], length_from(random_bits()));
+        else if (lend_frame(length_from(random_bits()), &lender))
+            last_lent = ends[0].sent;
+        if (round % 100 == 0)
+            ring_revoke(&ends[0].ring.link, NULL); /* which must spare inline payloads */
+        assert_int_equal(ring_returned(&ends[0].ring.link, &lender), ends[1].received >= last_lent);
+    }
+    assert_delivered();
+}
+
+TEST(a_lender_revokes_only_its_own_loans_even_in_mid_read)
+{
+    struct lender lenders[2] = {{0}, {0}};
+    int count = 0;
+    map_pattern();
+    while (lend_frame(FRAME_MAX, &lenders[count % 2]))
+        count++;
+    assert_non_null(ring_peek(&ends[1].ring.link, &(struct frame){0}));
+    assert_true(ring_stands(&ends[1].ring.link));
+    ring_revoke(&ends[0].ring.link, &lenders[0]);
+    for (int i = 0; i < count; i++)
+        assert_int_equal(next_loan_stands(), i % 2 == 1);
+    assert_true(lend_frame(1, &lenders[0]));
+    assert_true(next_loan_stands());
+}
+
+TEST(only_the_last_loan_of_a_run_rings_its_lender)
+{
+    struct lender lenders[2] = {{0}, {0}};
+    map_pattern();
+    for (int i = 0; i < 6; i++)
+        assert_true(lend_frame(100, &lenders[i / 3]));
+    for (int i = 0; i < 6; i++) {
+        uint32_t ticket = bell_arm(&ends[0].bell);
+        assert_true(next_loan_stands());
+        assert_int_equal(ends[0].bell.word != ticket, i % 3 == 2);
+    }
+}
+
+TEST(a_loan_from_outside_the_mappings_breaks_the_link)
+{
+    const struct {
+        uint64_t id;
+        ptrdiff_t shift; /* of the region's base */
+        uint32_t length;
+    } loans[] = {{8, 0, 1}, {7, 1, 1}, {7, -257, FRAME_MAX}, {7, 0, FRAME_MAX + 1}};
+    static char space[1024];
+    for (size_t i = 0; i < COUNT_OF(loans); i++) {
+        struct region claimed = {.id = loans[i].id, .base = space + 512 + loans[i].shift};
+        close_ends(NULL);
+        open_ends(NULL);
+        map_pattern();
+        assert_true(ring_lend(&ends[0].ring.link, &(struct frame){.length = loans[i].length},
+                              &claimed, space + 512, &(struct lender){0}));
+        assert_false(receive_frame(&ends[1]));
+        assert_non_null(ends[1].ring.link.error);
+    }
+}
+
 static void *exchange_frames(void *argument)
 {
     enum { FRAMES = 20000 };
@@ -176,6 +272,13 @@ int main(void)
         cmocka_unit_test_setup_teardown(a_frame_is_unseen_until_its_commit_rings, open_ends,
                                         close_ends),
         cmocka_unit_test_setup_teardown(an_overlong_frame_breaks_the_link, open_ends, close_ends),
+        cmocka_unit_test_setup_teardown(loans_keep_their_place_among_copies, open_ends, close_ends),
+        cmocka_unit_test_setup_teardown(a_lender_revokes_only_its_own_loans_even_in_mid_read,
+                                        open_ends, close_ends),
+        cmocka_unit_test_setup_teardown(only_the_last_loan_of_a_run_rings_its_lender, open_ends,
+                                        close_ends),
+        cmocka_unit_test_setup_teardown(a_loan_from_outside_the_mappings_breaks_the_link, open_ends,
+                                        close_ends),
         cmocka_unit_test_setup_teardown(both_ends_can_run_at_once, open_ends, close_ends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
