@@ -205,6 +205,12 @@ convoy_status convoy_leave(convoy_member *member);
  * convoy_cancel does, and return CONVOY_ERR_CANCELLED. Later calls are not affected. */
 void convoy_interrupt(convoy_member *member);
 
+/* For languages that run their signal handlers between calls. While a call on this thread is
+ * blocked it asks `check`, holding no lock: about ten times a second, or in convoy_join between
+ * attempts. If the answer is true, that call alone ends as after convoy_interrupt. `check` may call
+ * Convoy, but must not free what the blocked call uses. NULL removes it. */
+void convoy_set_interrupt_check(bool (*check)(void *context), void *context);
+
 /* ---- Members ---- */
 
 convoy_id convoy_self(const convoy_member *member);
@@ -356,6 +362,12 @@ convoy_status convoy_test(convoy_request *request, bool *done);
  * be live. Stores its position in *index, frees it, sets its entry to NULL and returns its status.
  * If the call fails or is interrupted before any has ended, *index is `count` and all stay live. */
 convoy_status convoy_wait_any(convoy_request **requests, size_t count, size_t *index);
+
+/* As convoy_wait_any, but it collects nothing, and so returns CONVOY_OK once one has ended, with
+ * success or not. Other threads may poll or cancel the same requests meanwhile. CONVOY_ERR_TIMEOUT
+ * if none ends within `timeout_ms`; a negative timeout waits without limit. */
+convoy_status convoy_poll(convoy_request *const *requests, size_t count, int timeout_ms,
+                          size_t *index);
 
 /* Asks for the operation to end early; the request must still be collected. It ends with
  * CONVOY_ERR_CANCELLED if it was withdrawn, and as it otherwise would if its data is already

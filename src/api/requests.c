@@ -40,7 +40,7 @@ convoy_status convoy_cancel(convoy_request *request)
 }
 
 struct candidates {
-    convoy_request **requests;
+    convoy_request *const *requests;
     size_t count;
 };
 
@@ -58,7 +58,9 @@ static bool any_ended(const void *argument)
     return find_ended(candidates) < candidates->count;
 }
 
-convoy_status convoy_wait_any(convoy_request **requests, size_t count, size_t *index)
+/* On success the requests' member is locked. */
+static convoy_status await_any(convoy_request *const *requests, size_t count, int timeout_ms,
+                               size_t *index)
 {
     if (!index)
         return fail_null("index");
@@ -78,10 +80,34 @@ convoy_status convoy_wait_any(convoy_request **requests, size_t count, size_t *i
         return status;
 
     struct candidates candidates = {requests, count};
-    if (member_wait(member, any_ended, &candidates, NEVER) == WAIT_INTERRUPTED)
-        return exit_member(member, fail(CONVOY_ERR_CANCELLED, "the wait was interrupted"));
+    enum wait_result result = WAIT_TIMED_OUT;
+    if (timeout_ms != 0)
+        result = member_wait(member, any_ended, &candidates, clock_deadline_ms(timeout_ms));
+    else if (!any_ended(&candidates))
+        member_poll_once(member);
     *index = find_ended(&candidates);
-    status = request_collect(requests[*index]);
+    if (*index < count)
+        return CONVOY_OK;
+    return exit_member(member,
+                       result == WAIT_INTERRUPTED
+                           ? fail(CONVOY_ERR_CANCELLED, "the wait was interrupted")
+                           : fail(CONVOY_ERR_TIMEOUT, "no request ended within %d ms", timeout_ms));
+}
+
+convoy_status convoy_poll(convoy_request *const *requests, size_t count, int timeout_ms,
+                          size_t *index)
+{
+    convoy_status status = await_any(requests, count, timeout_ms, index);
+    return status == CONVOY_OK ? exit_member(requests[*index]->member, status) : status;
+}
+
+convoy_status convoy_wait_any(convoy_request **requests, size_t count, size_t *index)
+{
+    convoy_status status = await_any(requests, count, -1, index);
+    if (status != CONVOY_OK)
+        return status;
+    convoy_request *ended = requests[*index];
+    convoy_member *member = ended->member;
     requests[*index] = NULL;
-    return exit_member(member, status);
+    return exit_member(member, request_collect(ended));
 }

@@ -1,6 +1,7 @@
 /* The joiner's side: finds a member of the job, and gets admitted. Runs before the thread does. */
 #include "control/internal.h"
 
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "control/address_file.h"
 
@@ -196,6 +197,8 @@ static convoy_status keep_trying(struct search *search, const char *where, const
                         "found no job to join at %s within %.3g s (setting `timeout`); last, %s",
                         text_quote(where).text, clock_seconds(settings->timeout),
                         convoy_last_error());
+        if (interrupt_is_wanted())
+            return fail(CONVOY_ERR_CANCELLED, "the join was interrupted");
         search->patience = MIN(2 * search->patience, 5 * SECOND);
     }
 }

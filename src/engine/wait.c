@@ -5,6 +5,7 @@
  * there is work and the application has not polled for a while. */
 #include "engine/member.h"
 
+#include "base/interrupt.h"
 #include "device/devices.h"
 #include "engine/peer.h"
 
@@ -24,6 +25,7 @@
 #define SHUN_TIME (20 * MILLISECOND)
 
 #define THREAD_TICK MILLISECOND
+#define CHECK_INTERVAL (50 * MILLISECOND) /* for convoy_set_interrupt_check */
 
 enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16, POLLS_PER_TURN = 256 };
 
@@ -101,14 +103,29 @@ struct waiter {
     const void *argument;
     int64_t deadline;
     unsigned interrupts;
-    bool background;
-    int64_t idle_since; /* 0 until the clock has been read */
+    bool background, gives_up;
+    int64_t idle_since, checked; /* 0 until the clock has been read */
     uint32_t ticket;
 };
 
 static bool is_interrupted(const convoy_member *member, const struct waiter *waiter)
 {
-    return !waiter->background && load(member->interrupts) != waiter->interrupts;
+    return waiter->gives_up ||
+           (!waiter->background && load(member->interrupts) != waiter->interrupts);
+}
+
+/* Returns whether the thread's check ran. */
+static bool run_check(convoy_member *member, struct waiter *waiter, int64_t now)
+{
+    if (!waiter->checked)
+        waiter->checked = now;
+    if (likely(now - waiter->checked < CHECK_INTERVAL) || !interrupt_has_check())
+        return false;
+    pthread_mutex_unlock(&member->lock);
+    waiter->gives_up = interrupt_is_wanted();
+    waiter->checked = clock_now();
+    member_lock(member);
+    return true;
 }
 
 static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t now)
@@ -141,6 +158,8 @@ static bool idle(convoy_member *member, struct waiter *waiter, bool scarce, bool
     int64_t now = clock_now();
     if (now >= waiter->deadline)
         return false;
+    if (run_check(member, waiter, now))
+        return true;
     if (!waiter->idle_since)
         waiter->idle_since = now;
     int64_t idle_time = now - waiter->idle_since;

@@ -236,6 +236,37 @@ static void interrupt(struct job *job)
     finish_transfer(&bystander, 1);
 }
 
+struct patience {
+    convoy_member *member;
+    int checks;
+};
+
+/* Gives up the second time. The call on the member shows that no lock is held. */
+static bool is_impatient(void *context)
+{
+    struct patience *patience = context;
+    if (patience->member)
+        EXPECT_OK(convoy_members(patience->member, NULL, 0, &(size_t){0}));
+    return ++patience->checks % 2 == 0;
+}
+
+static void interrupt_check(struct job *job)
+{
+    struct patience patience = {.member = job->member};
+    struct sample small = sample_bytes(8, 1);
+    convoy_set_interrupt_check(is_impatient, &patience);
+    EXPECT_STATUS(convoy_recv(job->member, job->previous, 3, &small.tensor, NULL, NULL),
+                  CONVOY_ERR_CANCELLED);
+    EXPECT_EQUAL(patience.checks, 2);
+    EXPECT_STATUS(convoy_join("file:/nonexistent/job", NULL, &patience.member),
+                  CONVOY_ERR_CANCELLED);
+    EXPECT_EQUAL(patience.checks, 4);
+    convoy_set_interrupt_check(NULL, NULL);
+    expect_no_message(job, 200);
+    EXPECT_EQUAL(patience.checks, 4);
+    sample_free(&small);
+}
+
 static void interrupt_collective(struct job *job)
 {
     convoy_group *group = copy_of_world(job);
@@ -281,6 +312,7 @@ const struct test_case cancel_cases[] = {
     {"cancel.collective", collective, 2, MANY},
     {"cancel.collective_race", collective_race, 2, MANY},
     {"cancel.interrupt", interrupt, 1, 2},
+    {"cancel.interrupt_check", interrupt_check, 1, 2},
     {"cancel.interrupt_collective", interrupt_collective, 2, MANY},
     {"cancel.interrupt_commit", interrupt_commit, 2, MANY},
     {0},

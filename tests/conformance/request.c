@@ -25,6 +25,29 @@ static void test(struct job *job)
     sample_free(&recv.sample);
 }
 
+static void poll_requests(struct job *job)
+{
+    struct transfer recv = start_recv(job, job->previous, 0, 300);
+    struct transfer withdrawn = start_recv(job, job->previous, 1, 300);
+    convoy_request *requests[] = {NULL, withdrawn.request, recv.request};
+    size_t index;
+    EXPECT_STATUS(convoy_poll(requests, 3, 0, &index), CONVOY_ERR_TIMEOUT);
+    EXPECT_STATUS(convoy_poll(requests, 3, 5, &index), CONVOY_ERR_TIMEOUT);
+    EXPECT_EQUAL(index, 3);
+    side_barrier();
+    send_bytes(job, job->next, 0, 300, 1);
+    EXPECT_OK(convoy_poll(requests, 3, -1, &index));
+    EXPECT_EQUAL(index, 2);
+    finish_transfer(&recv, 1);
+
+    describe_trial("a request that fails");
+    EXPECT_OK(convoy_cancel(withdrawn.request));
+    EXPECT_OK(convoy_poll(requests, 2, -1, &index));
+    EXPECT_EQUAL(index, 1);
+    EXPECT_STATUS(convoy_wait(withdrawn.request), CONVOY_ERR_CANCELLED);
+    sample_free(&withdrawn.sample);
+}
+
 /* Only one message is under way at a time, so which request must end is known. */
 static void wait_any(struct job *job)
 {
@@ -161,6 +184,7 @@ static void background_after_pause(struct job *job)
 
 const struct test_case request_cases[] = {
     {"request.test", test, 1, 3},
+    {"request.poll", poll_requests, 1, 3},
     {"request.wait_any", wait_any, 1, 3},
     {"request.wait_any_mixed", wait_any_mixed, 1, MANY},
     {"request.descriptors_are_copied", descriptors_are_copied, 1, MANY},
