@@ -4,7 +4,7 @@
 # What it takes to build everything and to run a job in isolation.
 # shellcheck disable=SC2034
 BUILD_PACKAGES=(gcc libc6-dev make pkg-config iproute2 procps
-    libucx-dev libsodium-dev libopenmpi-dev openmpi-bin libhwloc-dev libcmocka-dev)
+    libucx-dev libsodium-dev libopenmpi-dev openmpi-bin libhwloc-dev libcmocka-dev libdlpack-dev)
 
 # install_packages PACKAGE...
 # Touches the system only if one is missing. Without dpkg it does nothing, and configure will say
