@@ -123,6 +123,15 @@ void member_destroy(convoy_member *member);
  * clears the links of frames that nobody can use yet. */
 bool member_poll(convoy_member *member, bool thorough);
 
+/* Networks gather frames, so whoever may have written one calls this before letting go of the lock.
+ */
+static inline void member_flush(convoy_member *member)
+{
+    list_each (struct transport, transport, &member->networks, node)
+        if (transport->methods->flush)
+            transport->methods->flush(transport);
+}
+
 /* Does what is due by the clock. */
 void member_tend(convoy_member *member, int64_t now);
 

@@ -142,6 +142,7 @@ bool member_poll(convoy_member *member, bool thorough)
             }
         }
     }
+    member_flush(member);
     if (unlikely(moved && member->sleepers > 0))
         bell_ring(member->bell);
     return moved;
@@ -196,6 +197,7 @@ void member_tend(convoy_member *member, int64_t now)
     staging_tend(member, now);
     activity_tend(&member->activity, now);
     gauges_tend(member, now);
+    member_flush(member);
     if (member->running != running || had_busy_group || member->abandoned)
         bell_ring(member->bell);
 }

@@ -128,18 +128,23 @@ static bool continue_opening(convoy_request *request)
     return true;
 }
 
-static bool lend_piece(struct transfer *send, struct frame *frame)
+/* Sends the next piece from where it lies, if the link has a way to. */
+static bool send_in_place(struct transfer *send, struct frame *frame)
 {
     struct link *link = send->peer->link;
-    size_t length = FRAME_MAX, offset;
-    const char *bytes = cursor_look(&send->cursor, &length);
-    const struct region *region = bytes ? regions_lendable(send->peer, bytes, length) : NULL;
-    frame->length = (uint32_t)length;
-    if (!region || !link->lending->lend(link, frame, region, bytes, &send->lender))
+    size_t size = send->cursor.left, sent = 0, offset;
+    const char *bytes = size > 0 ? cursor_look(&send->cursor, &size) : NULL;
+    if (!bytes)
         return false;
-    cursor_step(&send->cursor, length, &offset);
-    send->peer->bytes_sent += length;
-    return true;
+    frame->length = (uint32_t)MIN(size, FRAME_MAX);
+    const struct region *region = regions_lendable(send->peer, bytes, frame->length);
+    if (region && link->lending->lend(link, frame, region, bytes, &send->lender))
+        sent = frame->length;
+    else if (link->send_run && size >= FRAME_MAX)
+        sent = link->send_run(link, frame, bytes, size);
+    cursor_step(&send->cursor, sent, &offset);
+    send->peer->bytes_sent += sent;
+    return sent > 0;
 }
 
 static bool continue_pulled(convoy_request *request)
@@ -152,8 +157,7 @@ static bool continue_pulled(convoy_request *request)
     }
     struct transfer *send = &request->transfer;
     struct frame frame = {.kind = FRAME_DATA, .count = send->number};
-    bool may_lend = request->member->regions && !request->staging && send->cursor.left > 0;
-    if (!(may_lend && lend_piece(send, &frame)) && !write_piece(request, &frame, true))
+    if ((request->staging || !send_in_place(send, &frame)) && !write_piece(request, &frame, true))
         return false;
     if (send->cursor.left > 0)
         return true;

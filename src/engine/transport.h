@@ -30,6 +30,8 @@ struct transport_methods {
     void (*describe)(struct link *link, convoy_path_info *info);
     /* Moves frames, and returns whether it did. NULL if they move by themselves. */
     bool (*progress)(struct transport *transport);
+    /* Sends the frames that links have gathered. NULL if a commit sends its frame. */
+    void (*flush)(struct transport *transport);
     /* A descriptor that polls readable when progress is due. */
     int (*arm)(struct transport *transport);
     /* All links are closed first. */

@@ -59,6 +59,7 @@ static bool has_work(const convoy_member *member)
 
 void member_unlock(convoy_member *member)
 {
+    member_flush(member);
     bool work = has_work(member), sleepers = member->sleepers > 0;
     store(member->has_work, work);
     work |= member->file_stale;

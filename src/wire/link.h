@@ -92,7 +92,11 @@ struct lending_methods {
 struct link {
     const struct link_methods *methods;
     const struct lending_methods *lending; /* NULL if it cannot lend */
-    bool borrowed;                         /* the frame last peeked is on loan */
+    /* Sends the first of these bytes without copying them, as frames with this header but for the
+     * length, and has done with them on returning. Returns how many, maybe 0. NULL if it cannot. */
+    size_t (*send_run)(struct link *link, const struct frame *frame, const void *bytes,
+                       size_t size);
+    bool borrowed;     /* the frame last peeked is on loan */
     size_t fragment;   /* the payload that best overlaps a sender's copy with a receiver's */
     const char *error; /* set, to a string that is never freed, once the link is broken */
 };

@@ -1,0 +1,318 @@
+/* Frames cross a network in batches, each one eager active message of UCX.
+ *
+ * UCX cannot take back a send or a receive under way, so it is only ever left with the link's own
+ * buffers. That is what lets a request end, and free its tensor, while a peer is frozen. */
+#include "network.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define SMALL_PAYLOAD KIB
+#define SPARE_BYTES (2 * MIB)  /* in each pool */
+#define SETTLE_BYTES (8 * KIB) /* a socket seldom cuts a smaller batch short */
+
+/* A batch is a series of records: a frame's header, and its payload padded to the size of one. */
+#define RECORD_SIZE(length) (sizeof(struct frame) + ROUND_UP(length, sizeof(struct frame)))
+
+struct header {
+    uint64_t token;  /* names the link at the receiver */
+    uint64_t number; /* UCX delivers eager messages in order, but does not promise to */
+};
+
+/* Heads bytes that come straight from a tensor. They arrive as frames with this header. */
+struct run_header {
+    struct header header;
+    struct frame frame;
+};
+
+/* A batch on its way out, or one record that waits to be consumed. */
+struct packet {
+    struct list node;
+    struct network_link *link;
+    struct pool *pool;
+    size_t size;
+    struct header header;
+    _Alignas(CACHE_LINE) char records[];
+};
+
+static void pool_init(struct pool *pool, size_t capacity)
+{
+    pool->capacity = capacity;
+    list_init(&pool->spares);
+}
+
+static struct packet *take_packet(struct network_link *link, struct pool *pool)
+{
+    struct packet *packet = list_first(&pool->spares, struct packet, node);
+    if (packet) {
+        list_remove(&packet->node);
+        pool->spare_count--;
+    } else if (!(packet = aligned_alloc(CACHE_LINE,
+                                        ROUND_UP(sizeof *packet + pool->capacity, CACHE_LINE)))) {
+        link->link.error = "out of memory";
+        return NULL;
+    }
+    list_init(&packet->node);
+    packet->link = link;
+    packet->pool = pool;
+    packet->size = 0;
+    return packet;
+}
+
+static void drop_packet(struct packet *packet)
+{
+    struct pool *pool = packet->pool;
+    list_remove(&packet->node);
+    if (pool->spare_count * pool->capacity >= SPARE_BYTES) {
+        free(packet);
+        return;
+    }
+    list_append(pool->spares.next, &packet->node); /* first: it is still in the cache */
+    pool->spare_count++;
+}
+
+static void set_unsettled(struct network_link *link, bool unsettled)
+{
+    struct network *network = link->network;
+    network->transport.unfinished -= !list_empty(&link->unsettled_node);
+    list_remove(&link->unsettled_node);
+    if (!unsettled || !network->is_tcp)
+        return;
+    list_append(&network->unsettled, &link->unsettled_node);
+    network->transport.unfinished++;
+}
+
+static void sent(void *request, ucs_status_t status, void *argument)
+{
+    struct packet *packet = argument;
+    struct network_link *link = packet->link;
+    note_error(link, status);
+    link->in_flight_bytes -= packet->pool->capacity;
+    link->network->transport.unfinished -= !link->closed;
+    drop_packet(packet);
+    ucp_request_free(request);
+}
+
+/* Hands the batch to UCX, unless that has enough of this link's already. */
+static void send_batch(struct network_link *link)
+{
+    struct packet *packet = link->batch;
+    if (link->in_flight_bytes >= LINK_CAPACITY)
+        return;
+    link->batch = NULL;
+    list_remove(&link->node);
+    packet->header = (struct header){link->their_token, link->sent++};
+    if (packet->size == 0 || packet->size >= SETTLE_BYTES)
+        set_unsettled(link, packet->size > 0);
+    ucp_request_param_t parameters = {.op_attr_mask =
+                                          UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                          UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                      .flags = UCP_AM_SEND_FLAG_EAGER,
+                                      .cb.send = sent,
+                                      .user_data = packet,
+                                      .memory_type = UCS_MEMORY_TYPE_HOST};
+    ucx_capture(link->network->ucx.log);
+    void *request =
+        ucp_am_send_nbx(link->endpoint, ACTIVE_MESSAGE_ID, &packet->header, sizeof packet->header,
+                        packet->records, packet->size, &parameters);
+    ucx_capture(NULL);
+    if (UCS_PTR_IS_PTR(request)) {
+        list_append(&link->in_flight, &packet->node);
+        link->in_flight_bytes += packet->pool->capacity;
+        link->network->transport.unfinished++;
+    } else {
+        note_error(link, UCS_PTR_STATUS(request));
+        drop_packet(packet);
+    }
+}
+
+void batches_flush(struct transport *transport)
+{
+    struct network *network = container_of(transport, struct network, transport);
+    list_each_safe (struct network_link, link, &network->filling, node)
+        send_batch(link);
+}
+
+static bool fits(const struct packet *batch, size_t length)
+{
+    return RECORD_SIZE(length) <= batch->pool->capacity - batch->size;
+}
+
+void *batches_reserve(struct link *base, size_t length)
+{
+    struct network_link *link = link_of(base);
+    if (link->batch && !fits(link->batch, length))
+        send_batch(link);
+    if (!link->batch)
+        link->batch = take_packet(link, &link->network->batches);
+    if (base->error || !fits(link->batch, length))
+        return NULL;
+    return link->batch->records + link->batch->size + sizeof(struct frame);
+}
+
+void batches_commit(struct link *base, const struct frame *frame)
+{
+    struct network_link *link = link_of(base);
+    struct packet *batch = link->batch;
+    char *record = batch->records + batch->size;
+    size_t used = sizeof *frame + frame->length;
+    memcpy(record, frame, sizeof *frame);
+    memset(record + used, 0, RECORD_SIZE(frame->length) - used);
+    if (batch->size == 0)
+        list_append(&link->network->filling, &link->node);
+    batch->size += RECORD_SIZE(frame->length);
+    if (!fits(batch, 0))
+        send_batch(link);
+}
+
+/* A send that must complete at once is one that UCX can never hold on to. Over TCP it writes from
+ * the caller's memory to the socket, and copies only what that does not take. */
+size_t batches_send_run(struct link *base, const struct frame *frame, const void *bytes,
+                        size_t size)
+{
+    struct network_link *link = link_of(base);
+    if (link->batch && link->batch->size > 0 && list_empty(&link->in_flight))
+        send_batch(link);
+    if (!list_empty(&link->in_flight) || base->error)
+        return 0;
+    size = MIN(size, TCP_BATCH_FRAMES * FRAME_MAX);
+    struct run_header run = {{link->their_token, link->sent}, *frame};
+    ucp_request_param_t parameters = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL |
+                                                      UCP_OP_ATTR_FIELD_FLAGS |
+                                                      UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                      .flags = UCP_AM_SEND_FLAG_EAGER,
+                                      .memory_type = UCS_MEMORY_TYPE_HOST};
+    ucx_capture(link->network->ucx.log);
+    void *outcome = ucp_am_send_nbx(link->endpoint, ACTIVE_MESSAGE_ID, &run, sizeof run, bytes,
+                                    size, &parameters);
+    ucx_capture(NULL);
+    ucs_status_t status = UCS_PTR_STATUS(outcome);
+    if (status != UCS_OK) {
+        note_error(link, status == UCS_ERR_NO_RESOURCE ? UCS_OK : status);
+        return 0;
+    }
+    link->sent++;
+    set_unsettled(link, true);
+    return size;
+}
+
+static bool keep_frame(struct network_link *link, const struct frame *frame, const char *payload)
+{
+    struct network *network = link->network;
+    struct packet *packet =
+        take_packet(link, frame->length > SMALL_PAYLOAD ? &network->large : &network->small);
+    if (!packet)
+        return false;
+    memcpy(packet->records, frame, sizeof *frame);
+    memcpy(packet->records + sizeof *frame, payload, frame->length);
+    list_append(&link->arrived, &packet->node);
+    return true;
+}
+
+static bool take_batch(struct network_link *link, const char *records, size_t size)
+{
+    struct frame frame = {0};
+    for (size_t done = 0; done < size; done += RECORD_SIZE(frame.length)) {
+        memcpy(&frame, records + done, MIN(sizeof frame, size - done));
+        if (frame.length > FRAME_MAX || RECORD_SIZE(frame.length) > size - done) {
+            link->link.error = "a frame arrived with a wrong length";
+            return false;
+        }
+        if (!keep_frame(link, &frame, records + done + sizeof frame))
+            return false;
+    }
+    return true;
+}
+
+static bool take_run(struct network_link *link, struct frame frame, const char *bytes, size_t size)
+{
+    for (size_t done = 0; done < size; done += frame.length) {
+        frame.length = (uint32_t)MIN(size - done, FRAME_MAX);
+        if (!keep_frame(link, &frame, bytes + done))
+            return false;
+    }
+    return true;
+}
+
+ucs_status_t batches_arrive(void *argument, const void *header, size_t header_size, void *data,
+                            size_t length, const ucp_am_recv_param_t *parameters)
+{
+    struct network *network = argument;
+    struct run_header run;
+    if ((header_size != sizeof run && header_size != sizeof run.header) ||
+        parameters->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)
+        return UCS_OK;
+    memcpy(&run, header, header_size);
+    struct network_link *link = table_get(&network->links, run.header.token);
+    if (!link || (void *)link == network)
+        return UCS_OK;
+    if (run.header.number != link->received)
+        link->link.error = "frames arrived out of order";
+    else if (header_size == sizeof run ? take_run(link, run.frame, data, length)
+                                       : take_batch(link, data, length))
+        link->received++;
+    return UCS_OK;
+}
+
+const void *batches_peek(struct link *base, struct frame *frame)
+{
+    const struct packet *packet = list_first(&link_of(base)->arrived, struct packet, node);
+    if (!packet)
+        return NULL;
+    memcpy(frame, packet->records, sizeof *frame);
+    return packet->records + sizeof *frame;
+}
+
+void batches_consume(struct link *base)
+{
+    drop_packet(list_first(&link_of(base)->arrived, struct packet, node));
+}
+
+/* Over TCP, UCX completes a send while it still holds the end that the socket would not take. That
+ * needs progress, or the receiver waits while the sender computes. So a link that has gone quiet
+ * sends an empty batch, which completes only once all before it has left. */
+void batches_settle(struct network *network)
+{
+    list_each_safe (struct network_link, link, &network->unsettled, unsettled_node)
+        if (list_empty(&link->in_flight) && batches_reserve(&link->link, 0))
+            send_batch(link);
+}
+
+void batches_close(struct network_link *link)
+{
+    if (link->batch && link->batch->size > 0)
+        send_batch(link);
+    list_remove(&link->node);
+    set_unsettled(link, false);
+    if (link->batch)
+        drop_packet(link->batch);
+    list_each_safe (struct packet, packet, &link->arrived, node)
+        drop_packet(packet);
+    link->closed = true;
+    list_each (struct packet, packet, &link->in_flight, node)
+        link->network->transport.unfinished--;
+}
+
+void batches_init(struct network *network)
+{
+    list_init(&network->filling);
+    list_init(&network->unsettled);
+    pool_init(&network->small, RECORD_SIZE(SMALL_PAYLOAD));
+    pool_init(&network->large, RECORD_SIZE(FRAME_MAX));
+    pool_init(&network->batches, (network->is_tcp ? TCP_BATCH_FRAMES : 1) * RECORD_SIZE(FRAME_MAX));
+}
+
+static void free_packets(struct list *packets)
+{
+    list_each_safe (struct packet, packet, packets, node)
+        free(packet);
+}
+
+void batches_destroy(struct network *network)
+{
+    list_each (struct network_link, link, &network->closed, node)
+        free_packets(&link->in_flight);
+    free_packets(&network->small.spares);
+    free_packets(&network->large.spares);
+    free_packets(&network->batches.spares);
+}
