@@ -207,7 +207,7 @@ static convoy_status probe(const struct route *route, int timeout_ms, convoy_mes
         *message = request->transfer.message;
         return request_collect(request);
     }
-    list_remove(&request->transfer.node);
+    queue_remove(&request->transfer.item);
     return refuse(request, result == WAIT_INTERRUPTED
                                ? fail(CONVOY_ERR_CANCELLED, "the probe was interrupted")
                                : fail(CONVOY_ERR_TIMEOUT, "no message within %d ms", timeout_ms));

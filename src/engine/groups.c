@@ -93,9 +93,7 @@ static void drop_messages(convoy_group *group, uint64_t space)
     fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,
               is_out(group) ? "this member has left the group"
                             : "the group's membership has changed");
-    list_each_safe (convoy_request, request, &member->posted, transfer.node)
-        if (request->transfer.space == space)
-            receive_finish(request, &fault);
+    match_fail(&member->posted, &space, &fault);
     for (size_t i = 0; i < member->peers.capacity; i++) {
         struct peer *peer = member->peers.slots[i].value;
         if (!peer)

@@ -10,39 +10,52 @@ static bool accepts(const struct transfer *receive, uint64_t space, convoy_tag t
     return receive->space == space && (receive->tag == tag || receive->tag == CONVOY_ANY_TAG);
 }
 
-static convoy_request *first_accepting(const struct list *posted, uint64_t space, convoy_tag tag)
+static convoy_request *older(convoy_request *one, convoy_request *other)
 {
-    list_each (convoy_request, request, posted, transfer.node)
-        if (accepts(&request->transfer, space, tag))
-            return request;
-    return NULL;
+    return !other || (one && one->transfer.number < other->transfer.number) ? one : other;
+}
+
+static convoy_request *first_accepting(struct queue *posted, uint64_t space, convoy_tag tag)
+{
+    convoy_request *first = list_first(&posted->items, convoy_request, transfer.item.node);
+    if (likely(!first || accepts(&first->transfer, space, tag)))
+        return first;
+    return older(request_of(queue_find(posted, match_key(space, tag))),
+                 request_of(queue_find(posted, match_key(space, CONVOY_ANY_TAG))));
 }
 
 convoy_request *match_posted(struct peer *peer, uint64_t space, convoy_tag tag)
 {
-    convoy_request *named = first_accepting(&peer->in.posted, space, tag);
-    convoy_request *any = first_accepting(&peer->member->posted, space, tag);
-    return !any || (named && named->transfer.number < any->transfer.number) ? named : any;
+    return older(first_accepting(&peer->in.posted, space, tag),
+                 first_accepting(&peer->member->posted, space, tag));
+}
+
+struct queue_item *match_find(struct queue *queue, uint64_t space, convoy_tag tag)
+{
+    if (tag != CONVOY_ANY_TAG)
+        return queue_find(queue, match_key(space, tag));
+    list_each (struct queue_item, item, &queue->items, node)
+        if (item->key.major == space)
+            return item;
+    return NULL;
 }
 
 static convoy_message *find_unexpected(const convoy_request *request)
 {
     const struct transfer *receive = &request->transfer;
-    if (receive->peer) {
-        list_each (convoy_message, message, &receive->peer->in.unexpected, peer_node)
-            if (accepts(receive, message->space, message->tag))
-                return message;
+    struct queue *queue =
+        receive->peer ? &receive->peer->in.unexpected : &request->member->unexpected;
+    struct queue_item *item =
+        queue_empty(queue) ? NULL : match_find(queue, receive->space, receive->tag);
+    if (!item)
         return NULL;
-    }
-    list_each (convoy_message, message, &request->member->unexpected, member_node)
-        if (accepts(receive, message->space, message->tag))
-            return message;
-    return NULL;
+    return receive->peer ? container_of(item, convoy_message, peer_item)
+                         : container_of(item, convoy_message, member_item);
 }
 
 void receive_finish(convoy_request *request, const struct fault *fault)
 {
-    list_remove(&request->transfer.node);
+    queue_remove(&request->transfer.item);
     request_finish(request, fault);
 }
 
@@ -93,14 +106,13 @@ static bool offer(convoy_message *message, convoy_request *request)
         receive_finish(request, &fault);
         return false;
     }
-    list_remove(&request->transfer.node);
+    queue_remove(&request->transfer.item);
     if (request->kind == REQUEST_RECEIVE) {
         receive_bind(message, request);
         return true;
     }
-    list_remove(&message->member_node);
-    list_remove(&message->peer_node);
-    list_append(&message->peer->in.claimed, &message->peer_node);
+    message_unlist(message);
+    list_append(&message->peer->in.claimed, &message->peer_item.node);
     message->claimed = true;
     request->transfer.message = message;
     request_finish(request, NULL);
@@ -113,8 +125,9 @@ void match_message(convoy_message *message)
     for (convoy_request *request; (request = match_posted(peer, message->space, message->tag));)
         if (offer(message, request))
             return;
-    list_append(&peer->in.unexpected, &message->peer_node);
-    list_append(&peer->member->unexpected, &message->member_node);
+    struct queue_key key = match_key(message->space, message->tag);
+    queue_append(&peer->in.unexpected, &message->peer_item, key);
+    queue_append(&peer->member->unexpected, &message->member_item, key);
 }
 
 static void send_want(struct peer *peer, const struct transfer *receive)
@@ -143,12 +156,12 @@ void match_again(convoy_request *request)
         request_finish(request, &receive->peer->fault);
         return;
     }
-    struct list *posted = receive->peer ? &receive->peer->in.posted : &request->member->posted;
-    struct list *next = posted;
-    while (next->previous != posted &&
-           container_of(next->previous, struct transfer, node)->number > receive->number)
+    struct queue *posted = receive->peer ? &receive->peer->in.posted : &request->member->posted;
+    struct list *next = &posted->items;
+    while (next->previous != &posted->items &&
+           container_of(next->previous, struct transfer, item.node)->number > receive->number)
         next = next->previous;
-    list_append(next, &receive->node);
+    queue_insert(posted, next, &receive->item, match_key(receive->space, receive->tag));
     announce(request->member, receive);
 }
 
@@ -168,30 +181,31 @@ void receive_cancel(convoy_request *request)
     receive_finish(request, &fault);
 }
 
+void match_fail(struct queue *posted, const uint64_t *space, const struct fault *fault)
+{
+    list_each_safe (convoy_request, request, &posted->items, transfer.item.node)
+        if (!space || request->transfer.space == *space)
+            receive_finish(request, fault);
+}
+
 void match_set_stalled(struct peer *peer, bool stalled)
 {
     list_remove(&peer->in.stalled_node);
     if (!stalled)
         return;
     list_append(&peer->member->stalled, &peer->in.stalled_node);
-    list_each (convoy_request, request, &peer->in.posted, transfer.node)
+    list_each (convoy_request, request, &peer->in.posted.items, transfer.item.node)
         send_want(peer, &request->transfer);
-    list_each (convoy_request, request, &peer->member->posted, transfer.node)
+    list_each (convoy_request, request, &peer->member->posted.items, transfer.item.node)
         send_want(peer, &request->transfer);
 }
 
 void match_renew_wants(struct peer *peer, uint64_t space, convoy_tag tag)
 {
-    const struct list *lists[] = {&peer->in.posted, &peer->member->posted};
-    bool renewed[2] = {false, false}; /* for this tag, and for any */
-    for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        list_each (convoy_request, request, lists[i], transfer.node) {
-            const struct transfer *receive = &request->transfer;
-            bool *done = &renewed[receive->tag == CONVOY_ANY_TAG];
-            if (*done || !accepts(receive, space, tag))
-                continue;
-            send_want(peer, receive);
-            *done = true;
-        }
+    const struct queue_key keys[] = {match_key(space, tag), match_key(space, CONVOY_ANY_TAG)};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        convoy_request *request = request_of(queue_find(&peer->in.posted, keys[i]));
+        if (request || (request = request_of(queue_find(&peer->member->posted, keys[i]))))
+            send_want(peer, &request->transfer);
     }
 }

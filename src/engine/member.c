@@ -16,14 +16,15 @@
 
 static void init_lists(convoy_member *member)
 {
-    struct list *lists[] = {&member->linked,      &member->flushing,       &member->negotiating,
-                            &member->busy_groups, &member->networks,       &member->requests,
-                            &member->posted,      &member->spare_requests, &member->unexpected,
-                            &member->stalled,     &member->all_groups,     &member->wishers,
-                            &member->orphans,     &member->events,         &member->dead_ends,
-                            &member->stagings,    &member->spare_stagings, &member->gauges};
+    struct list *lists[] = {
+        &member->linked,     &member->flushing, &member->negotiating,    &member->busy_groups,
+        &member->networks,   &member->requests, &member->spare_requests, &member->stalled,
+        &member->all_groups, &member->wishers,  &member->orphans,        &member->events,
+        &member->dead_ends,  &member->stagings, &member->spare_stagings, &member->gauges};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
+    queue_init(&member->posted);
+    queue_init(&member->unexpected);
 }
 
 static void fill_card(convoy_member *member)
@@ -172,6 +173,7 @@ void member_destroy(convoy_member *member)
         if (member->peers.slots[i].value)
             peer_destroy(member->peers.slots[i].value);
     table_free(&member->peers);
+    queue_destroy(&member->posted);
     groups_destroy(member);
     events_destroy(member);
     regions_destroy(member);

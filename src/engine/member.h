@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/process.h"
+#include "base/queue.h"
 #include "base/table.h"
 #include "control/control.h"
 #include "engine/activity.h"
@@ -56,9 +57,9 @@ struct convoy_member {
     size_t spare_count;
     struct devices *devices; /* NULL until a tensor is in CUDA memory */
     struct list spare_stagings;
-    struct list posted;     /* receives from any peer */
-    struct list unexpected; /* messages that no receive has matched, from all peers */
-    struct list stalled;    /* peers that are out of credit here */
+    struct queue posted;     /* receives from any peer */
+    struct queue unexpected; /* messages that no receive has matched, from all peers */
+    struct list stalled;     /* peers that are out of credit here */
     uint64_t posts;
     struct activity activity;
 

@@ -21,13 +21,16 @@ struct peer *peer_get(convoy_member *member, convoy_id id)
         member_starve(member);
         return NULL;
     }
-    struct list *lists[] = {
-        &peer->linked_node, &peer->flushing_node,    &peer->out.held,  &peer->out.wanted,
-        &peer->out.offered, &peer->out.pulled,       &peer->in.posted, &peer->in.unexpected,
-        &peer->in.claimed,  &peer->in.stalled_node,  &peer->in.pulled, &peer->channels,
-        &peer->wisher_node, &peer->negotiation.node, &peer->out.lent,  &peer->exposures};
+    struct list *lists[] = {&peer->linked_node,      &peer->flushing_node, &peer->out.wanted,
+                            &peer->out.pulled,       &peer->in.claimed,    &peer->in.stalled_node,
+                            &peer->in.pulled,        &peer->channels,      &peer->wisher_node,
+                            &peer->negotiation.node, &peer->out.lent,      &peer->exposures};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
+    struct queue *queues[] = {&peer->out.held, &peer->out.offered, &peer->out.wants,
+                              &peer->in.posted, &peer->in.unexpected};
+    for (size_t i = 0; i < COUNT_OF(queues); i++)
+        queue_init(queues[i]);
     peer->member = member;
     peer->id = id;
     text_copy(peer->card.name, sizeof peer->card.name, "unknown");
@@ -65,10 +68,11 @@ void peer_note_frame(struct peer *peer, const struct frame *note)
 {
     if (!peer->link)
         return;
+    bool waits = peer->notes.size > 0; /* behind others, for send_flush */
     put_bytes(&peer->notes, note, sizeof *note);
     if (peer->notes.failed)
         member_starve(peer->member);
-    if (!peer_flush_notes(peer))
+    if (waits || !peer_flush_notes(peer))
         peer_want_flush(peer);
 }
 
@@ -202,6 +206,6 @@ void peer_destroy(struct peer *peer)
     path_close(peer);
     receive_destroy(peer);
     channel_sweep(peer, true);
-    writer_free(&peer->out.wants);
+    send_destroy(peer);
     free(peer);
 }

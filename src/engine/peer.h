@@ -29,24 +29,25 @@ struct negotiation {
 
 /* Messages to the peer: see send.c. Each list holds requests. */
 struct outbound {
-    struct list held;        /* not yet opened */
+    struct queue held;       /* not yet opened; by space and tag */
     struct list wanted;      /* to be opened without credit */
     convoy_request *opening; /* its first frames are being written */
-    struct list offered;     /* wait to be pulled */
+    struct queue offered;    /* wait to be pulled; by number */
     struct list pulled;      /* the first is being written */
     struct list lent;        /* written, but not yet all read from this member's memory */
     int64_t credit;
     size_t eager_limit;
     uint64_t opened;
     bool stalled;
-    struct writer wants;
+    struct queue wants; /* bare items: the receives that the peer has named during a stall */
     struct stores stores;
 };
 
 /* Messages from the peer: see receive.c. */
 struct inbound {
-    struct list posted;                      /* requests */
-    struct list unexpected, claimed, pulled; /* messages */
+    struct queue posted;         /* requests */
+    struct queue unexpected;     /* messages */
+    struct list claimed, pulled; /* messages */
     convoy_message *opening;
     uint64_t opened;
     size_t grant, freed; /* the credit that the peer has in all, and what is owed back to it */

@@ -166,14 +166,13 @@ static void abandon_job(convoy_member *member)
         peer->fault = fault;
         peer_fail(peer);
     }
-    list_each_safe (convoy_request, request, &member->posted, transfer.node)
-        receive_finish(request, &fault);
+    match_fail(&member->posted, NULL, &fault);
 }
 
 static bool is_awaited(const struct peer *peer)
 {
-    return !list_empty(&peer->flushing_node) || !list_empty(&peer->out.held) ||
-           !list_empty(&peer->out.offered) || !list_empty(&peer->in.posted) ||
+    return !list_empty(&peer->flushing_node) || !queue_empty(&peer->out.held) ||
+           !queue_empty(&peer->out.offered) || !queue_empty(&peer->in.posted) ||
            !list_empty(&peer->in.pulled) || peer->in.opening;
 }
 

@@ -23,8 +23,7 @@ static void free_message(convoy_message *message)
     struct peer *peer = message->peer;
     if (peer->in.opening == message)
         peer->in.opening = NULL;
-    list_remove(&message->peer_node);
-    list_remove(&message->member_node);
+    message_unlist(message);
     return_credit(peer, message->cost);
     free(message->preamble);
     free(message->descriptors);
@@ -64,8 +63,7 @@ static void deliver(convoy_request *request, const void *bytes, size_t size)
 void receive_bind(convoy_message *message, convoy_request *request)
 {
     struct peer *peer = message->peer;
-    list_remove(&message->peer_node);
-    list_remove(&message->member_node);
+    message_unlist(message);
     message->claimed = false;
     message->receive = request;
     request->transfer.message = message;
@@ -77,7 +75,7 @@ void receive_bind(convoy_message *message, convoy_request *request)
         withdrawal_fault(message, &fault);
         end_message(message, &fault);
     } else if (message->rendezvous) {
-        list_append(&peer->in.pulled, &message->peer_node);
+        list_append(&peer->in.pulled, &message->peer_item.node);
         if (unlikely(request->staging))
             staged_receive_pull(request->staging);
         else
@@ -93,8 +91,7 @@ void receive_bind(convoy_message *message, convoy_request *request)
 static void decline(convoy_message *message, convoy_status outcome)
 {
     struct peer *peer = message->peer;
-    list_remove(&message->peer_node);
-    list_remove(&message->member_node);
+    message_unlist(message);
     message->claimed = false;
     message->unwanted = true;
     if (peer->in.opening == message)
@@ -227,8 +224,8 @@ static convoy_message *create_message(struct peer *peer, const struct frame *fra
                                 .cost = FRAME_OVERHEAD + preamble_size,
                                 .rendezvous = frame->variant & MESSAGE_RENDEZVOUS,
                                 .wanted = frame->variant & MESSAGE_WANTED};
-    list_init(&message->peer_node);
-    list_init(&message->member_node);
+    queue_item_init(&message->peer_item);
+    queue_item_init(&message->member_item);
     peer->in.opening = message;
     return message;
 }
@@ -291,11 +288,11 @@ static void cut_short(convoy_message *message)
 
 static convoy_message *find_numbered(struct inbound *in, uint64_t number)
 {
-    const struct list *lists[] = {&in->pulled, &in->claimed, &in->unexpected};
+    const struct list *lists[] = {&in->pulled, &in->claimed, &in->unexpected.items};
     if (in->opening && in->opening->number == number)
         return in->opening;
     for (size_t i = 0; i < COUNT_OF(lists); i++)
-        list_each (convoy_message, message, lists[i], peer_node)
+        list_each (convoy_message, message, lists[i], peer_item.node)
             if (message->number == number)
                 return message;
     return NULL;
@@ -318,7 +315,7 @@ static void take_abort(struct peer *peer, uint64_t number)
  */
 static convoy_message *first_pulled(const struct peer *peer)
 {
-    list_each (convoy_message, message, &peer->in.pulled, peer_node)
+    list_each (convoy_message, message, &peer->in.pulled, peer_item.node)
         if (likely(!message->unpulled && !(message->revoked && message->received == message->size)))
             return message;
     return NULL;
@@ -384,16 +381,15 @@ bool receive_take_frame(struct peer *peer, const struct frame *frame, const void
 void receive_fail(struct peer *peer)
 {
     struct inbound *in = &peer->in;
-    struct list *lists[] = {&in->pulled, &in->claimed, &in->unexpected};
+    struct list *lists[] = {&in->pulled, &in->claimed, &in->unexpected.items};
     match_set_stalled(peer, false);
     if (in->opening)
         cut_short(in->opening);
     for (size_t i = 0; i < COUNT_OF(lists); i++)
-        list_each_safe (convoy_message, message, lists[i], peer_node)
+        list_each_safe (convoy_message, message, lists[i], peer_item.node)
             if (message->rendezvous)
                 cut_short(message);
-    list_each_safe (convoy_request, request, &in->posted, transfer.node)
-        receive_finish(request, &peer->fault);
+    match_fail(&in->posted, NULL, &peer->fault);
 }
 
 /* Its frames keep coming until the sender too has dropped the space. */
@@ -414,23 +410,22 @@ void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *f
 {
     struct inbound *in = &peer->in;
     detach(in->opening, space, fault);
-    list_each_safe (convoy_message, message, &in->pulled, peer_node)
+    list_each_safe (convoy_message, message, &in->pulled, peer_item.node)
         detach(message, space, fault);
-    list_each_safe (convoy_message, message, &in->unexpected, peer_node)
+    list_each_safe (convoy_message, message, &in->unexpected.items, peer_item.node)
         if (message->space == space)
             decline_outdated(message);
-    list_each_safe (convoy_request, request, &in->posted, transfer.node)
-        if (request->transfer.space == space)
-            receive_finish(request, fault);
+    match_fail(&in->posted, &space, fault);
 }
 
 void receive_destroy(struct peer *peer)
 {
     struct inbound *in = &peer->in;
-    struct list *lists[] = {&in->pulled, &in->claimed, &in->unexpected};
+    struct list *lists[] = {&in->pulled, &in->claimed, &in->unexpected.items};
     if (in->opening)
         free_message(in->opening);
     for (size_t i = 0; i < COUNT_OF(lists); i++)
-        list_each_safe (convoy_message, message, lists[i], peer_node)
+        list_each_safe (convoy_message, message, lists[i], peer_item.node)
             free_message(message);
+    queue_destroy(&in->posted);
 }

@@ -36,7 +36,7 @@ convoy_request *request_create(convoy_member *member, enum request_kind kind, si
     request->ranks = NULL;
     if (kind != REQUEST_COLLECTIVE) {
         struct transfer *transfer = &request->transfer;
-        list_init(&transfer->node);
+        queue_item_init(&transfer->item);
         transfer->preamble = (struct writer){0};
         transfer->lender.mark = 0;
         transfer->message = NULL;

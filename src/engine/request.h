@@ -15,7 +15,7 @@ struct cursor {
 enum send_stage { SEND_HELD, SEND_OPENING, SEND_OFFERED, SEND_PULLED };
 
 struct transfer {
-    struct list node;
+    struct queue_item item;
     struct peer *peer; /* NULL for a receive from any */
     uint64_t space;
     convoy_tag tag;

@@ -9,24 +9,20 @@
 #include "engine/staging.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { FRAMES_PER_FLUSH = 16 };
 
-struct want {
-    uint64_t space;
-    convoy_tag tag;
-};
-
 static convoy_request *first(const struct list *list)
 {
-    return list_first(list, convoy_request, transfer.node);
+    return list_first(list, convoy_request, transfer.item.node);
 }
 
 static void move_to(struct list *list, convoy_request *request)
 {
-    list_remove(&request->transfer.node);
-    list_append(list, &request->transfer.node);
+    queue_remove(&request->transfer.item);
+    list_append(list, &request->transfer.item.node);
 }
 
 static void finish(convoy_request *request, const struct fault *fault)
@@ -34,7 +30,7 @@ static void finish(convoy_request *request, const struct fault *fault)
     struct outbound *out = &request->transfer.peer->out;
     if (out->opening == request)
         out->opening = NULL;
-    list_remove(&request->transfer.node);
+    queue_remove(&request->transfer.item);
     link_revoke(request->transfer.peer->link, &request->transfer.lender);
     request_finish(request, fault);
 }
@@ -88,7 +84,7 @@ static void after_opening_piece(convoy_request *request)
     if (send->rendezvous) {
         send->stage = SEND_OFFERED;
         out->opening = NULL;
-        list_append(&out->offered, &send->node);
+        queue_append(&out->offered, &send->item, (struct queue_key){0, send->number});
     } else if (send->cursor.left == 0) {
         finish(request, NULL);
     }
@@ -114,7 +110,7 @@ static bool open_message(convoy_request *request, bool wanted)
     out->credit -= (int64_t)(FRAME_OVERHEAD + send->preamble.size + (send->rendezvous ? 0 : size));
     send->number = out->opened++;
     send->stage = SEND_OPENING;
-    list_remove(&send->node);
+    queue_remove(&send->item);
     out->opening = request;
     after_opening_piece(request);
     return true;
@@ -179,14 +175,26 @@ bool send_settle(struct peer *peer)
     return settled;
 }
 
+static void drop_want(struct queue_item *want)
+{
+    queue_remove(want);
+    free(want);
+}
+
+static void forget_wants(struct outbound *out)
+{
+    list_each_safe (struct queue_item, want, &out->wants.items, node)
+        drop_want(want);
+}
+
 static void update_stall(struct peer *peer)
 {
     struct outbound *out = &peer->out;
-    bool holds = !list_empty(&out->held);
+    bool holds = !queue_empty(&out->held);
     if (out->stalled ? holds : !holds || out->credit > 0)
         return;
     out->stalled = holds;
-    writer_free(&out->wants);
+    forget_wants(out);
     peer_note(peer, FRAME_STALL, 0, 0, holds);
 }
 
@@ -202,13 +210,13 @@ enum attempt { WROTE, BLOCKED /* by the link, a borrower or a GPU */, NOTHING_TO
 static enum attempt write_frame(struct peer *peer)
 {
     struct outbound *out = &peer->out;
-    bool wrote, may_open = !list_empty(&out->held) && out->credit > 0;
+    bool wrote, may_open = !queue_empty(&out->held) && out->credit > 0;
     if (out->opening)
         wrote = continue_opening(out->opening);
     else if (!list_empty(&out->wanted))
         wrote = open_message(first(&out->wanted), true);
-    else if (may_open && can_open(out, first(&out->held)))
-        wrote = open_message(first(&out->held), false);
+    else if (may_open && can_open(out, first(&out->held.items)))
+        wrote = open_message(first(&out->held.items), false);
     else if (!list_empty(&out->pulled))
         wrote = continue_pulled(first(&out->pulled));
     else
@@ -239,7 +247,7 @@ bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struc
 {
     struct link *link = peer->link;
     if (!link || vector->size > link->fragment || vector->size > peer->out.eager_limit ||
-        peer->out.credit <= 0 || !list_empty(&peer->flushing_node) || !list_empty(&peer->out.held))
+        peer->out.credit <= 0 || !list_empty(&peer->flushing_node) || !queue_empty(&peer->out.held))
         return false;
     void *payload = link->methods->reserve(link, vector->size);
     if (!payload)
@@ -257,21 +265,17 @@ bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struc
     return true;
 }
 
-static bool satisfies(const struct transfer *send, const struct want *want)
-{
-    return want->space == send->space && (want->tag == send->tag || want->tag == CONVOY_ANY_TAG);
-}
-
 /* The receiver renews those that it still has once the message arrives. */
 static bool use_up_wants(struct outbound *out, const struct transfer *send)
 {
-    struct want *wants = (void *)out->wants.data;
-    size_t count = out->wants.size / sizeof *wants, kept = 0;
-    for (size_t i = 0; i < count; i++)
-        if (!satisfies(send, &wants[i]))
-            wants[kept++] = wants[i];
-    out->wants.size = kept * sizeof *wants;
-    return kept < count;
+    struct queue_item *named = queue_find(&out->wants, match_key(send->space, send->tag));
+    struct queue_item *any = queue_find(&out->wants, match_key(send->space, CONVOY_ANY_TAG));
+    bool wanted = named || any;
+    if (named)
+        drop_want(named);
+    if (any)
+        drop_want(any);
+    return wanted;
 }
 
 void send_start(convoy_request *request)
@@ -287,30 +291,32 @@ void send_start(convoy_request *request)
         pipeline_restart(request->staging);
     send->stage = SEND_HELD;
     send->preamble_sent = 0;
-    list_append(use_up_wants(&peer->out, send) ? &peer->out.wanted : &peer->out.held, &send->node);
+    if (unlikely(!queue_empty(&peer->out.wants)) && use_up_wants(&peer->out, send))
+        list_append(&peer->out.wanted, &send->item.node);
+    else
+        queue_append(&peer->out.held, &send->item, match_key(send->space, send->tag));
     if (unlikely(!peer->link))
         path_open(peer);
     peer_want_flush(peer);
     send_flush(peer);
 }
 
-static void take_want(struct peer *peer, struct want want)
+static void take_want(struct peer *peer, uint64_t space, convoy_tag tag)
 {
     struct outbound *out = &peer->out;
     if (!out->stalled)
         return;
-    list_each (convoy_request, request, &out->held, transfer.node) {
-        if (satisfies(&request->transfer, &want)) {
-            move_to(&out->wanted, request);
-            return;
-        }
+    convoy_request *request = request_of(match_find(&out->held, space, tag));
+    if (request) {
+        move_to(&out->wanted, request);
+        return;
     }
-    const struct want *wants = (const void *)out->wants.data;
-    for (size_t i = 0; i < out->wants.size / sizeof want; i++)
-        if (wants[i].space == want.space && wants[i].tag == want.tag)
-            return;
-    put_bytes(&out->wants, &want, sizeof want);
-    if (out->wants.failed)
+    if (queue_find(&out->wants, match_key(space, tag)))
+        return;
+    struct queue_item *want = calloc(1, sizeof *want);
+    if (want)
+        queue_append(&out->wants, want, match_key(space, tag));
+    else
         member_starve(peer->member);
 }
 
@@ -330,19 +336,18 @@ static void take_discard(convoy_request *request, uint64_t outcome)
 /* An answer to an offer that is no longer there has crossed with its withdrawal. */
 static void take_answer(struct outbound *out, const struct frame *frame)
 {
-    list_each (convoy_request, request, &out->offered, transfer.node) {
-        if (request->transfer.number != frame->count)
-            continue;
-        if (frame->kind == FRAME_PULL) {
-            request->transfer.stage = SEND_PULLED;
-            if (request->staging)
-                staged_send_take_pull(request->staging, frame);
-            move_to(&out->pulled, request);
-        } else {
-            take_discard(request, frame->tag);
-        }
+    convoy_request *request =
+        request_of(queue_find(&out->offered, (struct queue_key){0, frame->count}));
+    if (!request)
+        return;
+    if (frame->kind != FRAME_PULL) {
+        take_discard(request, frame->tag);
         return;
     }
+    request->transfer.stage = SEND_PULLED;
+    if (request->staging)
+        staged_send_take_pull(request->staging, frame);
+    move_to(&out->pulled, request);
 }
 
 /* The send that is being lent, if the frame is about it. */
@@ -358,7 +363,7 @@ void send_take_frame(struct peer *peer, const struct frame *frame)
     if (frame->kind == FRAME_CREDIT)
         peer->out.credit += (int64_t)MIN(frame->count, UINT32_MAX);
     else if (frame->kind == FRAME_WANT)
-        take_want(peer, (struct want){frame->space, frame->tag});
+        take_want(peer, frame->space, frame->tag);
     else if (frame->kind == FRAME_RETURN && lender)
         staged_send_take_return(lender);
     else if (frame->kind == FRAME_PULL && lender)
@@ -398,12 +403,13 @@ void send_cancel(convoy_request *request)
 void send_fail(struct peer *peer, const uint64_t *space, const struct fault *fault)
 {
     struct outbound *out = &peer->out;
-    struct list *lists[] = {&out->held, &out->wanted, &out->offered, &out->pulled, &out->lent};
+    struct list *lists[] = {&out->held.items, &out->wanted, &out->offered.items, &out->pulled,
+                            &out->lent};
     send_settle(peer);
     if (out->opening && (!space || out->opening->transfer.space == *space))
         send_withdraw(out->opening, fault);
     for (size_t i = 0; i < COUNT_OF(lists); i++)
-        list_each_safe (convoy_request, request, lists[i], transfer.node)
+        list_each_safe (convoy_request, request, lists[i], transfer.item.node)
             if (!space || request->transfer.space == *space)
                 send_withdraw(request, fault);
 }
@@ -413,9 +419,16 @@ void send_abandon(struct peer *peer, const struct fault *fault)
     struct link *link = peer->link;
     struct list *lists[] = {&peer->out.pulled, &peer->out.lent};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
-        list_each (convoy_request, request, lists[i], transfer.node)
+        list_each (convoy_request, request, lists[i], transfer.item.node)
             link_revoke(link, &request->transfer.lender);
     peer->link = NULL;
     send_fail(peer, NULL, fault);
     peer->link = link;
+}
+
+void send_destroy(struct peer *peer)
+{
+    forget_wants(&peer->out);
+    queue_destroy(&peer->out.held);
+    queue_destroy(&peer->out.offered);
 }

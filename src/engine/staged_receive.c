@@ -14,8 +14,8 @@ void staged_receive_pull(struct staging *staging)
     if (message->unpulled)
         return;
     /* Its tensors come after those of all that were pulled meanwhile. */
-    list_remove(&message->peer_node);
-    list_append(&peer->in.pulled, &message->peer_node);
+    list_remove(&message->peer_item.node);
+    list_append(&peer->in.pulled, &message->peer_item.node);
     peer_note_frame(peer, &(struct frame){.kind = FRAME_PULL,
                                           .variant = !peer->in.cannot_borrow &&
                                                              pipeline_suits_loans(staging, peer)

@@ -19,7 +19,7 @@ enum {
 #define PREAMBLE_MAX (8 + CONVOY_MAX_META + (size_t)CONVOY_MAX_TENSORS * (2 + 8 * CONVOY_MAX_DIMS))
 
 struct convoy_message {
-    struct list peer_node, member_node;
+    struct queue_item peer_item, member_item;
     struct peer *peer;
     uint64_t space, number;
     convoy_tag tag;
@@ -42,6 +42,24 @@ struct convoy_message {
     char *buffer;             /* an eager one's tensors, until it has a receive */
     convoy_request *receive;
 };
+
+/* The key of sends, receives and messages in their queues. */
+static inline struct queue_key match_key(uint64_t space, convoy_tag tag)
+{
+    return (struct queue_key){space, tag};
+}
+
+static inline convoy_request *request_of(struct queue_item *item)
+{
+    return item ? container_of(item, convoy_request, transfer.item) : NULL;
+}
+
+/* Takes a message off its queues and lists. */
+static inline void message_unlist(convoy_message *message)
+{
+    queue_remove(&message->peer_item);
+    queue_remove(&message->member_item);
+}
 
 /* ---- send.c ---- */
 
@@ -70,6 +88,8 @@ void send_fail(struct peer *peer, const uint64_t *space, const struct fault *fau
 /* Ends all sends without a word, for a member that leaves: their receives are to fail for that. */
 void send_abandon(struct peer *peer, const struct fault *fault);
 
+void send_destroy(struct peer *peer);
+
 /* ---- match.c ---- */
 
 /* Starts a receive or probe whose tensors, peer, space and tag are set. */
@@ -82,6 +102,10 @@ void receive_finish(convoy_request *request, const struct fault *fault);
 /* The oldest posted receive or probe for such a message, or NULL. */
 convoy_request *match_posted(struct peer *peer, uint64_t space, convoy_tag tag);
 
+/* The oldest send or message of a queue that such a receive would take, or NULL. With
+ * CONVOY_ANY_TAG this takes time for each older one of another space. */
+struct queue_item *match_find(struct queue *queue, uint64_t space, convoy_tag tag);
+
 /* Gives a message whose description is complete to a receive, or else keeps it. */
 void match_message(convoy_message *message);
 
@@ -93,6 +117,9 @@ void match_fill_envelope(const convoy_request *request, const struct peer *peer,
 /* Whether `tensor` can take the message's tensor of this index. If not, sets `fault`. */
 bool match_tensor(const convoy_message *message, size_t index, const struct layout *tensor,
                   struct fault *fault);
+
+/* Ends the posted receives of a peer or a member in one space, or with NULL in all. */
+void match_fail(struct queue *posted, const uint64_t *space, const struct fault *fault);
 
 void match_set_stalled(struct peer *peer, bool stalled);
 void match_renew_wants(struct peer *peer, uint64_t space, convoy_tag tag);

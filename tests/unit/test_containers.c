@@ -1,7 +1,8 @@
-/* Lists and tables. */
+/* Lists, queues and tables. */
 #include "unit.h"
 
 #include "base/list.h"
+#include "base/queue.h"
 #include "base/table.h"
 
 struct letter {
@@ -51,6 +52,42 @@ TEST(lists_keep_their_order)
     assert_spells(&second, "aecd");
 }
 
+static struct queue_item *find_slowly(const struct queue *queue, struct queue_key key)
+{
+    list_each (struct queue_item, item, &queue->items, node)
+        if (item->key.major == key.major && item->key.minor == key.minor)
+            return item;
+    return NULL;
+}
+
+TEST(a_queue_finds_what_a_scan_finds)
+{
+    static struct queue_item items[600];
+    struct queue queue;
+    queue_init(&queue);
+    for (size_t i = 0; i < COUNT_OF(items); i++)
+        queue_item_init(&items[i]);
+    for (size_t used = 2; used < COUNT_OF(items); used = used * 3 / 2) {
+        for (int round = 0; round < 4000; round++) {
+            struct queue_item *item = &items[random_bits() % used];
+            struct queue_item *other = &items[random_bits() % used];
+            struct queue_key key = {random_bits() % 2, random_bits() % (round % 2 ? 3 : used)};
+            if (round % 3 == 0)
+                assert_ptr_equal(queue_find(&queue, key), find_slowly(&queue, key));
+            else if (!list_empty(&item->node))
+                queue_remove(item);
+            else if (round % 20 == 1 && !list_empty(&other->node))
+                queue_insert(&queue, &other->node, item, key);
+            else
+                queue_append(&queue, item, key);
+        }
+        for (size_t i = 0; i < used; i++)
+            queue_remove(&items[i]);
+        assert_true(queue_empty(&queue));
+        assert_null(queue.buckets);
+    }
+}
+
 /* Small numbers, numbers that differ only in their high bits, and both extremes. */
 static uint64_t key_of(uint64_t index)
 {
@@ -86,6 +123,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lists_keep_their_order),
+        cmocka_unit_test(a_queue_finds_what_a_scan_finds),
         cmocka_unit_test(a_table_agrees_with_an_array),
         cmocka_unit_test(a_hash_tells_order_and_boundaries),
     };
