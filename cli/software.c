@@ -13,7 +13,6 @@ void check_ucx(struct findings *findings)
 {
     struct ucx ucx;
     struct log log = {.level = LOG_ERROR};
-    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     if (!ucx_open(&ucx, UCP_FEATURE_AM, NULL, 0, &log)) {
         /* Convoy names the devices for each path, and may well get past this. */
         findings_add(findings, LEVEL_WARNING, "ucx",
@@ -22,10 +21,8 @@ void check_ucx(struct findings *findings)
                      convoy_last_error());
         return;
     }
-    ucp_context_query(ucx.context, &attributes);
     findings_add(findings, LEVEL_OK, "ucx", NULL, "UCX %s, %s CUDA memory, %s EFA",
-                 ucp_get_version_string(),
-                 attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA) ? "with" : "without",
+                 ucp_get_version_string(), ucx_has_cuda_memory(&ucx) ? "with" : "without",
                  transport_has_srd() ? "with" : "without");
     ucx_close(&ucx);
 }
@@ -49,6 +46,21 @@ const struct doctor_module *load_mpi(void)
     return mpi;
 }
 
+static void describe_gpu_way(struct findings *findings, const char *path, const char *library,
+                             bool direct)
+{
+    if (direct)
+        findings_add(
+            findings, LEVEL_OK, "gpu", NULL,
+            "over %s, large messages between GPUs go to %s in GPU memory, if a probe passes", path,
+            library);
+    else
+        findings_add(
+            findings, LEVEL_OK, "gpu", NULL,
+            "over %s, GPU tensors go through pinned host memory: this %s has no CUDA support", path,
+            library);
+}
+
 void check_started_mpi(struct findings *findings, const struct doctor_module *mpi)
 {
     char version[128];
@@ -56,6 +68,8 @@ void check_started_mpi(struct findings *findings, const struct doctor_module *mp
     mpi->describe(version, sizeof version, &has_cuda);
     findings_add(findings, LEVEL_OK, "mpi", NULL, "%s, %s CUDA memory", version,
                  has_cuda ? "with" : "without");
+    if (dlopen("libcuda.so.1", RTLD_LAZY))
+        describe_gpu_way(findings, "mpi", "MPI", has_cuda);
 }
 
 /* MPI knows what it supports only once it has started. */
@@ -73,6 +87,17 @@ void check_mpi_alone(struct findings *findings)
     mpi->start(&rank, &size);
     check_started_mpi(findings, mpi);
     mpi->finish();
+}
+
+static void describe_gpus(struct findings *findings, int count, int version)
+{
+    findings_add(findings, LEVEL_OK, "gpu", NULL, "%s, with a driver for CUDA %d.%d",
+                 format_count((size_t)count, "GPU").text, version / 1000, version % 1000 / 10);
+    findings_add(findings, LEVEL_OK, "gpu", NULL,
+                 "over shm, large messages between GPUs go by CUDA IPC");
+    describe_gpu_way(findings, "rdma", "UCX", ucx_has_module("cuda"));
+    findings_add(findings, LEVEL_OK, "gpu", NULL,
+                 "over tcp, and in all other cases, GPU tensors go through pinned host memory");
 }
 
 /* Counting GPUs creates no context on any. */
@@ -96,6 +121,5 @@ void check_gpus(struct findings *findings)
                      "this host has %s, but this build takes no GPU tensors: %s",
                      format_count((size_t)count, "GPU").text, dlerror());
     else
-        findings_add(findings, LEVEL_OK, "gpu", NULL, "%s, with a driver for CUDA %d.%d",
-                     format_count((size_t)count, "GPU").text, version / 1000, version % 1000 / 10);
+        describe_gpus(findings, count, version);
 }

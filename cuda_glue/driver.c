@@ -23,18 +23,28 @@ struct context {
     CUstream lanes[LANES];
 };
 
-static int leave(CUresult result)
+static int enter(struct context *context)
+{
+    return (int)cuCtxPushCurrent(context->primary);
+}
+
+static void leave(void)
 {
     CUcontext popped;
     cuCtxPopCurrent(&popped);
+}
+
+static int leave_with(CUresult result)
+{
+    leave();
     return (int)result;
 }
 
 /* Evaluates `call` with `cuda_context` current, and puts the thread's own back. */
-#define WITHIN(cuda_context, call)                            \
-    __extension__({                                           \
-        CUresult entered = cuCtxPushCurrent(cuda_context);    \
-        entered == CUDA_SUCCESS ? leave(call) : (int)entered; \
+#define WITHIN(cuda_context, call)                                 \
+    __extension__({                                                \
+        CUresult entered = cuCtxPushCurrent(cuda_context);         \
+        entered == CUDA_SUCCESS ? leave_with(call) : (int)entered; \
     })
 
 static const char *describe(int error, bool *out_of_memory)
@@ -279,6 +289,8 @@ const struct driver convoy_cuda_driver = {
     .describe = describe,
     .open = open_context,
     .close = close_context,
+    .enter = enter,
+    .leave = leave,
     .stream_ordinal = stream_ordinal,
     .lane_stream = lane_stream,
     .allocate = allocate,

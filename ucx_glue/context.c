@@ -1,6 +1,7 @@
 /* A UCX context and worker, set up to leave the application alone. */
 #include "context.h"
 
+#include "base/process.h"
 #include "base/text.h"
 
 #include <dlfcn.h>
@@ -9,12 +10,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 /* Newer UCX's logging header uses this keyword, which strict C11 lacks. */
 #define asm __asm__
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
 #include <unistd.h>
+
+/* Its default pools for sending and receiving, with room to grow. */
+#define PINNED_FOR_PORT (128 * MIB)
 
 static _Thread_local const struct log *capturing;
 static _Thread_local char complaint[224];
@@ -152,19 +157,65 @@ void ucx_close(struct ucx *ucx)
     ucx_capture(NULL);
 }
 
-/* The transport is a module that a build of UCX may lack, and lies beside the library. */
-bool transport_has_srd(void)
+ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader address, ucp_err_handler_t on_failure)
 {
-    unsigned major, minor, release;
+    ucp_ep_params_t parameters = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                                UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                                UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                  .address = (const ucp_address_t *)address.data,
+                                  .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                  .err_handler = on_failure};
+    ucp_ep_h endpoint = NULL;
+    ucx_capture(ucx->log);
+    ucs_status_t status = address.left == 0 ? UCS_ERR_INVALID_ADDR
+                                            : ucp_ep_create(ucx->worker, &parameters, &endpoint);
+    bool connected = status == UCS_OK || ucx_fail("connect", status);
+    ucx_capture(NULL);
+    return connected ? endpoint : NULL;
+}
+
+/* This must be known beforehand: UCX retries for ever if it cannot pin its receive buffers. */
+bool ucx_can_pin_buffers(const char *ports)
+{
+    size_t count = 1;
+    for (; *ports; ports++)
+        count += *ports == ',';
+    struct rlimit limit;
+    if (process_can_pin(count * PINNED_FOR_PORT) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
+        limit.rlim_cur == RLIM_INFINITY)
+        return true;
+    error_record(CONVOY_ANY_PEER,
+                 "the locked-memory limit (ulimit -l) of %ju KiB does not leave the %zu MiB that "
+                 "UCX needs for each port",
+                 (uintmax_t)limit.rlim_cur / KIB, PINNED_FOR_PORT / MIB);
+    return false;
+}
+
+bool ucx_has_cuda_memory(const struct ucx *ucx)
+{
+    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    return ucp_context_query(ucx->context, &attributes) == UCS_OK &&
+           attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA);
+}
+
+/* Modules lie beside the library. */
+bool ucx_has_module(const char *name)
+{
     Dl_info library;
-    ucp_get_version(&major, &minor, &release);
-    if ((major == 1 && minor < 20) || !dladdr((void *)ucp_get_version, &library))
+    if (!dladdr((void *)ucp_get_version, &library))
         return false;
     const char *slash = strrchr(library.dli_fname, '/');
     char module[PATH_MAX];
-    text_format(module, sizeof module, "%.*s/ucx/libuct_ib_efa.so.0",
-                slash ? (int)(slash - library.dli_fname) : 0, library.dli_fname);
+    text_format(module, sizeof module, "%.*s/ucx/libuct_%s.so.0",
+                slash ? (int)(slash - library.dli_fname) : 0, library.dli_fname, name);
     return access(module, R_OK) == 0;
+}
+
+bool transport_has_srd(void)
+{
+    unsigned major, minor, release;
+    ucp_get_version(&major, &minor, &release);
+    return (major > 1 || minor >= 20) && ucx_has_module("ib_efa");
 }
 
 /* Only UCX's printed form names the transport in all versions: "lane[0]:  1:tcp/eth0.0 md[1]". */

@@ -25,6 +25,17 @@ bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *optio
               const struct log *log);
 void ucx_close(struct ucx *ucx);
 
+/* An endpoint in peer-error mode, or NULL. */
+ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader address, ucp_err_handler_t on_failure);
+
+/* Whether the limit on locked memory leaves room for a context on these RDMA ports. */
+bool ucx_can_pin_buffers(const char *ports);
+
+bool ucx_has_cuda_memory(const struct ucx *ucx);
+
+/* Whether this build of UCX has a module of transports, such as "cuda". It loads nothing. */
+bool ucx_has_module(const char *name);
+
 /* Records that `action` failed, with what UCX logged about it, and returns false. */
 bool ucx_fail(const char *action, ucs_status_t status);
 

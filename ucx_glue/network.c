@@ -2,15 +2,10 @@
 #include "network.h"
 
 #include "base/clock.h"
-#include "base/process.h"
 #include "base/text.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
-
-/* Its default pools for sending and receiving, with room to grow. */
-#define PINNED_FOR_PORT (128 * MIB)
 
 static void close_endpoint(struct network_link *link)
 {
@@ -87,22 +82,9 @@ static bool connect_link(struct link *base, struct reader offer)
 {
     struct network_link *link = link_of(base);
     link->their_token = get_u64(&offer);
-    struct reader address = get_block(&offer);
-    ucp_ep_params_t parameters = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
-                                                UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                                                UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                                  .address = (const ucp_address_t *)address.data,
-                                  .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-                                  .err_handler = {endpoint_failed, link}};
-    ucp_ep_h endpoint = NULL;
-    ucx_capture(link->network->ucx.log);
-    ucs_status_t status = address.left == 0
-                              ? UCS_ERR_INVALID_ADDR
-                              : ucp_ep_create(link->network->ucx.worker, &parameters, &endpoint);
-    bool connected = status == UCS_OK || ucx_fail("connect", status);
-    ucx_capture(NULL);
-    link->endpoint = connected ? endpoint : NULL;
-    return connected;
+    link->endpoint = ucx_connect(&link->network->ucx, get_block(&offer),
+                                 (ucp_err_handler_t){endpoint_failed, link});
+    return link->endpoint;
 }
 
 static void describe(struct link *link, convoy_path_info *info)
@@ -146,23 +128,6 @@ static void destroy(struct transport *transport)
     free(network);
 }
 
-/* This must be known beforehand: UCX retries for ever if it cannot pin its receive buffers. */
-static bool can_pin_buffers(const char *ports)
-{
-    size_t count = 1;
-    for (; *ports; ports++)
-        count += *ports == ',';
-    struct rlimit limit;
-    if (process_can_pin(count * PINNED_FOR_PORT) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
-        limit.rlim_cur == RLIM_INFINITY)
-        return true;
-    error_record(CONVOY_ANY_PEER,
-                 "the locked-memory limit (ulimit -l) of %ju KiB does not leave the %zu MiB that "
-                 "UCX needs for each port",
-                 (uintmax_t)limit.rlim_cur / KIB, PINNED_FOR_PORT / MIB);
-    return false;
-}
-
 /* Naming the path in `paths` accepts the risk, which a build without assertions may not have. */
 static bool can_trust_with_rdma(const struct settings *settings)
 {
@@ -200,7 +165,7 @@ static bool open_ucx(struct network *network, enum path path, const char *device
         {NULL, "NET_DEVICES", device, false},
         {NULL, "MAX_EAGER_RAILS", "1", true},
     };
-    if (path == PATH_RDMA && !(can_trust_with_rdma(settings) && can_pin_buffers(device)))
+    if (path == PATH_RDMA && !(can_trust_with_rdma(settings) && ucx_can_pin_buffers(device)))
         return false;
     return ucx_open(&network->ucx, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
                     path == PATH_TCP ? tcp : rdma,
@@ -228,6 +193,7 @@ struct transport *ucx_open_network(enum path path, const char *device,
         return NULL;
     }
     network->transport.methods = &methods;
+    network->transport.takes_gpu_memory = path == PATH_RDMA && ucx_has_module("cuda");
     network->is_tcp = path == PATH_TCP;
     network->closes_safely = !network->is_tcp;
     list_init(&network->closed);

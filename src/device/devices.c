@@ -18,6 +18,8 @@
 struct slab {
     struct slab *next;
     struct context *context;
+    size_t size;
+    bool abandoned;
     struct block blocks[];
 };
 
@@ -104,13 +106,20 @@ void devices_drain(struct devices *devices)
             devices->driver->drain(devices->gpus[gpu].context, (enum lane)lane);
 }
 
+void devices_abandon(struct devices *devices, const char *memory)
+{
+    for (struct slab *slab = devices->slabs; slab; slab = slab->next)
+        slab->abandoned |= (uintptr_t)memory - (uintptr_t)slab->blocks->memory < slab->size;
+}
+
 void devices_destroy(struct devices *devices)
 {
     const struct driver *driver = devices->driver;
     loans_expire(devices, CONVOY_ANY_PEER, INT64_MAX);
     for (struct slab *slab; (slab = devices->slabs); free(slab)) {
         devices->slabs = slab->next;
-        driver->release(slab->context, slab->blocks->gpu == 0, slab->blocks->memory);
+        if (!slab->abandoned)
+            driver->release(slab->context, slab->blocks->gpu == 0, slab->blocks->memory);
     }
     for (struct gpu *gpu = devices->gpus; gpu < devices->gpus + GPU_LIMIT; gpu++) {
         for (struct mark *mark; (mark = gpu->spare_marks); free(mark)) {
@@ -139,9 +148,9 @@ static void add_slab(struct devices *devices, int gpu, bool pinned, size_t size,
         return;
     }
     void *memory;
-    slab->context = devices->gpus[gpu].context;
+    *slab = (struct slab){.context = devices->gpus[gpu].context, .size = count * size};
     if (!devices_check(devices,
-                       devices->driver->allocate(slab->context, pinned, count * size, &memory), gpu,
+                       devices->driver->allocate(slab->context, pinned, slab->size, &memory), gpu,
                        pinned ? "pin host memory" : "allocate a bounce buffer", fault)) {
         free(slab);
         return;

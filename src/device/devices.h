@@ -48,7 +48,10 @@ bool devices_open(struct devices *devices, int gpu, struct fault *fault);
 /* Waits for all that was queued on the library's own streams. */
 void devices_drain(struct devices *devices);
 
-/* All blocks and fences have been given back. */
+/* The block at `memory` is never freed, since somebody else may write to it at any time. */
+void devices_abandon(struct devices *devices, const char *memory);
+
+/* All other blocks and all fences have been given back. */
 void devices_destroy(struct devices *devices);
 
 /* Returns whether `error` is none. Otherwise describes it in `fault`, unless that is set. */

@@ -30,6 +30,10 @@ struct driver {
     int (*open)(int ordinal, struct context **context);
     void (*close)(struct context *context);
 
+    /* These two do change it, for the sake of UCX and MPI. `leave` undoes a successful `enter`. */
+    int (*enter)(struct context *context);
+    void (*leave)(void);
+
     /* Leaves *ordinal alone for a default stream, which every GPU has. */
     int (*stream_ordinal)(void *stream, int *ordinal);
     void *(*lane_stream)(struct context *context, enum lane lane);

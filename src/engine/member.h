@@ -19,7 +19,7 @@
 struct peer;
 
 /* The first byte of a control message between engines. */
-enum topic { TOPIC_PATH, TOPIC_GROUP, TOPIC_GOODBYE, TOPIC_FAREWELL };
+enum topic { TOPIC_PATH, TOPIC_GROUP, TOPIC_GOODBYE, TOPIC_FAREWELL, TOPIC_DIRECT };
 
 struct convoy_member {
     pthread_mutex_t lock;
@@ -56,6 +56,7 @@ struct convoy_member {
     struct list requests, spare_requests;
     size_t spare_count;
     struct devices *devices; /* NULL until a tensor is in CUDA memory */
+    struct directs *directs; /* NULL until one may go to UCX or MPI */
     struct list spare_stagings;
     struct queue posted;     /* receives from any peer */
     struct queue unexpected; /* messages that no receive has matched, from all peers */

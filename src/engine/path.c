@@ -9,6 +9,7 @@
 #include "engine/peer.h"
 
 #include "base/text.h"
+#include "engine/direct.h"
 #include "engine/regions.h"
 #include "engine/transfer.h"
 #include "wire/ring.h"
@@ -75,6 +76,8 @@ void path_close(struct peer *peer)
 {
     end_attempt(peer);
     peer->negotiation.ended = true;
+    if (peer->direct)
+        direct_close(peer);
     close_link(peer, &peer->link);
     peer_expect_goodbye(peer, false);
     writer_free(&peer->notes);

@@ -2,6 +2,7 @@
 #include "engine/peer.h"
 
 #include "base/text.h"
+#include "engine/direct.h"
 #include "engine/groups.h"
 #include "engine/observe.h"
 #include "engine/transfer.h"
@@ -153,6 +154,9 @@ static void take_message(struct peer *peer, const struct control_event *event)
     switch (event->data[0]) {
     case TOPIC_PATH:
         path_receive(peer, reader_of(event->data + 1, event->size - 1));
+        break;
+    case TOPIC_DIRECT:
+        direct_receive(peer, reader_of(event->data + 1, event->size - 1));
         break;
     case TOPIC_GOODBYE:
         if (peer->link && !peer->goodbye_heard)

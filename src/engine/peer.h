@@ -71,6 +71,8 @@ struct peer {
     enum path path;              /* in use, or being tried */
     struct transport *transport; /* NULL between attempts, and to itself */
     int64_t unanswered;          /* how long it has been awaited since its last FRAME_PONG */
+    struct direct *direct;       /* NULL until GPU memory may go to it through UCX or MPI */
+    unsigned pongs;
     enum standing standing;
     bool known;  /* its card has come */
     bool buried; /* all that depended on it has failed */

@@ -38,6 +38,7 @@ static bool take_frame(struct peer *peer, const struct frame *frame, const void 
         return true;
     case FRAME_PONG:
         peer->unanswered = 0;
+        peer->pongs++;
         return true;
     case FRAME_GAUGE:
     case FRAME_ECHO:
@@ -95,6 +96,8 @@ static bool poll_link(struct peer *peer, bool thorough)
 
 static bool progress_networks(convoy_member *member)
 {
+    if (unlikely(member->directs) && direct_is_busy(member))
+        return direct_poll(member);
     bool moved = false;
     list_each (struct transport, transport, &member->networks, node)
         moved |= transport->methods->progress(transport);

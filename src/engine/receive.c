@@ -347,9 +347,10 @@ static bool take_loan(convoy_message *message, const void *payload, size_t lengt
     }
     if (!message->receive && !message->loans_refused)
         receive_refuse_loans(message);
-    return message->loans_refused ||
-           (message->receive && message->receive->staging &&
-            staged_receive_borrow(message->receive->staging, payload, length));
+    if (message->loans_refused)
+        return staged_receive_drop(message->peer, payload, length);
+    return message->receive && message->receive->staging &&
+           staged_receive_borrow(message->receive->staging, payload, length);
 }
 
 bool receive_take_frame(struct peer *peer, const struct frame *frame, const void *payload)

@@ -1,4 +1,5 @@
-/* Receives into GPU tensors: unpacks them behind the link, or copies them from loans. */
+/* Receives into GPU tensors: unpacks them behind the link, or copies them from loans and parcels.
+ */
 #include "engine/staging.h"
 
 #include "engine/transfer.h"
@@ -24,14 +25,25 @@ void staged_receive_pull(struct staging *staging)
                                           .count = message->number});
 }
 
+/* Where the next piece to unpack lies. NULL if it has not come. */
+static char *first_filled(struct staging *staging)
+{
+    struct pipeline *pipeline = &staging->pipeline;
+    const struct crate *crate = pipeline_piece(staging, pipeline->ready)->crate;
+    if (!staging->streams_passed || pipeline->ready == pipeline->begun)
+        return NULL;
+    if (!crate)
+        return pipeline_memory(staging, pipeline->ready);
+    return crate->state == CRATE_AT_REST ? crate->parcel.memory : NULL;
+}
+
 bool staged_receive_advance(struct staging *staging)
 {
     struct pipeline *pipeline = &staging->pipeline;
     const convoy_message *message = staging->request->transfer.message;
     size_t ready = pipeline->ready, ended = pipeline->ended;
-    for (; staging->streams_passed && pipeline->ready < pipeline->begun; pipeline->ready++)
-        pipeline_copy(staging, pipeline_piece(staging, pipeline->ready),
-                      pipeline_memory(staging, pipeline->ready), LAYOUT_WRITE);
+    for (char *memory; (memory = first_filled(staging)); pipeline->ready++)
+        pipeline_copy(staging, pipeline_piece(staging, pipeline->ready), memory, LAYOUT_WRITE);
     for (; pipeline->ended < pipeline->ready &&
            work_passed(&staging->work, &pipeline_piece(staging, pipeline->ended)->fence);
          pipeline->ended++)
@@ -81,12 +93,63 @@ static void refuse_loans(struct staging *staging, const char *reason)
     receive_refuse_loans(message);
 }
 
+static bool read_parcel_size(const void *payload, size_t length, uint64_t *size)
+{
+    struct reader reader = reader_of(payload, length);
+    *size = get_u64(&reader);
+    return !reader.failed && *size <= PARCEL_MAX;
+}
+
+/* A parcel is received all the same, since its sender cannot take it back. */
+bool staged_receive_drop(struct peer *peer, const void *payload, size_t length)
+{
+    uint64_t size;
+    if (shares_host(peer))
+        return true;
+    if (!read_parcel_size(payload, length, &size))
+        return false;
+    struct crate *crate = size > 0 ? crate_take(peer) : NULL;
+    if (crate) {
+        crate_ship(peer, crate, size, false);
+        crate_release(peer->member, crate);
+    }
+    return true;
+}
+
+static bool await_parcel(struct staging *staging, const void *payload, size_t length)
+{
+    struct pipeline *pipeline = &staging->pipeline;
+    convoy_message *message = staging->request->transfer.message;
+    struct peer *peer = message->peer;
+    struct piece *piece = pipeline_piece(staging, pipeline->begun);
+    uint64_t size;
+    if (!read_parcel_size(payload, length, &size) || size > message->size - message->received)
+        return false;
+    if (size == 0 || !pipeline_suits_loans(staging, peer) ||
+        (!piece->crate && !(piece->crate = crate_take(peer)))) {
+        pipeline_restart(staging);
+        receive_refuse_loans(message);
+        return true;
+    }
+    crate_ship(peer, piece->crate, size, false);
+    piece->size = size;
+    pipeline->on_loan = pipeline->direct = true;
+    pipeline->begun++;
+    message->received += size;
+    staging_wake(staging);
+    return true;
+}
+
 bool staged_receive_borrow(struct staging *staging, const void *payload, size_t length)
 {
     struct pipeline *pipeline = &staging->pipeline;
     convoy_message *message = staging->request->transfer.message;
     struct loan loan;
-    if (length != sizeof loan || pipeline->begun == pipeline->ended + PIECES)
+    if (pipeline->begun == pipeline->ended + PIECES)
+        return false;
+    if (!shares_host(message->peer))
+        return await_parcel(staging, payload, length);
+    if (length != sizeof loan)
         return false;
     memcpy(&loan, payload, sizeof loan);
     if (loan.size == 0 || loan.size > pipeline->cursor.left)

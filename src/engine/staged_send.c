@@ -1,4 +1,4 @@
-/* Sends GPU tensors: packs them ahead of the link, or lends them. */
+/* Sends GPU tensors: packs them ahead of the link, lends them, or ships them in parcels. */
 #include "engine/staging.h"
 
 #include "engine/transfer.h"
@@ -79,10 +79,14 @@ void staged_send_read(struct staging *staging, void *to, size_t size)
 
 void staged_send_take_pull(struct staging *staging, const struct frame *frame)
 {
-    if (staging->pipeline.on_loan)
+    struct pipeline *pipeline = &staging->pipeline;
+    struct peer *peer = staging->request->transfer.peer;
+    if (pipeline->on_loan) {
         pipeline_restart(staging);
-    else if (frame->variant == PULL_BORROWING)
-        staging->pipeline.on_loan = pipeline_suits_loans(staging, staging->request->transfer.peer);
+    } else if (frame->variant == PULL_BORROWING && pipeline_suits_loans(staging, peer)) {
+        pipeline->on_loan = true;
+        pipeline->direct = !shares_host(peer);
+    }
 }
 
 void staged_send_take_return(struct staging *staging)
@@ -136,30 +140,76 @@ static bool begin_loan(struct staging *staging)
     return true;
 }
 
+static bool begin_parcel(struct staging *staging)
+{
+    struct pipeline *pipeline = &staging->pipeline;
+    struct piece *piece = pipeline_piece(staging, pipeline->begun);
+    if (!piece->crate)
+        piece->crate = crate_take(staging->request->transfer.peer);
+    if (!piece->crate || piece->crate->state != CRATE_AT_REST)
+        return false;
+    piece->size = MIN(pipeline->cursor.left, PARCEL_MAX);
+    pipeline_copy(staging, piece, piece->crate->parcel.memory, LAYOUT_READ);
+    return true;
+}
+
+static bool write_loan(const struct transfer *send, const void *loan, size_t length)
+{
+    struct link *link = send->peer->link;
+    void *payload = link->methods->reserve(link, length);
+    if (!payload)
+        return false;
+    memcpy(payload, loan, length);
+    link->methods->commit(
+        link,
+        &(struct frame){.kind = FRAME_LOAN, .length = (uint32_t)length, .count = send->number});
+    return true;
+}
+
+/* A parcel's end may come after its return. Waiting for it leaves MPI nothing to finish later. */
+static bool is_all_returned(const struct pipeline *pipeline)
+{
+    if (pipeline->cursor.left > 0 || pipeline->ended < pipeline->begun)
+        return false;
+    for (const struct piece *piece = pipeline->pieces; piece < pipeline->pieces + PIECES; piece++)
+        if (piece->crate && piece->crate->state == CRATE_MOVING)
+            return false;
+    return true;
+}
+
+static bool lend_first(struct staging *staging)
+{
+    struct pipeline *pipeline = &staging->pipeline;
+    const struct transfer *send = &staging->request->transfer;
+    struct piece *piece = pipeline_piece(staging, pipeline->ready);
+    uint64_t size = piece->size;
+    if (!(pipeline->direct ? write_loan(send, &size, sizeof size)
+                           : write_loan(send, &piece->loan, sizeof piece->loan)))
+        return false;
+    if (pipeline->direct)
+        crate_ship(send->peer, piece->crate, size, true);
+    pipeline->ready++;
+    return true;
+}
+
 bool staged_send_lend(struct staging *staging, bool *done)
 {
     struct pipeline *pipeline = &staging->pipeline;
-    struct transfer *send = &staging->request->transfer;
-    struct link *link = send->peer->link;
-    if (!staging->streams_passed)
+    const struct transfer *send = &staging->request->transfer;
+    if (!staging->streams_passed || pipeline->recalled ||
+        (pipeline->direct && direct_open(send->peer) == DIRECT_OPENING))
         return false;
+    if (is_all_returned(pipeline))
+        return *done = write_loan(send, "", 0);
     while (pipeline->cursor.left > 0 && pipeline->begun < pipeline->ended + PIECES &&
-           !work_failed(&staging->work) && begin_loan(staging))
+           !work_failed(&staging->work) &&
+           (pipeline->direct ? begin_parcel(staging) : begin_loan(staging)))
         pipeline->begun++;
-    bool confirms = pipeline->cursor.left == 0 && pipeline->ended == pipeline->begun;
-    if (!confirms && !first_is_packed(staging)) {
-        if (work_failed(&staging->work))
-            staging_wake(staging);
-        return false;
-    }
-    struct frame frame = {
-        .kind = FRAME_LOAN, .length = confirms ? 0 : sizeof(struct loan), .count = send->number};
-    void *payload = link->methods->reserve(link, frame.length);
-    if (!payload)
-        return false;
-    if (!confirms)
-        memcpy(payload, &pipeline_piece(staging, pipeline->ready++)->loan, frame.length);
-    link->methods->commit(link, &frame);
-    *done = confirms;
-    return true;
+    if (pipeline->direct && direct_open(send->peer) == DIRECT_CLOSED)
+        return pipeline->recalled = write_loan(send, &(uint64_t){0}, sizeof(uint64_t));
+    if (first_is_packed(staging))
+        return lend_first(staging);
+    if (work_failed(&staging->work))
+        staging_wake(staging);
+    return false;
 }

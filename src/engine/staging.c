@@ -64,6 +64,7 @@ convoy_status staging_add(convoy_request *request, struct layout *layout,
     int gpu = ordinal + 1;
     if (kind == MEMORY_DEVICE && devices_open(work->devices, gpu, &work->fault)) {
         layout->gpu = (uint8_t)gpu;
+        staging->several_gpus |= staging->gpu && staging->gpu != gpu;
         staging->gpu = gpu;
         staging->size += layout->size;
     }
@@ -80,13 +81,25 @@ void staging_wake(struct staging *staging)
         list_append(&staging->request->member->stagings, &staging->node);
 }
 
+/* Work on it is left only if a message is cut short, and then ends soon. */
+static void release_crate(struct staging *staging, struct piece *piece)
+{
+    if (piece->fence.marks)
+        devices_drain(staging->work.devices);
+    crate_release(staging->request->member, piece->crate);
+    piece->crate = NULL;
+}
+
 void pipeline_restart(struct staging *staging)
 {
     struct pipeline *pipeline = &staging->pipeline;
-    for (int i = 0; i < PIECES; i++)
-        fence_merge(&staging->leftover, &pipeline->pieces[i].fence);
+    for (struct piece *piece = pipeline->pieces; piece < pipeline->pieces + PIECES; piece++) {
+        if (piece->crate)
+            release_crate(staging, piece);
+        fence_merge(&staging->leftover, &piece->fence);
+    }
     pipeline->begun = pipeline->ready = pipeline->ended = pipeline->used = 0;
-    pipeline->on_loan = false;
+    pipeline->on_loan = pipeline->direct = pipeline->recalled = false;
     cursor_init(&pipeline->cursor, staging->request);
     cursor_init(&staging->request->transfer.cursor, staging->request);
 }
@@ -118,11 +131,6 @@ void pipeline_copy(struct staging *staging, struct piece *piece, char *packed,
     staging_wake(staging);
 }
 
-static bool shares_host(const struct peer *peer)
-{
-    return peer != peer->member->self && peer->path == PATH_SHM;
-}
-
 const char *staging_describe(const struct peer *peer)
 {
     if (!devices_have_module())
@@ -130,13 +138,13 @@ const char *staging_describe(const struct peer *peer)
     if (peer->in.cannot_borrow)
         return "through pinned host memory, since CUDA IPC failed";
     return shares_host(peer) ? "large messages by CUDA IPC; all else through pinned host memory"
-                             : "through pinned host memory";
+                             : direct_describe(peer);
 }
 
-bool pipeline_suits_loans(const struct staging *staging, const struct peer *peer)
+bool pipeline_suits_loans(const struct staging *staging, struct peer *peer)
 {
     return staging->size > EAGER_MAX && staging->size == staging->request->transfer.cursor.left &&
-           shares_host(peer);
+           (shares_host(peer) || (!staging->several_gpus && direct_suits(peer, staging->gpu)));
 }
 
 static void abandon_work(struct staging *staging)
@@ -162,9 +170,10 @@ void staging_free(struct staging *staging)
         request->collective.offload = NULL;
 }
 
+/* Parcels are all unpacked before their message is confirmed, and otherwise may never come. */
 static bool is_unpacking(const struct staging *staging)
 {
-    return staging->request->kind == REQUEST_RECEIVE &&
+    return staging->request->kind == REQUEST_RECEIVE && !staging->pipeline.direct &&
            staging->pipeline.ended < staging->pipeline.begun && !work_failed(&staging->work);
 }
 
@@ -242,12 +251,16 @@ void staging_tend(convoy_member *member, int64_t now)
 {
     if (member->devices)
         loans_expire(member->devices, CONVOY_ANY_PEER, now - LOAN_LIFETIME);
+    if (member->directs)
+        direct_tend(member);
 }
 
 void staging_destroy(convoy_member *member)
 {
     list_each_safe (struct staging, staging, &member->spare_stagings, node)
         free(staging);
+    if (member->directs)
+        direct_destroy(member);
     if (member->devices)
         devices_destroy(member->devices);
 }

@@ -10,12 +10,16 @@
  * The empty loan confirms that the send stood while it was read. A receiver that cannot map a loan
  * pulls again, and the message starts over through pinned memory.
  *
+ * The direct way (direct.h) uses the same frames. There a loan only gives the size of a parcel that
+ * follows, or 0 if the way has closed.
+ *
  * However a request ends, it does so only once the GPU has done all that was queued for it. */
 #ifndef CONVOY_ENGINE_STAGING_H
 #define CONVOY_ENGINE_STAGING_H
 
 #include "coll/offload.h"
 #include "device/loans.h"
+#include "engine/direct.h"
 #include "engine/request.h"
 
 enum { PIECES = 8, PULL_BORROWING = 1 /* a variant of FRAME_PULL */ };
@@ -25,7 +29,8 @@ enum { PIECES = 8, PULL_BORROWING = 1 /* a variant of FRAME_PULL */ };
 struct piece {
     struct fence fence;
     size_t size;
-    struct loan loan; /* a sender's */
+    struct loan loan;    /* a sender's */
+    struct crate *crate; /* on the direct way; kept until the message ends */
 };
 
 /* Pieces pass three stages in order, and are counted from the start of the message.
@@ -34,12 +39,15 @@ struct piece {
  *   send          being packed        packed               written to the link
  *   lend          being packed        lent                 returned
  *   receive       filled              being unpacked       unpacked
- *   borrow                            being copied         returned */
+ *   borrow                            being copied         returned
+ *   borrow a parcel  on its way      being unpacked       returned */
 struct pipeline {
     struct cursor cursor; /* of the GPU's work */
     size_t begun, ready, ended;
     size_t used; /* bytes of the piece that the link is at */
     bool on_loan;
+    bool direct;   /* its loans are parcels */
+    bool recalled; /* the receiver has been told that no more will come */
     struct piece pieces[PIECES];
 };
 
@@ -50,7 +58,8 @@ struct staging {
     struct fence streams;  /* the application's */
     struct fence leftover; /* work whose result is no longer wanted */
     bool streams_passed, ending;
-    int gpu;     /* of some tensor; 0 if all are merely pinned */
+    int gpu; /* of some tensor; 0 if all are merely pinned */
+    bool several_gpus;
     size_t size; /* bytes in tensors on GPUs */
     struct block *pinned, *bounce;
     union {
@@ -98,8 +107,13 @@ char *pipeline_memory(struct staging *staging, size_t number);
 void pipeline_copy(struct staging *staging, struct piece *piece, char *packed,
                    enum layout_access access);
 
-/* Whether the request is large, and wholly on GPUs, and its peer another member of this host. */
-bool pipeline_suits_loans(const struct staging *staging, const struct peer *peer);
+/* Whether the request is large, and wholly on GPUs, and IPC or the direct way leads to the peer. */
+bool pipeline_suits_loans(const struct staging *staging, struct peer *peer);
+
+static inline bool shares_host(const struct peer *peer)
+{
+    return peer != peer->member->self && peer->path == PATH_SHM;
+}
 
 /* ---- staged_send.c ---- */
 
@@ -127,7 +141,8 @@ void staged_receive_pull(struct staging *staging);
 bool staged_receive_has_room(const struct staging *staging);
 void staged_receive_write(struct staging *staging, const void *from, size_t size);
 
-/* False if the loan makes no sense. */
+/* These take a loan that is wanted, and one that is not. False if it makes no sense. */
 bool staged_receive_borrow(struct staging *staging, const void *payload, size_t length);
+bool staged_receive_drop(struct peer *peer, const void *payload, size_t length);
 
 #endif

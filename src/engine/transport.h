@@ -6,6 +6,7 @@
 #include "base/list.h"
 #include "base/settings.h"
 #include "wire/codec.h"
+#include "wire/conduit.h"
 #include "wire/link.h"
 #include "wire/region.h"
 
@@ -36,6 +37,9 @@ struct transport_methods {
     int (*arm)(struct transport *transport);
     /* All links are closed first. */
     void (*destroy)(struct transport *transport);
+    /* As `prepare`, for a conduit. */
+    struct conduit *(*open_conduit)(struct transport *transport, convoy_id peer,
+                                    struct writer *offer);
     /* Of the shm path alone: zeroed memory that peers can map. */
     struct region *(*allocate)(struct transport *transport, size_t size);
     void (*release)(struct transport *transport, struct region *region);
@@ -46,6 +50,7 @@ struct transport {
      * field stays first. */
     const char *version;
     bool has_libfabric;
+    bool takes_gpu_memory; /* its build does, and it would do more with it than copy to the host */
 
     const struct transport_methods *methods;
     size_t unfinished; /* operations that need progress to end */
@@ -64,6 +69,9 @@ struct transport {
 /* NULL on failure. `device` is an interface for PATH_TCP, and a list of ports for PATH_RDMA. */
 struct transport *transport_open(enum path path, const char *device,
                                  const struct settings *settings);
+
+/* For conduits alone, over these RDMA ports. NULL on failure. */
+struct transport *transport_open_conduits(const char *ports, const struct settings *settings);
 
 /* Whether the UCX that is loaded can drive EFA. */
 bool transport_has_srd(void);
