@@ -2,6 +2,7 @@
 #ifndef TESTS_FAULTS_H
 #define TESTS_FAULTS_H
 
+#include "support/log.h"
 #include "support/rig.h"
 
 extern const rig_case transfer_cases[], peer_cases[], joining_cases[], security_cases[],
@@ -28,16 +29,6 @@ void exchange_with(convoy_member *member, convoy_id peer);
  * sides call this. A NULL `device` is any. */
 convoy_path_info expect_route(convoy_member *member, convoy_id peer, const char *path,
                               const char *device);
-
-/* Fails unless `text` has each of the phrases. */
-#define EXPECT_PHRASES(text, ...) expect_phrases(text, (const char *[]){__VA_ARGS__, NULL})
-void expect_phrases(const char *text, const char *const *phrases);
-
-/* Keeps what this process logs from now on. */
-void keep_log(void);
-
-/* Stops keeping the log, which must have this many warnings, and returns it. */
-const char *expect_warnings(int count);
 
 /* Sums over `group`, and checks the result if the call succeeds. */
 convoy_status checked_allreduce(convoy_group *group, size_t count);

@@ -1,40 +1,7 @@
 /* Checks of the path that two members end up on, and of what they say about it. */
 #include "faults.h"
 
-#include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-static int kept_log = -1, real_stderr = -1;
-
-void keep_log(void)
-{
-    kept_log = memfd_create("log", MFD_CLOEXEC);
-    real_stderr = dup(STDERR_FILENO);
-    EXPECT(kept_log >= 0 && real_stderr >= 0 && dup2(kept_log, STDERR_FILENO) >= 0);
-    rig_complaints = real_stderr;
-}
-
-const char *expect_warnings(int count)
-{
-    static char text[1 << 16];
-    EXPECT(pread(kept_log, text, sizeof text - 1, 0) >= 0);
-    EXPECT(dup2(real_stderr, STDERR_FILENO) >= 0);
-    (void)fputs(text, stderr);
-    int warnings = 0;
-    for (const char *at = text; (at = strstr(at, "]: warning: ")); at++)
-        warnings++;
-    EXPECT_EQUAL(warnings, count);
-    return text;
-}
-
-void expect_phrases(const char *text, const char *const *phrases)
-{
-    for (; *phrases; phrases++)
-        if (!strstr(text, *phrases))
-            rig_fail("\"%s\" is missing from: %s", *phrases, text);
-}
 
 convoy_path_info expect_route(convoy_member *member, convoy_id peer, const char *path,
                               const char *device)

@@ -11,7 +11,12 @@ fi
 
 if [[ ${GPU:-} != real ]]; then
     export LD_LIBRARY_PATH=$BUILD/standin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-    # A CUDA-aware MPI or UCX would want far more of the driver than the stand-in has. This list
-    # replaces the one in Debian's configuration, so it repeats what that leaves out.
+    # Only direct.test has UCX and MPI use the stand-in. This list replaces the one in Debian's
+    # configuration, so it repeats what that leaves out.
     export UCX_MODULES=^cuda OMPI_MCA_accelerator=null OMPI_MCA_btl=^smcuda,uct,openib,ofi
 fi
+
+# The cases of bin/gpu that this driver allows.
+list_cases() {
+    "$BUILD/bin/gpu" --list | if [[ ${GPU:-} == real ]]; then grep -v ^standin_; else cat; fi
+}

@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-enum { ERROR_OUT_OF_MEMORY = 2, ERROR_INVALID_HANDLE = 400, ERROR_LAUNCH_FAILED = 719 };
-
 static void *standin_function(const char *name)
 {
     void *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
@@ -12,12 +10,12 @@ static void *standin_function(const char *name)
     return function;
 }
 
-static long calls(const char *function)
+long calls(const char *function)
 {
     return ((long (*)(const char *))standin_function("standin_calls"))(function);
 }
 
-static void plant(const char *function, int after_calls, int error)
+void plant(const char *function, int after_calls, int error)
 {
     ((void (*)(const char *, int, int))standin_function("standin_fail"))(function, after_calls,
                                                                          error);
@@ -43,7 +41,7 @@ static void standin_one_kernel_for_a_face(void)
     run_members(2, move_face);
 }
 
-static long setup_calls(void)
+long setup_calls(void)
 {
     return calls("cuMemAlloc_v2") + calls("cuMemHostAlloc") + calls("cuIpcGetMemHandle") +
            calls("cuIpcOpenMemHandle_v2") + calls("cuModuleLoadData");

@@ -1,7 +1,7 @@
 /* Which GPUs are touched, and in what order with the application's own work. */
 #include "cases.h"
 
-static unsigned contexts(void)
+unsigned contexts(void)
 {
     unsigned mask = 0, flags;
     for (int device = 0, active; device < cuda.device_count; device++) {

@@ -124,7 +124,7 @@ CUresult cuDeviceGetCount(int *count)
     return CUDA_SUCCESS;
 }
 
-static CUcontext context_of(CUdevice device)
+CUcontext context_of(CUdevice device)
 {
     if (device < 0 || device >= DEVICES)
         violation("there is no device %d", device);
@@ -174,7 +174,9 @@ CUresult cuCtxPopCurrent(CUcontext *pctx)
 {
     if (depth == 0)
         violation("there is no context to pop");
-    *pctx = stack[--depth];
+    depth--;
+    if (pctx)
+        *pctx = stack[depth];
     return CUDA_SUCCESS;
 }
 
@@ -190,9 +192,12 @@ CUresult cuCtxGetCurrent(CUcontext *pctx)
     return CUDA_SUCCESS;
 }
 
+/* UCX asks this to learn whether there is a context. */
 CUresult cuCtxGetDevice(CUdevice *device)
 {
-    CALL(true);
+    CALL(false);
+    if (!current_context())
+        return CUDA_ERROR_INVALID_CONTEXT;
     *device = current_context()->device;
     return CUDA_SUCCESS;
 }

@@ -150,7 +150,7 @@ static CUresult release(const void *address, unsigned kinds, bool waits)
     if (!allocation || allocation->address != address || !(kinds >> allocation->kind & 1))
         violation("%p is released, but is no allocation of that kind", address);
     if (waits)
-        context_finish(current_context());
+        context_finish(context_of(allocation->device));
     size_t size = pages_for(allocation->origin.size) * PAGE;
     map(allocation->address, size, PROT_NONE, -1, 0);
     map(allocation->address + ARENA, size, PROT_NONE, -1, 0);
@@ -190,9 +190,10 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
     return allocate(PINNED, bytesize, pp);
 }
 
+/* UCX calls this without a context. */
 CUresult cuMemFree(CUdeviceptr dptr)
 {
-    CALL(true);
+    CALL(false);
     return release(pointer_to(dptr), 1 << DEVICE | 1 << POOLED | 1 << MANAGED, true);
 }
 
@@ -220,6 +221,8 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *att
             *(bool *)data[i] = it->kind == DEVICE;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
             *(int *)data[i] = it->device;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_CONTEXT)
+            *(CUcontext *)data[i] = found ? context_of(it->device) : NULL;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID)
             memcpy(data[i], &it->id, sizeof it->id);
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)

@@ -74,9 +74,10 @@ CUresult stream_queue(CUstream stream, bool (*run)(void *data), const void *data
 CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
 {
     CALL(true);
+    (void)Flags; /* none waits for the default stream, which lets work run later still */
     CUstream stream = *phStream = malloc(sizeof *stream), legacy = &current_context()->legacy;
-    if (!stream || Flags != CU_STREAM_NON_BLOCKING)
-        violation("only streams that do not wait for the default stream are modelled");
+    if (!stream)
+        violation("out of memory");
     *stream = (struct CUstream_st){legacy->context, .last = &stream->first, .next = legacy->next};
     legacy->next = stream;
     return CUDA_SUCCESS;
@@ -85,13 +86,15 @@ CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
 CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority)
 {
     (void)priority;
+    if (flags != CU_STREAM_NON_BLOCKING)
+        violation("a stream of Convoy's would wait for the default stream");
     return cuStreamCreate(phStream, flags);
 }
 
 /* It stays in its list, for the events that point into it. */
 CUresult cuStreamDestroy(CUstream hStream)
 {
-    CALL(true);
+    CALL(false);
     if (hStream->first)
         violation("a stream is destroyed with work in it");
     return CUDA_SUCCESS;
@@ -131,7 +134,7 @@ CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
 
 CUresult cuEventDestroy(CUevent hEvent)
 {
-    CALL(true);
+    CALL(false);
     free(hEvent);
     return CUDA_SUCCESS;
 }
