@@ -197,8 +197,8 @@ convoy_status convoy_join(const char *where, const convoy_config *config, convoy
 
 /* Delivers what completed sends and collectives still owe, tells the job, and frees the member with
  * its groups, requests and messages, whatever it returns. Unfinished operations are abandoned. It
- * does not wait for other members to call anything. No other call on the member may be under way.
- */
+ * waits for other members to call nothing, but for a group's last collective if that succeeded here
+ * without them. No other call on the member may be under way. */
 convoy_status convoy_leave(convoy_member *member);
 
 /* Signal-safe. Calls on `member` that are blocked at this moment cancel their operation, as
@@ -399,7 +399,8 @@ convoy_status convoy_group_create(convoy_member *member, const char *name, const
                                   size_t count, convoy_group **group);
 
 /* Gives up the handle, and with it this member's place: unless it retired first, members that go on
- * using the group find it lost. Unfinished operations on the group are cancelled. */
+ * using the group find it lost. Unfinished operations on the group are cancelled. It waits as
+ * convoy_leave does. */
 void convoy_group_free(convoy_group *group);
 
 /* As convoy_send and convoy_recv, but by rank and in a tag space of the group's own. `from` may be

@@ -71,12 +71,12 @@ convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, con
     return tensors || count == 0 ? CONVOY_OK : fail_null(argument);
 }
 
-convoy_status check_tensors(convoy_request *request, const convoy_tensor *tensors,
-                            enum layout_access access, const char *argument)
+convoy_status check_tensors(convoy_request *request, struct layout *layouts,
+                            const convoy_tensor *tensors, size_t count, enum layout_access access,
+                            const char *argument)
 {
     int64_t total = 0;
-    struct layout *layouts = request->tensors;
-    for (size_t i = 0; i < request->tensor_count; i++) {
+    for (size_t i = 0; i < count; i++) {
         convoy_status status = check_tensor(request, &layouts[i], &tensors[i], access, argument);
         if (status != CONVOY_OK && status != CONVOY_ERR_ARGUMENT)
             return status;

@@ -1,185 +1,279 @@
-/* Collectives: checks each call, and describes it for the group to run. */
+/* Collectives on whole tensors: checks each call, and describes it for the group to run. */
 #include "api/entry.h"
 
+#include "base/text.h"
 #include "reduce/reduce.h"
 
-#include <stdlib.h>
-
-static convoy_request *create_collective(convoy_group *group, size_t tensor_count)
+static convoy_status create_collective(convoy_group *group, size_t tensor_count,
+                                       convoy_request **created)
 {
+    convoy_status status = check_in_group(group);
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    /* The commit may change the ranks that this collective would have been described for. */
+    if (unlikely(group->core.commit.phase != COMMIT_IDLE))
+        return fail(CONVOY_ERR_ARGUMENT, "argument `group` is in another thread's commit");
     convoy_request *request = request_create(group->member, REQUEST_COLLECTIVE, tensor_count);
-    if (likely(request)) {
-        request->group = group;
-        request->collective.input = NULL;
-        request->collective.offload = NULL;
-        request->collective.spread.count = 0;
-    }
-    return request;
+    if (unlikely(!request))
+        return fail_memory();
+    request->group = group;
+    request->collective.offload = NULL;
+    *created = request;
+    return CONVOY_OK;
 }
 
-static convoy_status post(convoy_request *collective, struct frame signature,
+static convoy_status post(convoy_request *collective, convoy_status status,
                           convoy_request **request)
 {
-    convoy_status status = check_in_group(collective->group);
     if (unlikely(status != CONVOY_OK))
         return refuse(collective, status);
-    collective->collective.signature = signature;
     group_post(&collective->group->core, &collective->collective);
     groups_run(collective->group);
     return hand_out(collective, request);
 }
 
-static convoy_status check_reduction(const struct layout *in, const struct layout *out,
-                                     convoy_op op)
+convoy_status open_collective(convoy_group *group, size_t tensor_count, convoy_request **request,
+                              convoy_request **created)
 {
-    if (unlikely(in->dtype != out->dtype || in->count != out->count))
-        return fail(CONVOY_ERR_ARGUMENT, "argument `out` is %lld %s, but `in` is %lld %s",
-                    (long long)out->count, convoy_dtype_name(out->dtype), (long long)in->count,
-                    convoy_dtype_name(in->dtype));
-    if (unlikely(!reduce_supports(in->dtype, op)))
-        return reduce_op_name(op)
-                   ? fail(CONVOY_ERR_ARGUMENT, "argument `op` is %s, which has no meaning for %s",
-                          reduce_op_name(op), convoy_dtype_name(in->dtype))
-                   : fail(CONVOY_ERR_ARGUMENT, "argument `op` is %d, which is no convoy_op", op);
-    if (unlikely(!layout_same(in, out) && layout_overlap(in, out)))
+    clear_request(request);
+    convoy_status status = enter_group(group);
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    status = create_collective(group, tensor_count, created);
+    return likely(status == CONVOY_OK) ? status : exit_member(group->member, status);
+}
+
+convoy_status close_collective(convoy_request *collective, convoy_status status,
+                               convoy_request **request)
+{
+    convoy_member *member = collective->member;
+    return exit_member(member, post(collective, status, request));
+}
+
+convoy_status check_op(convoy_dtype dtype, convoy_op op)
+{
+    if (likely(reduce_supports(dtype, op)))
+        return CONVOY_OK;
+    if (!reduce_op_name(op))
+        return fail(CONVOY_ERR_ARGUMENT, "argument `op` is %d, which is no convoy_op", op);
+    return fail(CONVOY_ERR_ARGUMENT, "argument `op` is %s, which has no meaning for %s",
+                reduce_op_name(op), convoy_dtype_name(dtype));
+}
+
+/* `index` is empty, or such as "[3]". */
+static convoy_status fail_unlike(const struct layout *in, const struct layout *out,
+                                 const char *index)
+{
+    return fail(CONVOY_ERR_ARGUMENT, "argument `out%s` is %lld %s, but `in%s` is %lld %s", index,
+                (long long)out->count, convoy_dtype_name(out->dtype), index, (long long)in->count,
+                convoy_dtype_name(in->dtype));
+}
+
+static bool are_alike(const struct layout *in, const struct layout *out)
+{
+    return in->dtype == out->dtype && in->count == out->count;
+}
+
+static convoy_status check_output(convoy_request *request, const convoy_tensor *out)
+{
+    struct layout *input = &request->tensors[0], *output = &request->tensors[1];
+    convoy_status status = check_tensor(request, output, out, LAYOUT_WRITE, "out");
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    if (unlikely(!are_alike(input, output)))
+        return fail_unlike(input, output, "");
+    if (unlikely(!layout_same(input, output) && layout_overlap(input, output)))
         return fail(CONVOY_ERR_ARGUMENT, "argument `out` overlaps `in` without being the same");
     return CONVOY_OK;
 }
 
-static convoy_status allreduce(convoy_group *group, enum collective_kind kind,
-                               const convoy_tensor *in, const convoy_tensor *out, convoy_op op,
-                               convoy_request **request)
+/* An allreduce, or with COLLECTIVE_REDUCE a reduce. */
+static convoy_status describe_reduction(convoy_request *request, enum collective_kind kind,
+                                        const convoy_tensor *in, const convoy_tensor *out,
+                                        convoy_op op, int root)
 {
-    convoy_request *collective = create_collective(group, 2);
-    if (unlikely(!collective))
-        return fail_memory();
-    struct layout *input = &collective->tensors[0], *output = &collective->tensors[1];
-    convoy_status status = check_tensor(collective, input, in, LAYOUT_READ, "in");
-    if (likely(status == CONVOY_OK))
-        status = check_tensor(collective, output, out, LAYOUT_WRITE, "out");
-    if (likely(status == CONVOY_OK))
-        status = check_reduction(input, output, op);
+    struct collective *collective = &request->collective;
+    struct layout *input = request->tensors;
+    bool to_all = kind != COLLECTIVE_REDUCE;
+    bool receives = to_all || root == request->group->core.exchange.rank;
+    convoy_status status = check_tensor(request, input, in, LAYOUT_READ, "in");
+    if (likely(status == CONVOY_OK) && receives)
+        status = check_output(request, out);
     if (unlikely(status != CONVOY_OK))
-        return refuse(collective, status);
-    collective->collective.input = input;
-    collective->collective.output = output;
-    return post(collective, signature_make(kind, input->dtype, op, (uint64_t)input->count, 0),
-                request);
+        return status;
+    collective_describe(collective, to_all ? PATTERN_ALLREDUCE : PATTERN_REDUCE, input,
+                        receives ? input + 1 : NULL, 1);
+    collective->task.root = root;
+    collective->signature =
+        signature_make(kind, input->dtype, op, (uint64_t)input->count, (uint32_t)root);
+    return check_op(input->dtype, op);
 }
 
 convoy_status convoy_allreduce(convoy_group *group, const convoy_tensor *in,
                                const convoy_tensor *out, convoy_op op, convoy_request **request)
 {
-    clear_request(request);
-    convoy_status status = enter_group(group);
+    convoy_request *collective;
+    convoy_status status = open_collective(group, 2, request, &collective);
     if (unlikely(status != CONVOY_OK))
         return status;
-    return exit_member(group->member, allreduce(group, COLLECTIVE_ALLREDUCE, in, out, op, request));
+    status = describe_reduction(collective, COLLECTIVE_ALLREDUCE, in, out, op, 0);
+    return close_collective(collective, status, request);
 }
 
-static convoy_status barrier(convoy_group *group, enum collective_kind kind,
-                             convoy_request **request)
+convoy_status convoy_reduce(convoy_group *group, const convoy_tensor *in, const convoy_tensor *out,
+                            convoy_op op, int root, convoy_request **request)
 {
-    convoy_request *collective = create_collective(group, 0);
-    return likely(collective) ? post(collective, signature_make(kind, 0, 0, 0, 0), request)
-                              : fail_memory();
-}
-
-convoy_status convoy_barrier(convoy_group *group, convoy_request **request)
-{
-    clear_request(request);
-    convoy_status status = enter_group(group);
+    convoy_request *collective;
+    convoy_status status = open_collective(group, 2, request, &collective);
     if (unlikely(status != CONVOY_OK))
         return status;
-    return exit_member(group->member, barrier(group, COLLECTIVE_BARRIER, request));
+    status = check_rank(group, root, "root");
+    if (likely(status == CONVOY_OK))
+        status = describe_reduction(collective, COLLECTIVE_REDUCE, in, out, op, root);
+    return close_collective(collective, status, request);
 }
 
 convoy_status run_internal_collective(convoy_group *group, enum collective_kind kind,
                                       uint64_t *words, int64_t count)
 {
-    convoy_tensor tensor = convoy_vector(words, CONVOY_UINT64, count);
-    return count ? allreduce(group, kind, &tensor, &tensor, CONVOY_OR, NULL)
-                 : barrier(group, kind, NULL);
-}
-
-static convoy_status broadcast(convoy_group *group, const convoy_tensor *tensor, int root,
-                               convoy_request **request)
-{
-    const struct exchange *exchange = &group->core.exchange;
-    convoy_status status = check_in_group(group);
-    if (status == CONVOY_OK)
-        status = check_rank(group, root, "root");
+    convoy_request *collective;
+    convoy_status status = create_collective(group, 2, &collective);
     if (status != CONVOY_OK)
         return status;
-    convoy_request *collective = create_collective(group, 1);
-    if (!collective)
-        return fail_memory();
-    struct layout *layout = collective->tensors;
-    status = check_tensor(collective, layout, tensor,
-                          root == exchange->rank ? LAYOUT_READ : LAYOUT_WRITE, "tensor");
-    if (status != CONVOY_OK)
-        return refuse(collective, status);
-    collective->collective.spread = (struct spread){.tensors = layout,
-                                                    .count = 1,
-                                                    .position = exchange->rank,
-                                                    .size = exchange->size,
-                                                    .root = root};
-    return post(collective,
-                signature_make(COLLECTIVE_BROADCAST, layout->dtype, 0, (uint64_t)layout->count,
-                               (uint32_t)root),
-                request);
+    convoy_tensor tensor = convoy_vector(words, CONVOY_UINT64, count);
+    tensor.memory = CONVOY_MEMORY_HOST;
+    status = describe_reduction(collective, kind, &tensor, &tensor, CONVOY_OR, 0);
+    return post(collective, status, NULL);
+}
+
+convoy_status convoy_barrier(convoy_group *group, convoy_request **request)
+{
+    convoy_request *barrier;
+    convoy_status status = open_collective(group, 0, request, &barrier);
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    collective_describe(&barrier->collective, PATTERN_ALLREDUCE, NULL, NULL, 0);
+    barrier->collective.signature = signature_make(COLLECTIVE_BARRIER, 0, 0, 0, 0);
+    return close_collective(barrier, CONVOY_OK, request);
+}
+
+static convoy_status describe_broadcast(convoy_request *request, const convoy_tensor *tensor,
+                                        int root)
+{
+    struct collective *collective = &request->collective;
+    struct layout *layout = request->tensors;
+    bool sends = root == request->group->core.exchange.rank;
+    convoy_status status = check_rank(request->group, root, "root");
+    if (likely(status == CONVOY_OK))
+        status =
+            check_tensor(request, layout, tensor, sends ? LAYOUT_READ : LAYOUT_WRITE, "tensor");
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    collective_describe(collective, PATTERN_BROADCAST, sends ? layout : NULL, sends ? NULL : layout,
+                        1);
+    collective->task.root = root;
+    collective->signature = signature_make(COLLECTIVE_BROADCAST, layout->dtype, 0,
+                                           (uint64_t)layout->count, (uint32_t)root);
+    return CONVOY_OK;
 }
 
 convoy_status convoy_broadcast(convoy_group *group, const convoy_tensor *tensor, int root,
                                convoy_request **request)
 {
-    clear_request(request);
-    convoy_status status = enter_group(group);
-    if (status != CONVOY_OK)
+    convoy_request *collective;
+    convoy_status status = open_collective(group, 1, request, &collective);
+    if (unlikely(status != CONVOY_OK))
         return status;
-    return exit_member(group->member, broadcast(group, tensor, root, request));
+    return close_collective(collective, describe_broadcast(collective, tensor, root), request);
 }
 
-static struct frame sync_signature(const convoy_request *sync)
+/* ---- Lists of tensors ---- */
+
+static struct frame list_signature(enum collective_kind kind, const struct layout *tensors,
+                                   size_t count, convoy_op op)
 {
     uint64_t bytes = 0, hash = 0;
-    for (size_t i = 0; i < sync->tensor_count; i++) {
-        bytes += sync->tensors[i].size;
-        hash = hash_mix(hash_mix(hash, sync->tensors[i].dtype), (uint64_t)sync->tensors[i].count);
+    for (size_t i = 0; i < count; i++) {
+        bytes += tensors[i].size;
+        hash = hash_mix(hash_mix(hash, tensors[i].dtype), (uint64_t)tensors[i].count);
     }
-    return signature_make(COLLECTIVE_SYNC, 0, 0, bytes, (uint32_t)hash);
+    return signature_make(kind, 0, op, bytes, (uint32_t)hash);
 }
 
-static convoy_status sync_state(convoy_group *group, const convoy_tensor *state, size_t count)
+/* The request has the inputs, and then the outputs. */
+static convoy_status check_lists(const convoy_request *request, size_t count, convoy_op op)
 {
-    convoy_status status = check_tensor_count(state, count, "state");
+    const struct layout *inputs = request->tensors, *outputs = inputs + count;
+    convoy_status status = check_op(count > 0 ? inputs->dtype : CONVOY_INT32, op);
+    for (size_t i = 0; i < count && status == CONVOY_OK; i++) {
+        if (!are_alike(&inputs[i], &outputs[i])) {
+            char index[24];
+            text_format(index, sizeof index, "[%zu]", i);
+            return fail_unlike(&inputs[i], &outputs[i], index);
+        }
+        status = check_op(inputs[i].dtype, op);
+    }
+    size_t found[2];
+    if (status != CONVOY_OK || count == 0)
+        return status;
+    if (!layout_find_overlap(inputs, 2 * count, count, found))
+        return fail_memory();
+    if (found[0] == 2 * count)
+        return CONVOY_OK;
+    return fail(CONVOY_ERR_ARGUMENT, "argument `out[%zu]` overlaps `%s[%zu]`", found[0] - count,
+                found[1] < count ? "in" : "out", found[1] % count);
+}
+
+static convoy_status describe_list(convoy_request *request, const convoy_tensor *in,
+                                   const convoy_tensor *out, size_t count, convoy_op op)
+{
+    struct layout *inputs = request->tensors, *outputs = inputs + count;
+    convoy_status status = check_tensors(request, inputs, in, count, LAYOUT_READ, "in");
     if (status == CONVOY_OK)
-        status = check_in_group(group);
+        status = check_tensors(request, outputs, out, count, LAYOUT_WRITE, "out");
+    if (status == CONVOY_OK)
+        status = check_lists(request, count, op);
     if (status != CONVOY_OK)
         return status;
-    convoy_request *sync = create_collective(group, count);
-    if (!sync)
-        return fail_memory();
-    status = check_tensors(sync, state, LAYOUT_WRITE, "state");
-    /* A group of one has nobody to copy to, but must still record that its state is the group's. */
-    if (status != CONVOY_OK || (group->core.seeded && !group_sync_needed(&group->core)))
-        return refuse(sync, status);
+    collective_describe(&request->collective, PATTERN_ALLREDUCE, inputs, outputs, count);
+    request->collective.signature = list_signature(COLLECTIVE_ALLREDUCE_LIST, inputs, count, op);
+    return CONVOY_OK;
+}
 
-    struct spread *spread = &sync->collective.spread;
-    sync->ranks = calloc((size_t)group->core.exchange.size, sizeof *sync->ranks);
-    if (!sync->ranks)
-        return refuse(sync, fail_memory());
-    if (!group_plan_sync(&group->core, spread, sync->ranks))
-        return refuse(sync, fail(CONVOY_ERR_STATE_LOST, "no member of the group holds its state"));
-    spread->tensors = sync->tensors;
-    spread->count = spread->position >= 0 ? count : 0;
-    return post(sync, sync_signature(sync), NULL);
+convoy_status convoy_allreduce_list(convoy_group *group, const convoy_tensor *in,
+                                    const convoy_tensor *out, size_t count, convoy_op op,
+                                    convoy_request **request)
+{
+    convoy_request *collective;
+    clear_request(request);
+    convoy_status status = check_tensor_count(in, count, "in");
+    if (status == CONVOY_OK)
+        status = check_tensor_count(out, count, "out");
+    if (status == CONVOY_OK)
+        status = open_collective(group, 2 * count, request, &collective);
+    if (status != CONVOY_OK)
+        return status;
+    return close_collective(collective, describe_list(collective, in, out, count, op), request);
 }
 
 convoy_status convoy_sync_state(convoy_group *group, const convoy_tensor *state, size_t count)
 {
-    convoy_status status = enter_group(group);
+    convoy_request *sync;
+    convoy_status status = group ? check_tensor_count(state, count, "state") : fail_null("group");
+    if (status == CONVOY_OK)
+        status = open_collective(group, count, NULL, &sync);
     if (status != CONVOY_OK)
         return status;
-    return exit_member(group->member, sync_state(group, state, count));
+    status = check_tensors(sync, sync->tensors, state, count, LAYOUT_WRITE, "state");
+    /* A group of one has nobody to copy to, but must still record that its state is the group's. */
+    if (status != CONVOY_OK || (group->core.seeded && !group_sync_needed(&group->core)))
+        return exit_member(group->member, refuse(sync, status));
+
+    sync->collective.signature = list_signature(COLLECTIVE_SYNC, sync->tensors, count, 0);
+    status = group_plan_sync(&group->core, &sync->collective, sync->tensors, count);
+    if (status == CONVOY_ERR_STATE_LOST)
+        status = fail(status, "no member of the group holds its state");
+    else if (status != CONVOY_OK)
+        status = fail_memory();
+    return close_collective(sync, status, NULL);
 }

@@ -81,14 +81,25 @@ convoy_status check_in_group(const convoy_group *group);
 convoy_status check_rank(const convoy_group *group, int rank, const char *argument);
 convoy_status check_group_name(const char *name);
 
-/* As check_tensor, for all of the request's. The caller has checked their count. */
-convoy_status check_tensors(convoy_request *request, const convoy_tensor *tensors,
-                            enum layout_access access, const char *argument);
+/* As check_tensor, for a list. The caller has checked its count. */
+convoy_status check_tensors(convoy_request *request, struct layout *layouts,
+                            const convoy_tensor *tensors, size_t count, enum layout_access access,
+                            const char *argument);
 convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, const char *argument);
 
 /* ---- collectives.c ---- */
 
-/* A blocking allreduce with OR of `count` words, or a barrier, for the library's own use. */
+/* Starts a public call: on success the member is locked, and *created has room for the tensors. */
+convoy_status open_collective(convoy_group *group, size_t tensor_count, convoy_request **request,
+                              convoy_request **created);
+
+/* Ends it. If `status` is CONVOY_OK, the collective has been described and is posted. */
+convoy_status close_collective(convoy_request *collective, convoy_status status,
+                               convoy_request **request);
+
+convoy_status check_op(convoy_dtype dtype, convoy_op op);
+
+/* A blocking allreduce with OR of `count` words, for the library's own use. */
 convoy_status run_internal_collective(convoy_group *group, enum collective_kind kind,
                                       uint64_t *words, int64_t count);
 

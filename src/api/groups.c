@@ -139,6 +139,7 @@ void convoy_group_free(convoy_group *group)
 {
     if (!group || enter_group(group) != CONVOY_OK)
         return;
+    groups_confirm(group);
     release(group);
     member_unlock(group->member);
 }
@@ -174,13 +175,16 @@ static convoy_status found_color(convoy_group *parent, uint64_t seed, const char
         choices[size++] = choices[rank];
     }
     qsort(choices, (size_t)size, sizeof *choices, compare_choices);
-    convoy_id *members = calloc((size_t)size + 1, sizeof *members);
+    uint64_t *members = calloc((size_t)size + 1, 2 * sizeof *members);
     if (!members)
         return fail_memory();
-    for (int i = 0; i < size; i++)
+    uint64_t *hosts = members + size;
+    for (int i = 0; i < size; i++) {
         members[i] = core->seats[choices[i].rank].id;
+        hosts[i] = core->seats[choices[i].rank].host;
+    }
     uint64_t id = groups_choose_id(parent->member, hash_mix(seed, own.color));
-    *group = groups_found(parent->member, id, name, members, size);
+    *group = groups_found(parent->member, id, name, members, hosts, size);
     free(members);
     return *group ? CONVOY_OK : fail_memory();
 }
@@ -246,6 +250,19 @@ static convoy_status check_ids(convoy_member *member, const convoy_id *ids, size
     return status;
 }
 
+/* A member may not have all the cards yet, so the ranks tell each other their hosts. */
+static convoy_status meet(convoy_group *group, uint64_t *hosts)
+{
+    const struct exchange *exchange = &group->core.exchange;
+    hosts[exchange->rank] = card_host(&group->member->card);
+    convoy_status status = run_internal_collective(group, COLLECTIVE_CREATE, hosts, exchange->size);
+    if (status == CONVOY_OK && !group_locate(&group->core, hosts))
+        status = fail_memory();
+    if (status != CONVOY_OK)
+        release(group);
+    return status;
+}
+
 static convoy_status create(convoy_member *member, const char *name, const convoy_id *ids,
                             size_t count, convoy_group **group)
 {
@@ -256,15 +273,14 @@ static convoy_status create(convoy_member *member, const char *name, const convo
     uint64_t seed = hash_mix(hash_text(0, name), count);
     for (size_t i = 0; i < count; i++)
         seed = hash_mix(seed, ids[i]);
+    uint64_t *hosts = calloc(count, sizeof *hosts);
     convoy_group *created =
-        groups_found(member, groups_choose_id(member, seed), name, ids, (int)count);
-    if (!created)
-        return fail_memory();
-    status = run_internal_collective(created, COLLECTIVE_CREATE, NULL, 0);
+        hosts ? groups_found(member, groups_choose_id(member, seed), name, ids, hosts, (int)count)
+              : NULL;
+    status = created ? meet(created, hosts) : fail_memory();
     if (status == CONVOY_OK)
         *group = created;
-    else
-        release(created);
+    free(hosts);
     return status;
 }
 

@@ -201,13 +201,17 @@ static convoy_status exchange_cards(struct founding *founding)
 
 static convoy_status found_world(convoy_member *member, int size)
 {
-    convoy_id *ids = calloc((size_t)size, sizeof *ids);
+    uint64_t *ids = calloc((size_t)size, 2 * sizeof *ids);
     if (!ids)
         return fail_memory();
-    for (int rank = 0; rank < size; rank++)
-        ids[rank] = (convoy_id)rank;
+    uint64_t *hosts = ids + size;
     member_lock(member);
-    member->world = groups_found(member, WORLD_ID, WORLD_NAME, ids, size);
+    for (int rank = 0; rank < size; rank++) {
+        const struct peer *peer = table_get(&member->peers, (convoy_id)rank);
+        ids[rank] = peer->id;
+        hosts[rank] = card_host(&peer->card);
+    }
+    member->world = groups_found(member, WORLD_ID, WORLD_NAME, ids, hosts, size);
     member_unlock(member);
     free(ids);
     return member->world ? CONVOY_OK : fail_memory();

@@ -169,7 +169,7 @@ static convoy_status send_message(const struct route *route, const convoy_tensor
     convoy_request *send = create_transfer(route, REQUEST_SEND, count);
     if (!send)
         return fail_memory();
-    status = check_tensors(send, tensors, LAYOUT_READ, "tensors");
+    status = check_tensors(send, send->tensors, tensors, count, LAYOUT_READ, "tensors");
     if (status != CONVOY_OK)
         return refuse(send, status);
     preamble_write(&send->transfer.preamble, tensors, count, meta, meta_size);
@@ -243,7 +243,7 @@ static convoy_status receive_claimed(convoy_message *message, const convoy_tenso
         receive_discard(message);
         return fail_memory();
     }
-    status = check_tensors(receive, tensors, LAYOUT_WRITE, "tensors");
+    status = check_tensors(receive, receive->tensors, tensors, count, LAYOUT_WRITE, "tensors");
     struct fault fault;
     for (size_t i = 0; i < count && status == CONVOY_OK; i++)
         if (!match_tensor(message, i, &receive->tensors[i], &fault))

@@ -11,108 +11,102 @@
 
 enum { STEPS_PER_CALL = 16 };
 
-/* Chunks of the workspace: partial results, and the two ends of a strided tensor's detour. */
-enum { WORK_SCRATCH, WORK_PACKED, WORK_RESULT, WORK_CHUNKS };
+/* Chunks of the workspace: the schedule's two, and the two ends of a strided tensor's detour. */
+enum { WORK_SCRATCH, WORK_PACKET, WORK_PACKED, WORK_RESULT, WORK_CHUNKS };
 
-/* What one step works on. */
-struct operands {
-    const struct layout *input, *output;
-    size_t offset, size; /* the step's range, in bytes of the tensors */
-    size_t partial_size;
+/* Where one step's data lies. */
+struct places {
+    size_t from, to, size, partial_size; /* the step's, in bytes */
     const void *sources[STEP_MAX_PEERS];
     void *targets[STEP_MAX_PEERS];
 };
-
-static const struct layout nothing = {.dtype = CONVOY_UINT8, .contiguous = true};
 
 static char *work_chunk(const struct exchange *exchange, size_t chunk)
 {
     return exchange->workspace + chunk * FRAME_MAX;
 }
 
-static size_t source_size(const struct step *step, const struct operands *operands, int source)
+static char *buffer_at(const struct exchange *exchange, int place, size_t offset)
 {
-    return step->partial_sources >> source & 1 ? operands->partial_size : operands->size;
+    return work_chunk(exchange, place == PLACE_SCRATCH ? WORK_SCRATCH : WORK_PACKET) + offset;
 }
 
-static size_t result_size(const struct step *step, const struct operands *operands)
+static size_t source_size(const struct step *step, const struct places *places, int source)
 {
-    return step->partial_result ? operands->partial_size : operands->size;
+    return step->partial_sources >> source & 1 ? places->partial_size : places->size;
+}
+
+static size_t result_size(const struct step *step, const struct places *places)
+{
+    return step->partial_result ? places->partial_size : places->size;
 }
 
 static enum collective_state acquire(struct collective *collective, struct exchange *exchange,
-                                     struct operands *operands)
+                                     struct places *places)
 {
     const struct step *step = &collective->step;
     for (int i = 0; i < step->source_count; i++) {
         if (step->sources[i] < 0)
             continue;
+        struct frame expected = collective_frame(collective, source_size(step, places, i));
         enum collective_state state =
-            collective_peek(collective, exchange, step->sources[i], source_size(step, operands, i),
-                            &operands->sources[i]);
+            collective_peek(collective, exchange, step->sources[i], &expected, &places->sources[i]);
         if (state != COLLECTIVE_MOVED)
             return state;
     }
     for (int i = 0; i < step->target_count; i++) {
-        collective->awaited = collective_rank_of(collective, step->targets[i]);
-        operands->targets[i] =
-            exchange->methods->reserve(exchange, collective->awaited, result_size(step, operands));
-        if (!operands->targets[i])
+        collective->awaited = step->targets[i];
+        places->targets[i] =
+            exchange->methods->reserve(exchange, step->targets[i], result_size(step, places));
+        if (!places->targets[i])
             return COLLECTIVE_BLOCKED;
     }
     return COLLECTIVE_MOVED;
 }
 
-static void release(struct collective *collective, struct exchange *exchange,
-                    const struct operands *operands)
+static void release(const struct collective *collective, struct exchange *exchange,
+                    const struct places *places)
 {
     const struct step *step = &collective->step;
-    collective->signature.length = (uint32_t)result_size(step, operands);
+    struct frame frame = collective_frame(collective, result_size(step, places));
     for (int i = 0; i < step->target_count; i++)
-        exchange->methods->commit(exchange, collective_rank_of(collective, step->targets[i]),
-                                  &collective->signature);
+        exchange->methods->commit(exchange, step->targets[i], &frame);
     for (int i = 0; i < step->source_count; i++)
         if (step->sources[i] >= 0)
-            exchange->methods->consume(exchange, collective_rank_of(collective, step->sources[i]),
-                                       source_size(step, operands, i));
+            exchange->methods->consume(exchange, step->sources[i], source_size(step, places, i));
 }
 
-/* A strided source is packed, into the frame that will carry it if it is only copied. */
-static void find_local_sources(const struct step *step, const struct exchange *exchange,
-                               struct operands *operands)
+/* A strided or fused input is packed, into the frame that will carry it if it is only copied. */
+static void find_local_sources(const struct collective *collective, const struct exchange *exchange,
+                               struct places *places)
 {
+    const struct step *step = &collective->step;
     for (int i = 0; i < step->source_count; i++) {
         int place = step->sources[i];
-        const struct layout *layout = place == PLACE_INPUT ? operands->input : operands->output;
         if (place >= 0)
             continue;
-        if (place == PLACE_SCRATCH) {
-            operands->sources[i] = work_chunk(exchange, WORK_SCRATCH);
-        } else if (likely(layout->contiguous)) {
-            operands->sources[i] = layout->data + operands->offset;
+        if (place != PLACE_INPUT) {
+            places->sources[i] = buffer_at(exchange, place, places->from);
+        } else if (likely(collective->input.data)) {
+            places->sources[i] = collective->input.data + places->from;
         } else {
-            void *packed = !step->reduce && step->target_count > 0
-                               ? operands->targets[0]
+            char *packed = !step->reduce && step->target_count > 0
+                               ? places->targets[0]
                                : work_chunk(exchange, WORK_PACKED);
-            layout_read(layout, operands->offset, operands->size, packed);
-            operands->sources[i] = packed;
+            each_slice (slice, &collective->input, places->from, places->size)
+                layout_read(slice.tensor, slice.offset, slice.size, packed + slice.done);
+            places->sources[i] = packed;
         }
     }
 }
 
-static bool streams(const struct operands *operands)
-{
-    return operands->output->size >= STREAMING_MIN_BYTES &&
-           operands->output->data != operands->input->data;
-}
-
 /* Reduces into the first place that wants the result, and returns that place. */
 static const void *reduce_sources(const struct collective *collective,
-                                  const struct exchange *exchange, const struct operands *operands)
+                                  const struct exchange *exchange, const struct places *places)
 {
     const struct step *step = &collective->step;
     struct reduction reduction;
-    reduction.dtype = operands->output->dtype;
+    reduction.dtype = collective->schedule.task.dtype;
     reduction.op = collective->signature.op;
     reduction.input_count = step->source_count;
     reduction.partial_inputs = step->partial_sources;
@@ -121,15 +115,15 @@ static const void *reduce_sources(const struct collective *collective,
     reduction.divisor = exchange->size;
     reduction.count = (size_t)step->count;
     for (int i = 0; i < step->source_count; i++)
-        reduction.inputs[i] = operands->sources[i];
+        reduction.inputs[i] = places->sources[i];
 
-    if (step->store == PLACE_SCRATCH) {
-        reduction.output = work_chunk(exchange, WORK_SCRATCH);
-    } else if (step->target_count > 0) {
-        reduction.output = operands->targets[0];
-    } else if (likely(operands->output->contiguous)) {
-        reduction.output = operands->output->data + operands->offset;
-        reduction.streaming = streams(operands);
+    if (step->target_count > 0) {
+        reduction.output = places->targets[0];
+    } else if (step->store != PLACE_OUTPUT) {
+        reduction.output = buffer_at(exchange, step->store, places->to);
+    } else if (likely(collective->output.data)) {
+        reduction.output = collective->output.data + places->to;
+        reduction.streaming = collective->streams;
     } else {
         reduction.output = work_chunk(exchange, WORK_RESULT);
     }
@@ -137,87 +131,68 @@ static const void *reduce_sources(const struct collective *collective,
     return reduction.output;
 }
 
+static void store_output(struct collective *collective, const struct places *places,
+                         const char *result)
+{
+    const struct operand *output = &collective->output;
+    collective->wrote = true;
+    if (unlikely(!output->data)) {
+        each_slice (slice, output, places->to, places->size)
+            layout_write(slice.tensor, slice.offset, slice.size, result + slice.done);
+    } else if (result == output->data + places->to) {
+        return;
+    } else if (collective->streams) {
+        reduce_copy_streaming(output->data + places->to, result, places->size);
+    } else {
+        memcpy(output->data + places->to, result, places->size);
+    }
+}
+
 static void compute(struct collective *collective, const struct exchange *exchange,
-                    struct operands *operands)
+                    struct places *places)
 {
     const struct step *step = &collective->step;
-    find_local_sources(step, exchange, operands);
+    find_local_sources(collective, exchange, places);
     const void *result =
-        step->reduce ? reduce_sources(collective, exchange, operands) : operands->sources[0];
+        step->reduce ? reduce_sources(collective, exchange, places) : places->sources[0];
     for (int i = 0; i < step->target_count; i++)
-        if (operands->targets[i] != result)
-            memcpy(operands->targets[i], result, result_size(step, operands));
-    if (step->store != PLACE_OUTPUT)
-        return;
+        if (places->targets[i] != result)
+            memcpy(places->targets[i], result, result_size(step, places));
+    if (step->store == PLACE_OUTPUT)
+        store_output(collective, places, result);
+    else if (step->store != PLACE_NONE && result != buffer_at(exchange, step->store, places->to))
+        memcpy(buffer_at(exchange, step->store, places->to), result, places->size);
+}
 
-    const struct layout *output = operands->output;
-    collective->wrote = true;
-    if (!output->contiguous)
-        layout_write(output, operands->offset, operands->size, result);
-    else if (result == output->data + operands->offset)
-        return;
-    else if (streams(operands))
-        reduce_copy_streaming(output->data + operands->offset, result, operands->size);
-    else
-        memcpy(output->data + operands->offset, result, operands->size);
+static bool needs_workspace(const struct collective *collective)
+{
+    return collective->schedule.needs_scratch ||
+           (collective->input.tensors && !collective->input.data) ||
+           (collective->output.tensors && !collective->output.data);
 }
 
 static enum collective_state run_step(struct collective *collective, struct exchange *exchange)
 {
     const struct step *step = &collective->step;
-    struct operands operands;
-    operands.input = collective->input;
-    operands.output = collective_output(collective);
-    convoy_dtype dtype = operands.output->dtype;
-    operands.offset = (size_t)step->offset * dtype_size(dtype);
-    operands.size = (size_t)step->count * dtype_size(dtype);
-    operands.partial_size = (size_t)step->count * dtype_size(dtype_accumulator(dtype));
+    convoy_dtype dtype = collective->schedule.task.dtype;
+    struct places places;
+    places.from = (size_t)step->from * dtype_size(dtype);
+    places.to = (size_t)step->to * dtype_size(dtype);
+    places.size = (size_t)step->count * dtype_size(dtype);
+    places.partial_size = (size_t)step->count * dtype_size(dtype_accumulator(dtype));
 
-    bool needs_workspace = collective->schedule.needs_scratch || !operands.input->contiguous ||
-                           !operands.output->contiguous;
-    if (unlikely(needs_workspace && operands.size > 0 && !exchange->workspace)) {
+    if (unlikely(!exchange->workspace && places.size > 0 && needs_workspace(collective))) {
         exchange->workspace = aligned_alloc(CACHE_LINE, WORK_CHUNKS * FRAME_MAX);
         if (!exchange->workspace)
             return COLLECTIVE_NO_MEMORY;
     }
-    enum collective_state state = acquire(collective, exchange, &operands);
+    enum collective_state state = acquire(collective, exchange, &places);
     if (state != COLLECTIVE_MOVED)
         return state;
-    if (operands.size > 0)
-        compute(collective, exchange, &operands);
-    release(collective, exchange, &operands);
+    if (places.size > 0)
+        compute(collective, exchange, &places);
+    release(collective, exchange, &places);
     return COLLECTIVE_MOVED;
-}
-
-bool collective_next_step(struct collective *collective)
-{
-    const struct spread *spread = &collective->spread;
-    for (;;) {
-        while (collective->index < collective->schedule.steps) {
-            schedule_step(&collective->schedule, collective->index++, &collective->step);
-            if (collective->step.source_count > 0)
-                return true;
-        }
-        if (collective->phase == spread->count)
-            return false;
-        const struct layout *tensor = &spread->tensors[collective->phase++];
-        schedule_spread(&collective->schedule, spread->position, spread->size, spread->root,
-                        tensor->count, tensor->dtype);
-        collective->index = 0;
-    }
-}
-
-void collective_start(struct collective *collective, const struct exchange *exchange)
-{
-    if (!collective->input)
-        collective->input = collective->output = &nothing;
-    collective->phase = 0;
-    collective->index = 0;
-    collective->wrote = false;
-    collective->awaited = exchange->rank;
-    schedule_allreduce(&collective->schedule, exchange->rank, exchange->size,
-                       collective->input->count, collective->input->dtype);
-    collective_next_step(collective); /* every rank has a part in an allreduce */
 }
 
 enum collective_state collective_advance(struct collective *collective, struct exchange *exchange)
@@ -228,7 +203,7 @@ enum collective_state collective_advance(struct collective *collective, struct e
         enum collective_state state = run_step(collective, exchange);
         if (state != COLLECTIVE_MOVED)
             return state == COLLECTIVE_BLOCKED && done > 0 ? COLLECTIVE_MOVED : state;
-        if (!collective_next_step(collective))
+        if (!collective_next_step(collective, exchange))
             return COLLECTIVE_DONE;
     }
     return COLLECTIVE_MOVED;

@@ -3,9 +3,9 @@
 #define CONVOY_COLL_COLLECTIVE_H
 
 #include "base/list.h"
+#include "coll/operand.h"
 #include "coll/schedule.h"
 #include "coll/signature.h"
-#include "tensor/layout.h"
 
 /* An output this large has left the cache before anyone reads it. Bypassing the cache then spares
  * reading each line that is about to be overwritten. */
@@ -25,29 +25,33 @@ struct exchange_methods {
 struct exchange {
     const struct exchange_methods *methods;
     int rank, size;
+    struct atlas atlas;
     char *workspace; /* allocated on first need; the exchange's owner frees it */
 };
 
-/* The tensors that a collective copies from one rank to others. */
-struct spread {
-    const struct layout *tensors;
-    size_t count;
-    const int *ranks;         /* that take part; NULL for all */
-    int position, size, root; /* among those */
+/* What is left of a collective that ended with PROOF_LATER: an empty frame with its signature, from
+ * each other rank. The next collective reads them before it begins. */
+struct debt {
+    struct frame signature;
+    uint64_t sequence;
+    int ranks_left;
 };
 
-/* Every collective begins with an allreduce, if only an empty one. So it cannot succeed anywhere
- * until all ranks have shown the same signature. */
 struct collective {
     struct frame signature;
-    const struct layout *input, *output; /* of the allreduce; NULL if it is empty */
-    struct spread spread;                /* follows it */
-    struct offload *offload;             /* NULL if all tensors are on the host */
+    struct task task; /* the executor sets the rank, and the dtype and count of whole tensors */
+
+    /* Either list is NULL if this rank has no use for it. Without tensors it is a barrier. */
+    const struct layout *inputs, *outputs;
+    size_t tensor_count;
+    struct offload *offload; /* NULL if all tensors are on the host */
 
     /* The executor's. */
-    size_t phase; /* 0 in the allreduce, then 1 + the tensor being spread */
+    size_t tensors_begun;
+    bool closes; /* a barrier is still to come */
+    struct operand input, output;
+    bool streams; /* the output bypasses the cache */
     int64_t index;
-    struct schedule schedule;
     struct step step;
     bool wrote;           /* some output has been overwritten */
     int awaited;          /* the rank that blocks it, or that disagrees */
@@ -56,6 +60,8 @@ struct collective {
     /* The group's. */
     struct list node;
     uint64_t sequence;
+
+    struct schedule schedule; /* the executor's; last, since few collectives touch its end */
 };
 
 enum collective_state {
@@ -67,39 +73,60 @@ enum collective_state {
     COLLECTIVE_DEVICE_FAILED, /* the offload has the fault */
 };
 
+/* Sets all that the owner must, but the signature and the offload. The task may be amended. */
+static inline void collective_describe(struct collective *collective, enum pattern pattern,
+                                       const struct layout *inputs, const struct layout *outputs,
+                                       size_t tensor_count)
+{
+    collective->task = (struct task){.pattern = pattern};
+    collective->inputs = inputs;
+    collective->outputs = outputs;
+    collective->tensor_count = tensor_count;
+}
+
 void collective_start(struct collective *collective, const struct exchange *exchange);
 
 /* Runs a bounded number of steps. */
 enum collective_state collective_advance(struct collective *collective, struct exchange *exchange);
 
+/* For a collective that is done. */
+static inline void collective_leave_debt(const struct collective *collective, struct debt *debt)
+{
+    if (collective->schedule.proof == PROOF_LATER)
+        *debt = (struct debt){collective->signature, collective->sequence,
+                              collective->schedule.size - 1};
+}
+
+/* Reads what has come of the debt, on behalf of `next`, whose `awaited` and `dissent` it sets. */
+enum collective_state collective_collect_debt(struct collective *next, struct exchange *exchange,
+                                              struct debt *debt);
+
+/* The header of the present step's frames. */
+static inline struct frame collective_frame(const struct collective *collective, size_t length)
+{
+    struct frame frame = collective->signature;
+    frame.length = (uint32_t)length;
+    frame.count += (uint64_t)collective->step.claim;
+    return frame;
+}
+
 /* ---- Shared with offload.c ---- */
 
 /* Finds the next step that is not idle. False if there is none. */
-bool collective_next_step(struct collective *collective);
+bool collective_next_step(struct collective *collective, const struct exchange *exchange);
 
-static inline int collective_rank_of(const struct collective *collective, int place)
-{
-    return collective->phase > 0 && collective->spread.ranks ? collective->spread.ranks[place]
-                                                             : place;
-}
-
-static inline const struct layout *collective_output(const struct collective *collective)
-{
-    return collective->phase > 0 ? &collective->spread.tensors[collective->phase - 1]
-                                 : collective->output;
-}
-
-/* Looks for the frame of `size` bytes that the step needs from another rank. */
+/* Looks for the frame that is expected of another rank. */
 static inline enum collective_state collective_peek(struct collective *collective,
-                                                    struct exchange *exchange, int place,
-                                                    size_t size, const void **payload)
+                                                    struct exchange *exchange, int rank,
+                                                    const struct frame *expected,
+                                                    const void **payload)
 {
     struct frame *frame = &collective->dissent;
-    collective->awaited = collective_rank_of(collective, place);
-    *payload = exchange->methods->peek(exchange, collective->awaited, frame);
+    collective->awaited = rank;
+    *payload = exchange->methods->peek(exchange, rank, frame);
     if (!*payload)
         return COLLECTIVE_BLOCKED;
-    if (unlikely(!signature_equal(frame, &collective->signature) || frame->length != size))
+    if (unlikely(!signature_equal(frame, expected) || frame->length != expected->length))
         return COLLECTIVE_MISMATCHED;
     return COLLECTIVE_MOVED;
 }

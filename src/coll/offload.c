@@ -5,23 +5,35 @@
 
 #include <string.h>
 
-/* The block is a ring of cells, and the scratch buffer after it. */
-enum { CELLS = 63, CELLS_PER_STEP = STEP_MAX_PEERS + 1, STEPS_PER_CALL = 16 };
+/* The block is a ring of cells, and the schedule's two buffers after it. */
+enum { CELLS = 62, BUFFERS = 2, CELLS_PER_STEP = STEP_MAX_PEERS + 1, STEPS_PER_CALL = 16 };
 
 /* The step that is being begun. */
 struct intake {
     struct collective *collective;
     struct offload *offload;
     struct offloaded_step *queued;
-    const struct layout *output;
-    int gpu; /* that does its work; 0 if no tensor of it is on one */
-    size_t size, partial_size;
-    void *sources[STEP_MAX_PEERS];
+    size_t from, size, partial_size; /* the step's, in bytes */
+    char *sources[STEP_MAX_PEERS];
 };
 
-static char *scratch_of(const struct offload *offload)
+static char *buffer_at(const struct offload *offload, int place, size_t offset)
 {
-    return offload->block->memory + CELLS * FRAME_MAX;
+    return offload->block->memory + (CELLS + (place == PLACE_PACKET)) * FRAME_MAX + offset;
+}
+
+/* Copies in the order of the GPU's other work. As if strided, since the driver would copy from host
+ * to host only by waiting. */
+static void copy_buffer(const struct offload *offload, int place, size_t offset, size_t size,
+                        char *cell, enum layout_access access)
+{
+    struct layout buffer = {.data = buffer_at(offload, place, 0),
+                            .dtype = CONVOY_UINT8,
+                            .gpu = (uint8_t)offload->gpu,
+                            .ndim = 1,
+                            .shape = {FRAME_MAX},
+                            .strides = {1}};
+    work_copy(offload->work, &buffer, offset, size, cell, access);
 }
 
 static char *take_cell(struct intake *intake)
@@ -51,8 +63,9 @@ static enum collective_state take_frames(struct intake *intake, struct exchange 
     for (int i = 0; i < step->source_count; i++) {
         if (step->sources[i] < 0)
             continue;
-        enum collective_state state = collective_peek(collective, exchange, step->sources[i],
-                                                      source_size(intake, i), &payloads[i]);
+        struct frame expected = collective_frame(collective, source_size(intake, i));
+        enum collective_state state =
+            collective_peek(collective, exchange, step->sources[i], &expected, &payloads[i]);
         if (state != COLLECTIVE_MOVED)
             return state;
     }
@@ -60,48 +73,49 @@ static enum collective_state take_frames(struct intake *intake, struct exchange 
         if (!payloads[i])
             continue;
         intake->sources[i] = memcpy(take_cell(intake), payloads[i], source_size(intake, i));
-        exchange->methods->consume(exchange, collective_rank_of(collective, step->sources[i]),
-                                   source_size(intake, i));
+        exchange->methods->consume(exchange, step->sources[i], source_size(intake, i));
     }
     return COLLECTIVE_MOVED;
 }
 
-/* A kernel reads its own GPU's memory and the scratch buffer in place. All else is copied. */
-static void *take_local_source(struct intake *intake, int source)
+static bool is_on_own_gpu(const struct offload *offload, const struct operand *operand)
+{
+    return operand->data && operand->tensors->gpu == offload->gpu;
+}
+
+/* A kernel reads its own GPU's memory and the buffers in place. All else is copied. */
+static char *take_local_source(struct intake *intake, int source)
 {
     const struct step *step = &intake->collective->step;
-    struct work *work = intake->offload->work;
-    size_t offset = intake->queued->offset;
-    struct layout scratch;
-    const struct layout *layout =
-        step->sources[source] == PLACE_INPUT ? intake->collective->input : intake->output;
-    if (step->sources[source] == PLACE_SCRATCH) {
-        if (step->reduce)
-            return scratch_of(intake->offload);
-        /* As if strided, since the driver would copy from host to host only by waiting. */
-        scratch = (struct layout){.data = scratch_of(intake->offload),
-                                  .dtype = CONVOY_UINT8,
-                                  .gpu = (uint8_t)intake->gpu,
-                                  .ndim = 1,
-                                  .shape = {FRAME_MAX},
-                                  .strides = {1}};
-        layout = &scratch;
-        offset = 0;
-    }
-    if (step->reduce && layout->contiguous && layout->gpu == intake->gpu)
-        return layout->data + offset;
+    const struct operand *input = &intake->collective->input;
+    struct offload *offload = intake->offload;
+    int place = step->sources[source];
+    if (step->reduce && place != PLACE_INPUT)
+        return buffer_at(offload, place, intake->from);
+    if (step->reduce && is_on_own_gpu(offload, input))
+        return input->data + intake->from;
     char *cell = take_cell(intake);
-    work_copy(work, layout, offset, source_size(intake, source), cell, LAYOUT_READ);
-    if (step->reduce)
-        work_follow(work, intake->gpu, layout->gpu);
+    if (place != PLACE_INPUT) {
+        copy_buffer(offload, place, intake->from, source_size(intake, source), cell, LAYOUT_READ);
+        return cell;
+    }
+    each_slice (slice, input, intake->from, intake->size) {
+        work_copy(offload->work, slice.tensor, slice.offset, slice.size, cell + slice.done,
+                  LAYOUT_READ);
+        if (step->reduce || step->store != PLACE_NONE)
+            work_follow(offload->work, offload->gpu, slice.tensor->gpu);
+    }
     return cell;
 }
 
-static void *queue_reduction(struct intake *intake, const struct exchange *exchange)
+/* Reduces into the store if that alone wants the result and a kernel can write it, or else a cell.
+ * Returns whether the result is stored. */
+static bool queue_reduction(struct intake *intake, const struct exchange *exchange)
 {
     const struct step *step = &intake->collective->step;
-    const struct layout *output = intake->output;
-    struct reduction reduction = {.dtype = output->dtype,
+    const struct operand *output = &intake->collective->output;
+    struct offloaded_step *queued = intake->queued;
+    struct reduction reduction = {.dtype = intake->collective->schedule.task.dtype,
                                   .op = intake->collective->signature.op,
                                   .input_count = step->source_count,
                                   .partial_inputs = step->partial_sources,
@@ -109,34 +123,51 @@ static void *queue_reduction(struct intake *intake, const struct exchange *excha
                                   .divisor = exchange->size,
                                   .count = (size_t)step->count};
     memcpy(reduction.inputs, intake->sources, sizeof reduction.inputs);
-    if (step->store == PLACE_SCRATCH)
-        reduction.output = scratch_of(intake->offload);
-    else if (step->target_count == 0 && output->contiguous && output->gpu)
-        reduction.output = output->data + intake->queued->offset;
+    bool stored = step->target_count == 0 &&
+                  (step->store != PLACE_OUTPUT || is_on_own_gpu(intake->offload, output));
+    if (!stored)
+        queued->result = take_cell(intake);
+    else if (step->store == PLACE_OUTPUT)
+        queued->result = output->data + queued->to;
     else
-        reduction.output = take_cell(intake);
-    work_reduce(intake->offload->work, intake->gpu, &reduction);
-    return reduction.output;
+        queued->result = buffer_at(intake->offload, step->store, queued->to);
+    reduction.output = queued->result;
+    work_reduce(intake->offload->work, intake->offload->gpu, &reduction);
+    return stored;
+}
+
+/* Slices on the host are written when the step ends. */
+static void queue_output(const struct intake *intake)
+{
+    const struct step *step = &intake->collective->step;
+    const struct offload *offload = intake->offload;
+    struct offloaded_step *queued = intake->queued;
+    queued->output = intake->collective->output;
+    each_slice (slice, &queued->output, queued->to, intake->size) {
+        if (!slice.tensor->gpu)
+            continue;
+        if (step->reduce || step->sources[0] < 0)
+            work_follow(offload->work, slice.tensor->gpu, offload->gpu);
+        work_copy(offload->work, slice.tensor, slice.offset, slice.size,
+                  queued->result + slice.done, LAYOUT_WRITE);
+    }
 }
 
 static void queue_work(struct intake *intake, const struct exchange *exchange)
 {
     const struct step *step = &intake->collective->step;
-    const struct layout *output = intake->output;
     struct offloaded_step *queued = intake->queued;
     for (int i = 0; i < step->source_count; i++)
         if (step->sources[i] < 0)
             intake->sources[i] = take_local_source(intake, i);
-    void *result = step->reduce ? queue_reduction(intake, exchange) : intake->sources[0];
-    queued->result = result;
-    if (step->store == PLACE_OUTPUT) {
-        intake->collective->wrote = true;
-        if (!output->gpu)
-            queued->host_output = output;
-        else if (!output->contiguous || result != output->data + queued->offset)
-            work_copy(intake->offload->work, output, queued->offset, intake->size, result,
-                      LAYOUT_WRITE);
-    }
+    queued->result = intake->sources[0];
+    bool stored = step->reduce && queue_reduction(intake, exchange);
+    intake->collective->wrote |= step->store == PLACE_OUTPUT;
+    if (!stored && step->store == PLACE_OUTPUT)
+        queue_output(intake);
+    else if (!stored && step->store != PLACE_NONE)
+        copy_buffer(intake->offload, step->store, queued->to, intake->size, queued->result,
+                    LAYOUT_WRITE);
     work_fence(intake->offload->work, &queued->fence);
 }
 
@@ -148,28 +179,27 @@ static enum collective_state begin_step(struct collective *collective, struct ex
         offload->cells_taken - offload->cells_freed > CELLS - CELLS_PER_STEP)
         return COLLECTIVE_BLOCKED;
 
-    const struct layout *output = collective_output(collective);
+    convoy_dtype dtype = collective->schedule.task.dtype;
     size_t count = (size_t)step->count;
     struct intake intake = {.collective = collective,
                             .offload = offload,
                             .queued = &offload->steps[offload->steps_begun % OFFLOAD_DEPTH],
-                            .output = output,
-                            .gpu = output->gpu ? output->gpu : collective->input->gpu,
-                            .size = count * dtype_size(output->dtype),
-                            .partial_size = count * dtype_size(dtype_accumulator(output->dtype))};
+                            .from = (size_t)step->from * dtype_size(dtype),
+                            .size = count * dtype_size(dtype),
+                            .partial_size = count * dtype_size(dtype_accumulator(dtype))};
     *intake.queued = (struct offloaded_step){
-        .result_size = step->partial_result ? intake.partial_size : intake.size,
+        .frame =
+            collective_frame(collective, step->partial_result ? intake.partial_size : intake.size),
         .target_count = step->target_count,
-        .offset = (size_t)step->offset * dtype_size(output->dtype)};
+        .to = (size_t)step->to * dtype_size(dtype)};
     enum collective_state state = take_frames(&intake, exchange);
     if (state != COLLECTIVE_MOVED)
         return state;
-    for (int i = 0; i < step->target_count; i++)
-        intake.queued->targets[i] = collective_rank_of(collective, step->targets[i]);
+    memcpy(intake.queued->targets, step->targets, sizeof step->targets);
     if (count > 0)
         queue_work(&intake, exchange);
     offload->steps_begun++;
-    offload->all_begun = !collective_next_step(collective);
+    offload->all_begun = !collective_next_step(collective, exchange);
     return COLLECTIVE_MOVED;
 }
 
@@ -186,18 +216,18 @@ static bool end_step(struct collective *collective, struct exchange *exchange)
         return false;
     for (int i = 0; i < step->target_count; i++) {
         collective->awaited = step->targets[i];
-        payloads[i] = exchange->methods->reserve(exchange, step->targets[i], step->result_size);
+        payloads[i] = exchange->methods->reserve(exchange, step->targets[i], step->frame.length);
         if (!payloads[i])
             return false;
     }
-    collective->signature.length = (uint32_t)step->result_size;
     for (int i = 0; i < step->target_count; i++) {
-        if (step->result_size > 0)
-            memcpy(payloads[i], step->result, step->result_size);
-        exchange->methods->commit(exchange, step->targets[i], &collective->signature);
+        if (step->frame.length > 0)
+            memcpy(payloads[i], step->result, step->frame.length);
+        exchange->methods->commit(exchange, step->targets[i], &step->frame);
     }
-    if (step->host_output)
-        layout_write(step->host_output, step->offset, step->result_size, step->result);
+    each_slice (slice, &step->output, step->to, step->output.tensors ? step->frame.length : 0)
+        if (!slice.tensor->gpu)
+            layout_write(slice.tensor, slice.offset, slice.size, step->result + slice.done);
     offload->cells_freed += step->cells;
     offload->steps_ended++;
     return true;
@@ -208,8 +238,8 @@ enum collective_state offload_advance(struct collective *collective, struct exch
     struct offload *offload = collective->offload;
     struct work *work = offload->work;
     if (offload->ready && !offload->block && !work_failed(work))
-        offload->block =
-            block_take(work->devices, offload->gpu, true, (CELLS + 1) * FRAME_MAX, &work->fault);
+        offload->block = block_take(work->devices, offload->gpu, true,
+                                    (CELLS + BUFFERS) * FRAME_MAX, &work->fault);
     int turns = 0;
     for (; turns < STEPS_PER_CALL && offload->block && !work_failed(work); turns++) {
         enum collective_state state = begin_step(collective, exchange);

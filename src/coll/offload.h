@@ -14,17 +14,17 @@ enum { OFFLOAD_DEPTH = 16 };
 struct offloaded_step {
     struct fence fence;
     unsigned cells;
-    const void *result;
-    size_t result_size;
-    int target_count, targets[STEP_MAX_PEERS]; /* ranks */
-    const struct layout *host_output;          /* that gets the result, or NULL */
-    size_t offset;
+    char *result;
+    struct frame frame; /* that carries the result */
+    int target_count, targets[STEP_MAX_PEERS];
+    struct operand output; /* zeros, unless its slices on the host are still to get the result */
+    size_t to;
 };
 
 /* Its owner zeroes it, and sets the first three fields. */
 struct offload {
     struct work *work;
-    int gpu;    /* any open one */
+    int gpu;    /* of some tensor; it reduces, and orders the use of the buffers */
     bool ready; /* the application's streams have been waited for */
 
     struct block *block;

@@ -3,21 +3,61 @@
 #ifndef CONVOY_COLL_SCHEDULE_H
 #define CONVOY_COLL_SCHEDULE_H
 
+#include "coll/atlas.h"
+
 #include <convoy.h>
 
-enum { STEP_MAX_PEERS = 8 };
+enum pattern {
+    PATTERN_ALLREDUCE, /* of no elements, a barrier */
+    PATTERN_REDUCE,
+    PATTERN_BROADCAST,
+    PATTERN_SPREAD, /* a broadcast among some of the ranks */
+    /* These cut a whole into one part for each rank. */
+    PATTERN_ALLGATHER,
+    PATTERN_REDUCE_SCATTER,
+    PATTERN_GATHER,
+    PATTERN_SCATTER,
+    PATTERN_ALLTOALL,
+    PATTERNS
+};
 
-/* A place is a rank, or one of these. The scratch buffer holds one chunk of partial results. */
-enum { PLACE_NONE = -1, PLACE_INPUT = -2, PLACE_OUTPUT = -3, PLACE_SCRATCH = -4 };
+/* What one rank is asked to do. */
+struct task {
+    enum pattern pattern;
+    convoy_dtype dtype;
+    int rank, root; /* the root is 0 in patterns that have none */
+    bool in_place;  /* the output of an allreduce or reduce is its input */
+    int64_t count;  /* elements in the tensor, or in the whole */
+    const struct atlas *atlas;
 
-/* Takes a range of elements from each source, reduces them in order or copies the only one, and
- * gives the result to `store` and to each target. Each rank runs its steps in order, and frames
- * between two ranks are consumed in the order they were sent. */
+    /* Where each part begins, and the last one ends. NULL if the parts are equal. */
+    const int64_t *starts;        /* in the whole; for an alltoall, in the input */
+    const int64_t *output_starts; /* an alltoall's */
+    const int64_t *seat_starts;   /* the others', were the parts in the order of the root's seats */
+};
+
+enum { STEP_MAX_PEERS = TREE_MAX_CHILDREN + 1 };
+
+/* A place is a rank, or one of these. The last two are buffers of one frame's size. */
+enum {
+    PLACE_INPUT = -1,
+    PLACE_OUTPUT = -2,
+    PLACE_SCRATCH = -3,
+    PLACE_PACKET = -4,
+    PLACE_NONE = -5
+};
+
+/* Takes `count` elements from each source, reduces them in order or copies the only one, and gives
+ * the result to `store` and to each target. Each rank runs its steps in order, and frames between
+ * two ranks are consumed in the order they were sent. The output is never a source. */
 struct step {
-    int64_t offset, count; /* in elements; an empty range still exchanges frames */
+    int64_t count;    /* a step of none still exchanges frames */
+    int64_t from, to; /* the first element, in local sources and in the store */
+    int64_t claim;    /* added to the signature's count in the step's frames */
     bool reduce;
-    unsigned partial_sources; /* bit i: sources[i] holds partial results */
+    bool lendable; /* what it sends of a tensor stays as it is until the targets have consumed it */
     bool partial_result;
+    unsigned partial_sources; /* bit i: sources[i] holds partial results */
     int store;
     int source_count, target_count;
     int sources[STEP_MAX_PEERS], targets[STEP_MAX_PEERS];
@@ -26,26 +66,38 @@ struct step {
 struct schedule;
 typedef void step_function(const struct schedule *schedule, int64_t index, struct step *step);
 
-struct schedule {
-    step_function *describe;
-    int rank, size, root;
-    int64_t count, chunk; /* in elements: in all, and at most in one step */
-    int64_t steps;
-    bool needs_scratch;
+/* No rank may succeed unless all have shown it the same signature, if only through others. Most
+ * algorithms see to that by themselves. The rest say what they need. */
+enum proof {
+    PROOF_WITHIN,
+    PROOF_BARRIER_FIRST,
+    PROOF_BARRIER_LAST, /* some frames carry claims, which only their receivers can check */
+    PROOF_LATER,        /* this rank only sends; an empty frame from each other is left unread */
 };
 
-/* No rank finishes this before every rank has begun it. With a count of 0 it is a barrier. */
-void schedule_allreduce(struct schedule *schedule, int rank, int size, int64_t count,
-                        convoy_dtype dtype);
+struct schedule {
+    step_function *describe;
+    int64_t steps;
+    enum proof proof;
+    bool needs_scratch;
+    struct task task;
 
-/* Copies the root's PLACE_OUTPUT to that of all others. The root does not hear from them. */
-void schedule_spread(struct schedule *schedule, int rank, int size, int root, int64_t count,
-                     convoy_dtype dtype);
+    /* The algorithm's own. */
+    int size;
+    int lead;            /* turns by which its sending runs ahead of its receiving */
+    int64_t chunk, part; /* in elements: the most in one step, and in each of equal parts */
+    struct tree tree;
+};
+
+/* Chooses the algorithm for schedule->task, and returns its name. All ranks choose alike. */
+const char *schedule_plan(struct schedule *schedule);
 
 /* A step may be idle: it then has no source. */
 static inline void schedule_step(const struct schedule *schedule, int64_t index, struct step *step)
 {
+    step->from = step->to = step->claim = 0;
     step->reduce = step->partial_result = false;
+    step->lendable = true;
     step->partial_sources = 0;
     step->store = PLACE_NONE;
     step->source_count = step->target_count = 0;

@@ -15,9 +15,19 @@ enum collective_kind {
     COLLECTIVE_SPLIT,
     COLLECTIVE_CREATE,
     COLLECTIVE_COMMIT,
+    COLLECTIVE_ALLREDUCE_LIST,
+    COLLECTIVE_REDUCE,
+    COLLECTIVE_ALLGATHER,
+    COLLECTIVE_REDUCE_SCATTER,
+    COLLECTIVE_GATHER,
+    COLLECTIVE_SCATTER,
+    COLLECTIVE_ALLTOALL,
+    COLLECTIVE_KINDS,
+    COLLECTIVE_UNEVEN = 0x80, /* added to a kind */
 };
 
-/* `detail` is the root of a broadcast, or the fingerprint of a state's tensors. The sequence number
+/* `detail` is the root, or a fingerprint: of a list of tensors, or of uneven parts and their root.
+ * An uneven alltoall has no count; its frames claim one more than their part's. The sequence number
  * goes into the other half of the tag when the collective is posted. */
 static inline struct frame signature_make(enum collective_kind kind, convoy_dtype dtype,
                                           convoy_op op, uint64_t count, uint32_t detail)
@@ -38,7 +48,7 @@ static inline bool signature_equal(const struct frame *a, const struct frame *b)
 
 /* Such as "allreduce(sum, 1024 float32)". */
 struct signature_text {
-    char text[112];
+    char text[128];
 };
 struct signature_text signature_describe(const struct frame *signature);
 

@@ -2,6 +2,7 @@
 #ifndef CONVOY_CONTROL_CARD_H
 #define CONVOY_CONTROL_CARD_H
 
+#include "base/table.h"
 #include "wire/codec.h"
 
 #include <convoy.h>
@@ -28,6 +29,12 @@ struct card {
     char name[CONVOY_MAX_NAME];
     char address[ADDRESS_SIZE]; /* numeric "host:port" entries, between commas */
 };
+
+/* Equal for the members that collectives treat as one host. */
+static inline uint64_t card_host(const struct card *card)
+{
+    return hash_mix(hash_mix(0, card->kernel), card->network);
+}
 
 /* The most that card_put writes. */
 enum { CARD_MAX_SIZE = 43 + sizeof(cpu_set_t) + CONVOY_MAX_NAME + ADDRESS_SIZE };

@@ -75,7 +75,8 @@ static void port_entrants(struct group *core, struct writer *entrants)
 {
     list_each (struct peer, peer, &host_of(core)->member->wishers, wisher_node)
         if (strcmp(peer->wish.group, core->name) == 0)
-            put_bytes(entrants, &(struct entrant){peer->id, peer->wish.number},
+            put_bytes(entrants,
+                      &(struct entrant){peer->id, peer->wish.number, card_host(&peer->card)},
                       sizeof(struct entrant));
 }
 
@@ -211,10 +212,29 @@ uint64_t groups_choose_id(const convoy_member *member, uint64_t seed)
 }
 
 convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
-                           const convoy_id *members, int size)
+                           const convoy_id *members, const uint64_t *hosts, int size)
 {
     convoy_group *group = create(member);
-    return group ? install(group, group_found(&group->core, id, name, members, size)) : NULL;
+    return group ? install(group, group_found(&group->core, id, name, members, hosts, size)) : NULL;
+}
+
+void groups_confirm(convoy_group *group)
+{
+    convoy_member *member = group->member;
+    if (!group_is_unconfirmed(&group->core))
+        return;
+    convoy_request *request = request_create(member, REQUEST_COLLECTIVE, 0);
+    if (!request)
+        return;
+    request->group = group;
+    group_confirm(&group->core, &request->collective);
+    groups_run(group);
+    while (!request->done)
+        if (member_wait(member, request_has_ended, request, NEVER) == WAIT_INTERRUPTED)
+            request_cancel(request);
+    if (request->status == CONVOY_ERR_MISMATCH)
+        member->untold = group->core.fault;
+    request_free(request);
 }
 
 static void set_wish(convoy_member *member, const char *name)

@@ -37,7 +37,11 @@ uint64_t groups_choose_id(const convoy_member *member, uint64_t seed);
 
 /* NULL if memory ran out. */
 convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
-                           const convoy_id *members, int size);
+                           const convoy_id *members, const uint64_t *hosts, int size);
+
+/* Before the group is given up: waits for the others to agree with its last collective, if that
+ * succeeded without them. A mismatch is kept for convoy_leave to report. */
+void groups_confirm(convoy_group *group);
 
 /* Asks to enter, and waits. */
 convoy_status groups_enter(convoy_member *member, const char *name, convoy_group **group);

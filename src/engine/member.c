@@ -150,6 +150,10 @@ static convoy_status say_goodbye(convoy_member *member)
 
 convoy_status member_leave(convoy_member *member)
 {
+    member_lock(member);
+    list_each (convoy_group, group, &member->all_groups, node)
+        groups_confirm(group);
+    member_unlock(member);
     member_stop_thread(member);
     member_lock(member);
     convoy_status status = say_goodbye(member);
@@ -157,7 +161,7 @@ convoy_status member_leave(convoy_member *member)
     /* To announce the leaving is to promise that everything has arrived. */
     if (status == CONVOY_OK && !member->abandoned)
         control_leave(member->control);
-    return status;
+    return member->untold.status != CONVOY_OK ? fault_raise(&member->untold) : status;
 }
 
 void member_destroy(convoy_member *member)

@@ -85,6 +85,7 @@ struct convoy_member {
     struct list events; /* for the application */
     int event_fd;
 
+    struct fault untold; /* a mismatch that no call has reported */
     bool leaving, out_of_memory, abandoned;
     bool file_stale;
     int64_t doubt_since; /* see keeper.c */

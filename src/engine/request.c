@@ -33,7 +33,7 @@ convoy_request *request_create(convoy_member *member, enum request_kind kind, si
     request->group = NULL;
     request->staging = NULL;
     request->tensor_count = tensor_count;
-    request->ranks = NULL;
+    request->starts = NULL;
     if (kind != REQUEST_COLLECTIVE) {
         struct transfer *transfer = &request->transfer;
         queue_item_init(&transfer->item);
@@ -76,9 +76,9 @@ void request_free(convoy_request *request)
         writer_free(&request->transfer.preamble);
     if (unlikely(request->tensors != request->few))
         free(request->tensors);
-    if (unlikely(request->error || request->ranks)) {
+    if (unlikely(request->error || request->starts)) {
         free(request->error);
-        free(request->ranks);
+        free(request->starts);
     }
     list_remove(&request->node);
     if (unlikely(member->spare_count == MAX_SPARE_REQUESTS)) {

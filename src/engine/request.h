@@ -50,7 +50,7 @@ struct convoy_request {
 
     struct layout *tensors; /* `few`, or allocated */
     size_t tensor_count;
-    int *ranks; /* allocated for a sync */
+    int64_t *starts; /* allocated for uneven parts */
     union {
         struct transfer transfer;
         struct collective collective;

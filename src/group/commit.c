@@ -13,7 +13,8 @@ static void post_exchange(struct group *group, enum commit_phase phase)
     commit->phase = phase;
     commit->collective.signature =
         signature_make(COLLECTIVE_COMMIT, CONVOY_UINT8, CONVOY_OR, poll, 0);
-    commit->collective.input = commit->collective.output = poll ? &commit->changes_layout : NULL;
+    collective_describe(&commit->collective, PATTERN_ALLREDUCE, &commit->changes_layout,
+                        &commit->changes_layout, poll);
     group_post(group, &commit->collective);
 }
 

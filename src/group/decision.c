@@ -174,7 +174,8 @@ bool decision_apply(struct group *group, struct reader decision)
     int removed = group->exchange.size - size;
     const struct entrant *newcomers = (const void *)group->newcomers.data;
     for (size_t i = 0; i < entered; i++)
-        seats[size++] = (struct seat){.id = newcomers[i].id, .since = group->instance + 1};
+        seats[size++] = (struct seat){
+            .id = newcomers[i].id, .host = newcomers[i].host, .since = group->instance + 1};
 
     free(group->seats);
     group->seats = seats;
@@ -186,5 +187,5 @@ bool decision_apply(struct group *group, struct reader decision)
         .committed = committed, .epoch = group->epoch, .entered = (int)entered, .removed = removed};
     if (own_fate >= FATE_RETIRES)
         step_out(group, own_fate);
-    return true;
+    return group_is_out(group) || roster_draw_atlas(group);
 }

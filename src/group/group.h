@@ -14,7 +14,7 @@ struct group;
 /* A member that wants to enter. `wish` tells one of its attempts from the next. */
 struct entrant {
     convoy_id id;
-    uint64_t wish;
+    uint64_t wish, host;
 };
 
 enum { EXCUSE_SIZE = 192 };
@@ -62,6 +62,7 @@ struct roll {
 
 struct seat {
     convoy_id id;
+    uint64_t host;  /* equal for members of one host */
     uint64_t since; /* the first commit that it takes part in */
     uint8_t standing;
     bool quit;     /* it gave up its place, though it may live */
@@ -112,7 +113,8 @@ struct group {
     char name[CONVOY_MAX_NAME]; /* empty if the group is closed */
     bool quorum;
     struct seat *seats;
-    bool seeded; /* a sync has committed */
+    bool seeded;             /* a sync has committed */
+    struct atlas sync_atlas; /* of those that a sync copies between; built on first need */
 
     uint64_t epoch;    /* counts changes of membership */
     uint64_t round;    /* counts fresh starts of the collectives */
@@ -120,6 +122,7 @@ struct group {
     uint64_t first_instance;
 
     struct list queue; /* the first collective runs */
+    struct debt debt;  /* of the one before it */
     uint64_t next_sequence;
     uint64_t broken_from; /* collectives from this one on fail with `fault`; UINT64_MAX if none */
     struct fault fault;
@@ -144,8 +147,11 @@ struct group {
 /* Before either of these the host zeroes the group and sets port, exchange.methods, self and
  * quorum. They return false if memory ran out or the welcome is malformed. */
 bool group_found(struct group *group, uint64_t id, const char *name, const convoy_id *members,
-                 int size);
+                 const uint64_t *hosts, int size);
 bool group_enter(struct group *group, struct reader welcome);
+
+/* Corrects the founders' hosts, between the same two collectives on each. */
+bool group_locate(struct group *group, const uint64_t *hosts);
 
 void group_destroy(struct group *group);
 
@@ -162,9 +168,19 @@ void group_receive(struct group *group, convoy_id from, struct reader message);
 /* Tells the group that the port's answer about `id` has changed. */
 void group_note_peer(struct group *group, convoy_id id);
 
-/* Queues a collective whose signature, tensors and spread are set. It ends through the port, in
+/* Queues a collective that has been described. It ends through the port, in
  * this call or a later one. */
 void group_post(struct group *group, struct collective *collective);
+
+/* A rank that only sent in its last collective has yet to learn whether the others agreed. */
+static inline bool group_is_unconfirmed(const struct group *group)
+{
+    return group->debt.ranks_left > 0 && list_empty(&group->queue) && group->exchange.rank >= 0;
+}
+
+/* For such a rank, if it will post nothing more: queues a stand-in that ends as the last collective
+ * would have, had it waited. */
+void group_confirm(struct group *group, struct collective *stand_in);
 
 /* Advances the queue. Returns whether anything happened. */
 bool group_poll(struct group *group);
@@ -221,8 +237,9 @@ int group_rank_of(const struct group *group, convoy_id id);
 
 bool group_sync_needed(const struct group *group);
 
-/* Sets who takes part in copying the state, in `ranks`, which has room for the whole group. This
- * member's position is -1 if it has no part. False if nobody holds the state. */
-bool group_plan_sync(struct group *group, struct spread *spread, int *ranks);
+/* Describes the copying of the state. CONVOY_ERR_STATE_LOST if nobody holds it, or
+ * CONVOY_ERR_RESOURCE. */
+convoy_status group_plan_sync(struct group *group, struct collective *sync,
+                              const struct layout *state, size_t count);
 
 #endif

@@ -72,6 +72,9 @@ void notice_replay(struct group *group);
 
 /* ---- roster.c ---- */
 
+/* Brings the atlas up to date with the seats. False if memory ran out. */
+bool roster_draw_atlas(struct group *group);
+
 /* Starts the collectives afresh on the present seats. */
 void roster_begin_round(struct group *group);
 void roster_refresh_seat(struct group *group, int rank);

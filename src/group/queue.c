@@ -49,16 +49,23 @@ void queue_break_all(struct group *group, uint64_t sequence, const struct fault 
     notice_flood(group, &message);
 }
 
-static void break_on_mismatch(struct group *group, const struct collective *collective,
+static void break_on_mismatch(struct group *group, uint64_t sequence, const struct frame *mine,
                               convoy_id other, const struct frame *theirs)
 {
     struct fault fault;
     fault_set(&fault, CONVOY_ERR_MISMATCH, other,
               "members of %s disagree: %s called %s, but %s called %s", roster_title(group).text,
               roster_label(group, other).text, signature_describe(theirs).text,
-              roster_label(group, group->self).text,
-              signature_describe(&collective->signature).text);
-    queue_break_all(group, collective->sequence, &fault);
+              roster_label(group, group->self).text, signature_describe(mine).text);
+    queue_break_all(group, sequence, &fault);
+}
+
+static void break_on_dissent(struct group *group, const struct collective *collective)
+{
+    bool in_debt = group->debt.ranks_left > 0;
+    struct frame mine = in_debt ? group->debt.signature : collective_frame(collective, 0);
+    break_on_mismatch(group, in_debt ? group->debt.sequence : collective->sequence, &mine,
+                      group->seats[collective->awaited].id, &collective->dissent);
 }
 
 static void break_on_dead_end(struct group *group, const struct collective *collective)
@@ -91,6 +98,9 @@ static void finish(struct group *group, struct collective *collective, const str
 {
     list_remove(&collective->node);
     group->straggler = CONVOY_ANY_PEER;
+    group->debt.ranks_left = 0;
+    if (likely(!fault))
+        collective_leave_debt(collective, &group->debt);
     if (!list_empty(&group->queue))
         collective_start(first(group), &group->exchange);
     if (collective == &group->commit.collective) {
@@ -121,6 +131,27 @@ void group_post(struct group *group, struct collective *collective)
     list_append(&group->queue, &collective->node);
 }
 
+void group_confirm(struct group *group, struct collective *stand_in)
+{
+    *stand_in = (struct collective){.signature = group->debt.signature,
+                                    .sequence = group->debt.sequence,
+                                    .awaited = group->exchange.rank};
+    list_append(&group->queue, &stand_in->node);
+}
+
+static enum collective_state advance(struct group *group, struct collective *collective)
+{
+    if (group->debt.ranks_left == 0)
+        return collective_advance(collective, &group->exchange);
+    enum collective_state state =
+        collective_collect_debt(collective, &group->exchange, &group->debt);
+    if (state != COLLECTIVE_MOVED)
+        return state;
+    return collective->sequence == group->debt.sequence
+               ? COLLECTIVE_DONE
+               : collective_advance(collective, &group->exchange);
+}
+
 bool group_poll(struct group *group)
 {
     bool moved = false;
@@ -129,7 +160,7 @@ bool group_poll(struct group *group)
             finish(group, collective, &group->fault);
             continue;
         }
-        switch (collective_advance(collective, &group->exchange)) {
+        switch (advance(group, collective)) {
         case COLLECTIVE_DONE:
             finish(group, collective, NULL);
             break;
@@ -141,8 +172,7 @@ bool group_poll(struct group *group)
             break_on_dead_end(group, collective);
             break;
         case COLLECTIVE_MISMATCHED:
-            break_on_mismatch(group, collective, group->seats[collective->awaited].id,
-                              &collective->dissent);
+            break_on_dissent(group, collective);
             break;
         case COLLECTIVE_NO_MEMORY:
             break_on_memory(group, collective);
@@ -244,7 +274,7 @@ static void receive_check(struct group *group, struct notice *notice)
     if (sequence < queue_front(group))
         return;
     if (mine && mine->sequence == sequence && !signature_equal(&mine->signature, &theirs)) {
-        break_on_mismatch(group, mine, notice->from, &theirs);
+        break_on_mismatch(group, sequence, &mine->signature, notice->from, &theirs);
         return;
     }
     struct writer message = notice_begin(group, NOTICE_WAITING);

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum { WELCOME_SEAT_SIZE = 18, WELCOME_ENTRANT_SIZE = 16 };
+enum { WELCOME_SEAT_SIZE = 26, WELCOME_ENTRANT_SIZE = sizeof(struct entrant) };
 
 int group_rank_of(const struct group *group, convoy_id id)
 {
@@ -49,8 +49,39 @@ void roster_refresh_seat(struct group *group, int rank)
         queue_break(group, queue_front(group), fault);
 }
 
+/* Of all ranks, or with a `source` only of that and those that a sync copies to. */
+static bool draw_atlas(const struct group *group, struct atlas *atlas, int source)
+{
+    uint64_t *hosts = calloc((size_t)group->exchange.size + 1, sizeof *hosts);
+    if (!hosts)
+        return false;
+    for (int rank = 0; rank < group->exchange.size; rank++) {
+        const struct seat *seat = &group->seats[rank];
+        bool absent = source >= 0 && rank != source && group->seeded && seat->holder;
+        hosts[rank] = absent ? ATLAS_ABSENT : MIN(seat->host, ATLAS_ABSENT - 1);
+    }
+    atlas_free(atlas);
+    bool drawn = atlas_build(atlas, hosts, group->exchange.size);
+    free(hosts);
+    return drawn;
+}
+
+bool roster_draw_atlas(struct group *group)
+{
+    atlas_free(&group->sync_atlas);
+    return draw_atlas(group, &group->exchange.atlas, -1);
+}
+
+bool group_locate(struct group *group, const uint64_t *hosts)
+{
+    for (int rank = 0; rank < group->exchange.size; rank++)
+        group->seats[rank].host = hosts[rank];
+    return roster_draw_atlas(group);
+}
+
 void roster_begin_round(struct group *group)
 {
+    group->debt.ranks_left = 0;
     group->next_sequence = 0;
     group->broken_from = UINT64_MAX;
     group->straggler = group->unreachable = CONVOY_ANY_PEER;
@@ -90,7 +121,7 @@ static bool allocate_seats(struct group *group, size_t size)
 static bool take_seat(struct group *group)
 {
     group->exchange.rank = group_rank_of(group, group->self);
-    if (group_is_out(group))
+    if (group_is_out(group) || !roster_draw_atlas(group))
         return false;
     group->first_instance = group->instance;
     roster_begin_round(group);
@@ -98,14 +129,15 @@ static bool take_seat(struct group *group)
 }
 
 bool group_found(struct group *group, uint64_t id, const char *name, const convoy_id *members,
-                 int size)
+                 const uint64_t *hosts, int size)
 {
     group->id = id;
     text_copy(group->name, sizeof group->name, name);
     if (!allocate_seats(group, (size_t)size))
         return false;
     for (int rank = 0; rank < size; rank++)
-        group->seats[rank] = (struct seat){.id = members[rank], .holder = true};
+        group->seats[rank] =
+            (struct seat){.id = members[rank], .host = hosts[rank], .holder = true};
     return take_seat(group);
 }
 
@@ -116,6 +148,7 @@ static void send_welcome(struct group *group, const struct entrant *to)
     put_u32(&message, (uint32_t)group->exchange.size);
     for (int rank = 0; rank < group->exchange.size; rank++) {
         put_u64(&message, group->seats[rank].id);
+        put_u64(&message, group->seats[rank].host);
         put_u64(&message, group->seats[rank].since);
         put_u8(&message, group->seats[rank].holder);
         put_u8(&message, group->seats[rank].quit);
@@ -141,6 +174,7 @@ bool group_enter(struct group *group, struct reader welcome)
         return false;
     for (int rank = 0; rank < group->exchange.size; rank++) {
         group->seats[rank].id = get_u64(body);
+        group->seats[rank].host = get_u64(body);
         group->seats[rank].since = get_u64(body);
         group->seats[rank].holder = get_u8(body);
         group->seats[rank].quit = get_u8(body) && group->seats[rank].id != group->self;
@@ -200,6 +234,8 @@ void group_destroy(struct group *group)
     writer_free(&group->newcomers);
     writer_free(&group->deferred);
     roll_reset(group);
+    atlas_free(&group->exchange.atlas);
+    atlas_free(&group->sync_atlas);
     free(group->exchange.workspace);
     free(group->seats);
     group->exchange.workspace = NULL;
@@ -215,7 +251,8 @@ bool group_sync_needed(const struct group *group)
     return false;
 }
 
-bool group_plan_sync(struct group *group, struct spread *spread, int *ranks)
+convoy_status group_plan_sync(struct group *group, struct collective *sync,
+                              const struct layout *state, size_t count)
 {
     int root = 0;
     group->uses_state = true;
@@ -223,19 +260,14 @@ bool group_plan_sync(struct group *group, struct spread *spread, int *ranks)
         root++;
     if (root == group->exchange.size) {
         group->step_failed = true;
-        return false;
+        return CONVOY_ERR_STATE_LOST;
     }
-    spread->ranks = ranks;
-    spread->position = -1;
-    spread->size = 0;
-    for (int rank = 0; rank < group->exchange.size; rank++) {
-        if (rank == root)
-            spread->root = spread->size;
-        else if (group->seeded && group->seats[rank].holder)
-            continue;
-        if (rank == group->exchange.rank)
-            spread->position = spread->size;
-        ranks[spread->size++] = rank;
-    }
-    return true;
+    struct atlas *atlas = &group->sync_atlas;
+    if (!atlas->ranks && !draw_atlas(group, atlas, root))
+        return CONVOY_ERR_RESOURCE;
+    bool takes_part = atlas->positions[group->exchange.rank] >= 0;
+    collective_describe(sync, PATTERN_SPREAD, state, state, takes_part ? count : 0);
+    sync->task.atlas = atlas;
+    sync->task.root = root;
+    return CONVOY_OK;
 }

@@ -37,4 +37,10 @@ bool layout_same(const struct layout *a, const struct layout *b);
  * defeat a bounded search; see overlap.c. */
 bool layout_overlap(const struct layout *a, const struct layout *b);
 
+/* Looks among the layouts for two that overlap, of which one is at or after `first_written`. An
+ * input may be the same as the output `first_written` places on. Stores their indices, the written
+ * one first; both are `count` if there are none. False if memory ran out. */
+bool layout_find_overlap(const struct layout *layouts, size_t count, size_t first_written,
+                         size_t found[2]);
+
 #endif

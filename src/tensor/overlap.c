@@ -182,3 +182,48 @@ bool layout_overlap(const struct layout *a, const struct layout *b)
         return false;
     return a->data == b->data || meet(a, b, (int64_t)(of_b.last - of_a.first));
 }
+
+struct extent {
+    struct span span;
+    size_t index;
+};
+
+static int compare_extents(const void *left, const void *right)
+{
+    const struct extent *a = left, *b = right;
+    return (a->span.first > b->span.first) - (a->span.first < b->span.first);
+}
+
+static bool clash(const struct layout *layouts, size_t first_written, size_t later, size_t earlier)
+{
+    return later >= first_written &&
+           !(later == earlier + first_written && layout_same(&layouts[later], &layouts[earlier])) &&
+           layout_overlap(&layouts[later], &layouts[earlier]);
+}
+
+/* In the order of their addresses, a layout can only meet those that begin before it ends. */
+bool layout_find_overlap(const struct layout *layouts, size_t count, size_t first_written,
+                         size_t found[2])
+{
+    struct extent *extents = reallocarray(NULL, count + 1, sizeof *extents);
+    if (!extents)
+        return false;
+    size_t used = 0;
+    for (size_t i = 0; i < count; i++)
+        if (layouts[i].size > 0)
+            extents[used++] = (struct extent){span_of(&layouts[i]), i};
+    qsort(extents, used, sizeof *extents, compare_extents);
+    found[0] = found[1] = count;
+    for (size_t i = 0; i < used && found[0] == count; i++) {
+        for (size_t j = i + 1; j < used && extents[j].span.first <= extents[i].span.last; j++) {
+            size_t later = MAX(extents[i].index, extents[j].index);
+            size_t earlier = MIN(extents[i].index, extents[j].index);
+            if (clash(layouts, first_written, later, earlier)) {
+                found[0] = later;
+                found[1] = earlier;
+            }
+        }
+    }
+    free(extents);
+    return true;
+}

@@ -49,7 +49,10 @@ static void disagree(struct job *job, const struct call (*table)[2], size_t coun
                        usual->word);
         const struct call *mine = job->rank == odd_rank ? odd : usual;
         convoy_group *group = copy_of_world(job);
-        expect_both_sides(make_call(group, mine), sides, odd_rank);
+        convoy_status status = make_call(group, mine);
+        bool only_sends = mine->kind == BROADCAST && mine->detail == job->rank;
+        if (status != CONVOY_OK || !only_sends)
+            expect_both_sides(status, sides, odd_rank);
         if (mine->kind != COMMIT) {
             expect_both_sides(convoy_barrier(group, NULL), sides, odd_rank);
             bool vote = one_in(&job->own, 2);

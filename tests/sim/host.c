@@ -19,6 +19,14 @@ static struct member *member_named(struct group *group, convoy_id id)
     return &world.members[id];
 }
 
+/* Small groups get hosts of several sizes, with ranks interleaved; large ones a host for each. */
+static uint64_t host_of(convoy_id id)
+{
+    return world.founders > 64 || world.founders % 3 == 0
+               ? id
+               : hash_mix(id, 0) % (uint64_t)(world.founders / 3 + 1);
+}
+
 static struct notice notice_in(const struct packet *packet)
 {
     struct notice notice;
@@ -75,7 +83,7 @@ static void port_entrants(struct group *group, struct writer *entrants)
         const struct view *view = &member->views[id];
         if (view->wish % 2 == 0 || view->standing != STANDING_LIVE)
             continue;
-        put_bytes(entrants, &(struct entrant){id, view->wish}, sizeof(struct entrant));
+        put_bytes(entrants, &(struct entrant){id, view->wish, host_of(id)}, sizeof(struct entrant));
         const struct member *entrant = &world.members[id];
         if (entrant->stage != STAGE_ENTERING && (entrant->departed || !is_seated(entrant)))
             oracle_disturb(entrant); /* its wish is stale */
@@ -128,12 +136,14 @@ static void prepare_group(struct member *member)
 static void found_group(struct member *member)
 {
     convoy_id *ids = allocate((size_t)world.founders, sizeof *ids);
+    uint64_t *hosts = allocate((size_t)world.founders, sizeof *hosts);
     for (int rank = 0; rank < world.founders; rank++)
-        ids[rank] = (convoy_id)rank;
+        hosts[rank] = host_of(ids[rank] = (convoy_id)rank);
     prepare_group(member);
-    require(group_found(&member->group, 1, "world", ids, world.founders), member,
+    require(group_found(&member->group, 1, "world", ids, hosts, world.founders), member,
             "progress: it cannot found the group");
     free(ids);
+    free(hosts);
 }
 
 struct member *host_start(const struct member *sponsor)

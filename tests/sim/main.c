@@ -22,6 +22,8 @@ static const char usage[] =
     "usage: sim [--first N] [--seeds N] [--coverage]   run seeds (10000 from 0)\n"
     "       sim --trace SEED                           tell the story of one\n"
     "       sim --scale MEMBERS                        count rounds and messages\n"
+    "       sim --algorithms RANKS                     check collectives from 1 to RANKS ranks\n"
+    "       sim --costs RANKS                          check them at RANKS, and print their costs\n"
     "--coverage fails unless every kind of fault has struck at every step of the protocol.\n";
 
 /* Sizes on both sides of each choice of algorithm, but mostly small, where quorums are tight. */
@@ -203,6 +205,12 @@ int main(int argc, char **argv)
             options.seeds = number_after(option++, 1, INT64_MAX);
         } else if (strcmp(*option, "--scale") == 0) {
             options.scale = number_after(option++, SCALE_MIN, SCALE_MAX);
+        } else if (strcmp(*option, "--algorithms") == 0) {
+            algorithms_check((int)number_after(option, 1, SCALE_MAX));
+            return 0;
+        } else if (strcmp(*option, "--costs") == 0) {
+            algorithms_count((int)number_after(option, 1, SCALE_MAX));
+            return 0;
         } else if (strcmp(*option, "--trace") == 0) {
             options.first = number_after(option++, 0, INT64_MAX);
             tracing = true;

@@ -73,7 +73,6 @@ struct member {
     uint64_t step;     /* the state is this and the weights */
     uint32_t *weights, *gradient, *sum;
     struct layout state[2], input, output;
-    int *sync_ranks;
     struct request sync, allreduce;
 
     /* The oracle's notes. */
@@ -292,5 +291,10 @@ void oracle_print_totals(void);
 /* ---- scale.c ---- */
 
 void scale_run(int size);
+
+/* ---- algorithms.c ---- */
+
+void algorithms_check(int most_ranks);
+void algorithms_count(int ranks);
 
 #endif

@@ -67,7 +67,6 @@ void trainer_free(struct member *member)
     free(member->weights);
     free(member->gradient);
     free(member->sum);
-    free(member->sync_ranks);
 }
 
 void trainer_enter(struct member *member)
@@ -139,7 +138,6 @@ static void commit(struct member *member, bool vote)
 static void sync_state(struct member *member)
 {
     struct group *group = &member->group;
-    struct spread *spread = &member->sync.collective.spread;
     member->instance = group->instance;
     oracle_check_roster(member);
     member->stage = STAGE_SYNCING;
@@ -147,13 +145,10 @@ static void sync_state(struct member *member)
     if (group->seeded && !group_sync_needed(group))
         return;
 
-    free(member->sync_ranks);
-    member->sync_ranks = allocate((size_t)group->exchange.size, sizeof *member->sync_ranks);
-    member->sync.succeeded = group_plan_sync(group, spread, member->sync_ranks);
+    member->sync.succeeded = group_plan_sync(group, &member->sync.collective, member->state,
+                                             COUNT_OF(member->state)) == CONVOY_OK;
     if (!member->sync.succeeded)
         return;
-    spread->tensors = member->state;
-    spread->count = spread->position < 0 ? 0 : COUNT_OF(member->state);
     post(member, &member->sync, signature_make(COLLECTIVE_SYNC, 0, 0, member->state[1].size, 0));
 }
 
@@ -209,8 +204,8 @@ static void allreduce(struct member *member)
     uint32_t share = model_share(member->id, member->instance);
     for (int64_t i = 0; i < world.elements; i++)
         member->gradient[i] = model_gradient(member->weights[i], i, share);
-    member->allreduce.collective.input = &member->input;
-    member->allreduce.collective.output = &member->output;
+    collective_describe(&member->allreduce.collective, PATTERN_ALLREDUCE, &member->input,
+                        &member->output, 1);
     member->stage = STAGE_REDUCING;
     post(member, &member->allreduce,
          signature_make(COLLECTIVE_ALLREDUCE, CONVOY_UINT32,

@@ -66,6 +66,12 @@ static void consume(struct exchange *exchange, int rank, size_t length)
     assert_int_equal(length, queue->frames[queue->read++ % LINK_FRAMES].length);
 }
 
+/* By the group's size: one host, a host for each rank, or several ranks on each. */
+static uint64_t host_of(int rank)
+{
+    return (uint64_t)(size % 3 == 0 ? 0 : size % 3 == 1 ? rank : rank % (size / 3 + 1));
+}
+
 static void reset(int new_size)
 {
     static const struct exchange_methods methods = {reserve, commit, peek, consume};
@@ -73,11 +79,17 @@ static void reset(int new_size)
         for (int j = 0; j < MAX_RANKS * LINK_FRAMES; j++)
             free(ranks[i].to[j / LINK_FRAMES].payloads[j % LINK_FRAMES]);
         free(ranks[i].exchange.workspace);
+        atlas_free(&ranks[i].exchange.atlas);
         free(ranks[i].memory[0]);
         free(ranks[i].memory[1]);
         ranks[i] = (struct rank){.exchange = {.methods = &methods, .rank = i, .size = new_size}};
     }
     size = new_size;
+    uint64_t hosts[MAX_RANKS];
+    for (int i = 0; i < size; i++)
+        hosts[i] = host_of(i);
+    for (int i = 0; i < size; i++)
+        assert_true(atlas_build(&ranks[i].exchange.atlas, hosts, size));
 }
 
 /* Runs all but the rank `absent` until none can move, and returns how many are in `state`. */
@@ -107,6 +119,12 @@ static int run(int absent, enum collective_state state)
 static void run_to_the_end(void)
 {
     assert_int_equal(run(-1, COLLECTIVE_DONE), size);
+    for (int i = 0; i < size; i++) {
+        struct debt debt = {0};
+        collective_leave_debt(&ranks[i].collective, &debt);
+        assert_int_equal(collective_collect_debt(&ranks[i].collective, &ranks[i].exchange, &debt),
+                         COLLECTIVE_MOVED);
+    }
     for (int i = 0; i < size; i++)
         for (int j = 0; j < size; j++)
             assert_int_equal(ranks[i].to[j].read, ranks[i].to[j].written);
@@ -133,9 +151,8 @@ static void post_allreduce(struct rank *rank, convoy_dtype dtype, convoy_op op, 
     if (random_between(0, 1))
         rank->output = create_tensor(&rank->memory[1], dtype, count);
     rank->collective = (struct collective){
-        .signature = signature_make(COLLECTIVE_ALLREDUCE, dtype, op, (uint64_t)count, 0),
-        .input = &rank->input,
-        .output = &rank->output};
+        .signature = signature_make(COLLECTIVE_ALLREDUCE, dtype, op, (uint64_t)count, 0)};
+    collective_describe(&rank->collective, PATTERN_ALLREDUCE, &rank->input, &rank->output, 1);
 }
 
 /* Tensors repeat a pattern whose length is a prime, so that no chunk looks like its neighbour. */
@@ -189,16 +206,23 @@ static void check_allreduce(int ranks_in_all, convoy_dtype dtype, convoy_op op, 
     }
 }
 
+static struct schedule plan_allreduce(int rank, int64_t count, convoy_dtype dtype)
+{
+    struct schedule schedule = {
+        .task = {
+            .dtype = dtype, .rank = rank, .count = count, .atlas = &ranks[rank].exchange.atlas}};
+    schedule_plan(&schedule);
+    return schedule;
+}
+
 /* The least count at which the algorithm differs from that for one element; or a frame's worth. */
 static int64_t threshold(int ranks_in_all, convoy_dtype dtype)
 {
-    struct schedule small, other;
-    schedule_allreduce(&small, 0, ranks_in_all, 1, dtype);
-    for (int64_t count = 2; count <= small.chunk; count++) {
-        schedule_allreduce(&other, 0, ranks_in_all, count, dtype);
-        if (other.describe != small.describe)
+    reset(ranks_in_all);
+    struct schedule small = plan_allreduce(0, 1, dtype);
+    for (int64_t count = 2; count <= small.chunk; count++)
+        if (plan_allreduce(0, count, dtype).describe != small.describe)
             return count;
-    }
     return small.chunk + 1;
 }
 
@@ -224,7 +248,7 @@ TEST(allreduce_at_every_size_and_beside_each_threshold)
 
 TEST(allreduce_of_many_segments)
 {
-    const int sizes[] = {1, 2, 3, 4, 7, 8, 9, 12};
+    const int sizes[] = {1, 2, 3, 4, 7, 8, 9, 10, 11};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         int64_t frames = 5 * (int64_t)sizes[i];
         check_allreduce(sizes[i], CONVOY_UINT32, CONVOY_SUM, frames * (int64_t)FRAME_MAX / 4);
@@ -295,12 +319,10 @@ static void check_broadcast(int ranks_in_all, int root, int64_t count)
         ranks[i].output = create_tensor(&ranks[i].memory[0], CONVOY_COMPLEX128, count);
         ranks[i].collective =
             (struct collective){.signature = signature_make(COLLECTIVE_BROADCAST, CONVOY_COMPLEX128,
-                                                            0, (uint64_t)count, (uint32_t)root),
-                                .spread = {.tensors = &ranks[i].output,
-                                           .count = 1,
-                                           .position = i,
-                                           .size = size,
-                                           .root = root}};
+                                                            0, (uint64_t)count, (uint32_t)root)};
+        collective_describe(&ranks[i].collective, PATTERN_BROADCAST, &ranks[i].output,
+                            &ranks[i].output, 1);
+        ranks[i].collective.task.root = root;
     }
     write_pattern(&ranks[root].output, pattern);
     run_to_the_end();
@@ -322,8 +344,8 @@ TEST(schedules_cover_more_elements_than_32_bits_count)
 {
     const int64_t count = (INT64_C(1) << 32) + 12345;
     for (int n = 2; n <= 12; n += 5) {
-        struct schedule schedule;
-        schedule_allreduce(&schedule, n - 1, n, count, CONVOY_UINT8);
+        reset(n);
+        struct schedule schedule = plan_allreduce(n - 1, count, CONVOY_UINT8);
         int64_t stored = 0, end = 0;
         for (int64_t index = 0; index < schedule.steps; index++) {
             struct step step;
@@ -331,7 +353,7 @@ TEST(schedules_cover_more_elements_than_32_bits_count)
             if (step.source_count > 0 && step.store == PLACE_OUTPUT) {
                 assert_in_range(step.count, 1, FRAME_MAX);
                 stored += step.count;
-                end = MAX(end, step.offset + step.count);
+                end = MAX(end, step.to + step.count);
             }
         }
         assert_int_equal(stored, count);

@@ -1,0 +1,49 @@
+/* Allreduce among few ranks, where each reduction takes all inputs at once. No partial result
+ * travels, so 8- and 16-bit floats cross the links at their own size. */
+#include "coll/algorithm.h"
+
+/* Everybody sends everything to everybody, and all reduce it alike. */
+static void describe_direct(const struct schedule *schedule, int64_t index, struct step *step)
+{
+    if (index % 2 == 1) {
+        if (select_chunk(schedule, whole_of(schedule), index / 2 - schedule->lead, step))
+            reduce_all_inputs(schedule, step);
+    } else if (schedule->size > 1 && select_chunk(schedule, whole_of(schedule), index / 2, step)) {
+        add_source(step, PLACE_INPUT, false);
+        target_all_others(schedule, step);
+        step->lendable = !schedule->task.in_place;
+    }
+}
+
+void plan_direct(struct schedule *schedule)
+{
+    int64_t chunks = chunks_in(schedule, schedule->task.count);
+    schedule->describe = describe_direct;
+    schedule->lead = lead_for(schedule, chunks);
+    schedule->steps = 2 * (chunks + schedule->lead);
+}
+
+/* Of each segment of `size` chunks, rank r reduces chunk r. A turn scatters one segment, reduces
+ * the one before, and gathers the one before that. */
+static void describe_split(const struct schedule *schedule, int64_t index, struct step *step)
+{
+    int size = schedule->size, move = (int)(index % (2 * size - 1)) + 1;
+    int64_t segment = index / (2 * size - 1) - (move >= size) - (move > size);
+    int owner = rank_after(schedule, move <= size ? move : size - move);
+    if (!select_chunk(schedule, whole_of(schedule), segment * size + owner, step))
+        return;
+    if (move < size) {
+        add_send(step, PLACE_INPUT, owner);
+    } else if (move == size) {
+        reduce_all_inputs(schedule, step);
+        target_all_others(schedule, step);
+    } else {
+        add_copy(step, owner, PLACE_OUTPUT);
+    }
+}
+
+void plan_split(struct schedule *schedule)
+{
+    schedule->describe = describe_split;
+    schedule->steps = (balance_chunks(schedule, schedule->size) + 2) * (2 * schedule->size - 1);
+}
