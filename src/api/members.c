@@ -56,9 +56,8 @@ convoy_status convoy_members(convoy_member *member, convoy_id *ids, size_t capac
     if (!live)
         return exit_member(member, fail_memory());
     *count = 0;
-    for (size_t i = 0; i < member->peers.capacity; i++) {
-        const struct peer *peer = member->peers.slots[i].value;
-        if (peer && peer->known && peer->standing == STANDING_LIVE)
+    list_each (struct peer, peer, &member->all_peers, node) {
+        if (peer->known && peer->standing == STANDING_LIVE)
             live[(*count)++] = peer->id;
     }
     qsort(live, *count, sizeof *live, compare_ids);

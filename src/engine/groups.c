@@ -95,10 +95,7 @@ static void drop_messages(convoy_group *group, uint64_t space)
               is_out(group) ? "this member has left the group"
                             : "the group's membership has changed");
     match_fail(&member->posted, &space, &fault);
-    for (size_t i = 0; i < member->peers.capacity; i++) {
-        struct peer *peer = member->peers.slots[i].value;
-        if (!peer)
-            continue;
+    list_each (struct peer, peer, &member->all_peers, node) {
         send_fail(peer, &space, &fault);
         receive_drop_space(peer, space, &fault);
     }
@@ -120,9 +117,8 @@ static void port_renewed(struct group *core)
         drop_messages(group, old_space);
     free(group->channels);
     group->channels = NULL;
-    for (size_t i = 0; i < member->peers.capacity; i++)
-        if (member->peers.slots[i].value)
-            channel_sweep(member->peers.slots[i].value, false);
+    list_each (struct peer, peer, &member->all_peers, node)
+        channel_sweep(peer, false);
 }
 
 static const char *port_name_of(struct group *core, convoy_id id)

@@ -22,9 +22,8 @@ void keeper_note_change(convoy_member *member, enum standing standing)
 /* False if a senior member keeps the file. */
 static bool list_members(const convoy_member *member, struct address_file *file)
 {
-    for (size_t i = 0; i < member->peers.capacity; i++) {
-        const struct peer *peer = member->peers.slots[i].value;
-        if (!peer || peer == member->self || !peer->known || peer->standing != STANDING_LIVE)
+    list_each (struct peer, peer, &member->all_peers, node) {
+        if (peer == member->self || !peer->known || peer->standing != STANDING_LIVE)
             continue;
         if (peer->card.keeps_file && peer->id < member->card.id)
             return false;

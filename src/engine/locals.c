@@ -7,7 +7,7 @@
 
 static bool is_local(const convoy_member *member, const struct peer *peer)
 {
-    return peer && peer->known && peer->standing == STANDING_LIVE &&
+    return peer->known && peer->standing == STANDING_LIVE &&
            peer->card.kernel == member->card.kernel;
 }
 
@@ -23,9 +23,9 @@ static cpu_set_t *list_locals(const convoy_member *member, struct locals *locals
 {
     const struct peer **peers = calloc(member->peers.count, sizeof(struct peer *));
     size_t count = 0;
-    for (size_t i = 0; peers && i < member->peers.capacity; i++)
-        if (is_local(member, member->peers.slots[i].value))
-            peers[count++] = member->peers.slots[i].value;
+    list_each (struct peer, peer, &member->all_peers, node)
+        if (peers && is_local(member, peer))
+            peers[count++] = peer;
     cpu_set_t *processors = count ? calloc(count, sizeof *processors) : NULL;
     *locals = (struct locals){.processors = processors, .count = (int)count};
     if (processors)

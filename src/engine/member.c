@@ -16,11 +16,12 @@
 
 static void init_lists(convoy_member *member)
 {
-    struct list *lists[] = {
-        &member->linked,     &member->flushing, &member->negotiating,    &member->busy_groups,
-        &member->networks,   &member->requests, &member->spare_requests, &member->stalled,
-        &member->all_groups, &member->wishers,  &member->orphans,        &member->events,
-        &member->dead_ends,  &member->stagings, &member->spare_stagings, &member->gauges};
+    struct list *lists[] = {&member->linked,         &member->flushing, &member->negotiating,
+                            &member->busy_groups,    &member->networks, &member->requests,
+                            &member->spare_requests, &member->stalled,  &member->all_groups,
+                            &member->wishers,        &member->orphans,  &member->events,
+                            &member->dead_ends,      &member->stagings, &member->spare_stagings,
+                            &member->gauges,         &member->all_peers};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     queue_init(&member->posted);
@@ -173,9 +174,8 @@ void member_destroy(convoy_member *member)
         devices_drain(member->devices);
     request_free_all(member);
     staging_destroy(member);
-    for (size_t i = 0; i < member->peers.capacity; i++)
-        if (member->peers.slots[i].value)
-            peer_destroy(member->peers.slots[i].value);
+    list_each_safe (struct peer, peer, &member->all_peers, node)
+        peer_destroy(peer);
     table_free(&member->peers);
     queue_destroy(&member->posted);
     groups_destroy(member);

@@ -11,6 +11,7 @@
 #include "base/table.h"
 #include "control/control.h"
 #include "engine/activity.h"
+#include "engine/pace.h"
 #include "engine/transport.h"
 #include "topo/fabric.h"
 
@@ -29,7 +30,7 @@ struct convoy_member {
     _Atomic unsigned interrupts;
     _Atomic bool events_wait; /* from the control plane */
 
-    /* Shared with the progress thread: see wait.c. */
+    /* Shared with the progress thread: see progress.c. */
     _Atomic int waiters;
     int sleepers;
     _Atomic unsigned polls;
@@ -37,6 +38,7 @@ struct convoy_member {
     _Atomic bool has_work, parked, stopping;
     bool crowded; /* this host has more members than processors */
     int64_t shuns_yield_until;
+    struct pace pace;
 
     struct list linked;       /* peers with an open link */
     struct list flushing;     /* peers with something to send */
@@ -48,7 +50,8 @@ struct convoy_member {
     size_t goodbyes_expected; /* from peers that are leaving */
 
     struct peer *self, *last_used, *last_gone;
-    struct table peers;
+    struct table peers; /* by id */
+    struct list all_peers;
     size_t live_count;
     bool locals_changed;
     int quota; /* of processors; 0 for none */
@@ -126,8 +129,7 @@ void member_destroy(convoy_member *member);
  * clears the links of frames that nobody can use yet. */
 bool member_poll(convoy_member *member, bool thorough);
 
-/* Networks gather frames, so whoever may have written one calls this before letting go of the lock.
- */
+/* Networks gather frames. Whoever may have written one calls this before releasing the lock. */
 static inline void member_flush(convoy_member *member)
 {
     list_each (struct transport, transport, &member->networks, node)
@@ -159,10 +161,18 @@ typedef bool wait_condition(const void *argument);
 enum wait_result member_wait(convoy_member *member, wait_condition *done, const void *argument,
                              int64_t deadline);
 
+/* The same for the progress thread, which spares the processor and is never interrupted. */
+void member_wait_in_background(convoy_member *member, wait_condition *done, const void *argument,
+                               int64_t deadline);
+
+/* Whether anything would move if somebody polled long enough. */
+bool member_has_work(const convoy_member *member);
+
 /* For a call that must not block. */
 void member_poll_once(convoy_member *member);
 
-/* Without the lock. */
+/* ---- progress.c: none of these is called with the lock held ---- */
+
 convoy_status member_start_thread(convoy_member *member);
 void member_stop_thread(convoy_member *member);
 void member_events_wait(struct control_listener *listener);

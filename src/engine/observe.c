@@ -14,10 +14,8 @@ static void put_and_free(struct writer *answer, struct writer *block)
 static void put_links(const convoy_member *member, struct writer *answer)
 {
     struct writer links = {0};
-    for (size_t i = 0; i < member->peers.capacity; i++) {
-        const struct peer *peer = member->peers.slots[i].value;
-        if (!peer || peer == member->self ||
-            !(peer->link || peer->bytes_sent || peer->bytes_received))
+    list_each (struct peer, peer, &member->all_peers, node) {
+        if (peer == member->self || !(peer->link || peer->bytes_sent || peer->bytes_received))
             continue;
         struct link_record record = {
             .peer = peer->id, .sent = peer->bytes_sent, .received = peer->bytes_received};

@@ -32,6 +32,7 @@ struct peer *peer_get(convoy_member *member, convoy_id id)
                               &peer->in.posted, &peer->in.unexpected};
     for (size_t i = 0; i < COUNT_OF(queues); i++)
         queue_init(queues[i]);
+    list_append(&member->all_peers, &peer->node);
     peer->member = member;
     peer->id = id;
     text_copy(peer->card.name, sizeof peer->card.name, "unknown");
@@ -211,5 +212,6 @@ void peer_destroy(struct peer *peer)
     receive_destroy(peer);
     channel_sweep(peer, true);
     send_destroy(peer);
+    list_remove(&peer->node);
     free(peer);
 }

@@ -59,7 +59,7 @@ struct peer {
     convoy_member *member;
     convoy_id id;
     struct link *link; /* NULL unless it is open */
-    struct list linked_node, flushing_node;
+    struct list node, linked_node, flushing_node;
     uint64_t bytes_sent, bytes_received; /* of payload */
     unsigned parked;     /* polls for which a collective frame has sat at the link's head */
     struct writer notes; /* struct frame: headers that wait for room in the link */

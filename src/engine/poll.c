@@ -162,10 +162,7 @@ static void abandon_job(convoy_member *member)
     control_stop(member->control);
     list_each (convoy_group, group, &member->all_groups, node)
         group_quit(&group->core, &fault);
-    for (size_t i = 0; i < member->peers.capacity; i++) {
-        struct peer *peer = member->peers.slots[i].value;
-        if (!peer)
-            continue;
+    list_each (struct peer, peer, &member->all_peers, node) {
         peer->fault = fault;
         peer_fail(peer);
     }

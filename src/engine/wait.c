@@ -1,8 +1,7 @@
-/* Who polls, and when they sleep.
+/* The member's lock, and waiting.
  *
  * A caller that waits polls with the lock held, so a fast operation involves no other thread. It
- * spins, then yields, then sleeps on the member's bell. The progress thread steps in only when
- * there is work and the application has not polled for a while. */
+ * spins, then yields, then sleeps on the member's bell. */
 #include "engine/member.h"
 
 #include "base/interrupt.h"
@@ -24,10 +23,9 @@
 #define COSTLY_YIELD MILLISECOND
 #define SHUN_TIME (20 * MILLISECOND)
 
-#define THREAD_TICK MILLISECOND
 #define CHECK_INTERVAL (50 * MILLISECOND) /* for convoy_set_interrupt_check */
 
-enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16, POLLS_PER_TURN = 256 };
+enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16 };
 
 #define load(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
 #define store(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
@@ -46,7 +44,7 @@ static bool is_gauged(const convoy_member *member)
     return !list_empty(&member->gauges) || member->echo_ticks > 0;
 }
 
-static bool has_work(const convoy_member *member)
+bool member_has_work(const convoy_member *member)
 {
     if (member->running > 0 || member->goodbyes_expected > 0 || !list_empty(&member->flushing) ||
         !list_empty(&member->negotiating) || is_gauged(member))
@@ -60,7 +58,7 @@ static bool has_work(const convoy_member *member)
 void member_unlock(convoy_member *member)
 {
     member_flush(member);
-    bool work = has_work(member), sleepers = member->sleepers > 0;
+    bool work = member_has_work(member), sleepers = member->sleepers > 0;
     store(member->has_work, work);
     work |= member->file_stale;
     member->calls++;
@@ -104,7 +102,7 @@ struct waiter {
     const void *argument;
     int64_t deadline;
     unsigned interrupts;
-    bool background, gives_up;
+    bool background, polite, gives_up;
     int64_t idle_since, checked; /* 0 until the clock has been read */
     uint32_t ticket;
 };
@@ -129,7 +127,17 @@ static bool run_check(convoy_member *member, struct waiter *waiter, int64_t now)
     return true;
 }
 
-static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t now)
+static int64_t choose_nap(convoy_member *member, int64_t now)
+{
+    uint64_t bytes = 0;
+    list_each (struct peer, peer, &member->linked, linked_node)
+        if (peer->path != PATH_SHM)
+            bytes += peer->bytes_sent + peer->bytes_received;
+    return pace_nap(&member->pace, bytes, now);
+}
+
+/* The networks do not end a nap. */
+static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t now, int64_t nap)
 {
     uint32_t ticket = bell_arm(member->bell);
     if (member_poll(member, true)) {
@@ -138,7 +146,7 @@ static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t 
     }
     if (waiter->done(waiter->argument) || is_interrupted(member, waiter))
         return;
-    int64_t duration = arm_networks(member);
+    int64_t duration = nap ? nap : arm_networks(member);
     if (duration == 0)
         return;
     if (ticket != waiter->ticket)
@@ -165,9 +173,12 @@ static bool idle(convoy_member *member, struct waiter *waiter, bool scarce, bool
         waiter->idle_since = now;
     int64_t idle_time = now - waiter->idle_since;
     *yields = scarce || idle_time > SPIN_TIME;
-    if (idle_time > (scarce ? BRIEF_YIELD_TIME : YIELD_TIME) ||
-        (*yields && now < member->shuns_yield_until)) {
-        sleep_on_bell(member, waiter, now);
+    int64_t nap = waiter->polite ? choose_nap(member, now) : 0;
+    if (idle_time < nap) {
+        sleep_on_bell(member, waiter, now, nap);
+    } else if (idle_time > (scarce ? BRIEF_YIELD_TIME : YIELD_TIME) ||
+               (*yields && now < member->shuns_yield_until)) {
+        sleep_on_bell(member, waiter, now, 0);
     } else if (*yields) {
         sched_yield();
         int64_t after = clock_now();
@@ -180,8 +191,8 @@ static bool idle(convoy_member *member, struct waiter *waiter, bool scarce, bool
 static enum wait_result run_waiter(convoy_member *member, struct waiter *waiter)
 {
     /* Yielding would show in a measurement. */
-    bool polite = waiter->background && !is_gauged(member);
-    bool scarce = member->crowded || polite, yields = scarce;
+    waiter->polite = waiter->background && !is_gauged(member);
+    bool scarce = member->crowded || waiter->polite, yields = scarce;
     for (unsigned polls = 1; !waiter->done(waiter->argument); polls++) {
         bool moved = member_poll(member, false);
         if (moved) {
@@ -215,113 +226,17 @@ enum wait_result member_wait(convoy_member *member, wait_condition *done, const 
     return result;
 }
 
+void member_wait_in_background(convoy_member *member, wait_condition *done, const void *argument,
+                               int64_t deadline)
+{
+    run_waiter(member,
+               &(struct waiter){
+                   .done = done, .argument = argument, .deadline = deadline, .background = true});
+}
+
 void member_poll_once(convoy_member *member)
 {
     /* A caller that polls rarely still gets the progress thread's help in between. */
     store(member->polls, load(member->polls) + 1);
     member_poll(member, list_empty(&member->busy_groups));
-}
-
-/* ---- The progress thread ---- */
-
-struct shift {
-    const convoy_member *member;
-    unsigned calls;
-};
-
-static bool shift_is_over(const void *argument)
-{
-    const struct shift *shift = argument;
-    const convoy_member *member = shift->member;
-    return !has_work(member) || member->calls != shift->calls || load(member->waiters) > 0 ||
-           member->file_stale || load(member->stopping);
-}
-
-/* Returns whether the address file needs a look. */
-static bool take_turn(convoy_member *member, bool drives, int64_t *next_tend)
-{
-    member_lock(member);
-    int64_t now = clock_now();
-    bool tends = now >= *next_tend;
-    /* Even with no request outstanding, senders may be waiting for room. */
-    for (int polls = 0; polls < POLLS_PER_TURN && load(member->waiters) == 0; polls++)
-        if (!member_poll(member, tends && drives) || load(member->lock_wanted) > 0)
-            break;
-    if (tends) {
-        member_tend(member, now);
-        *next_tend = now + TEND_INTERVAL;
-    }
-    struct shift shift = {member, member->calls};
-    if (drives)
-        run_waiter(member, &(struct waiter){.done = shift_is_over,
-                                            .argument = &shift,
-                                            .deadline = *next_tend,
-                                            .background = true});
-    store(member->has_work, has_work(member));
-    bool stale = member->file_stale;
-    pthread_mutex_unlock(&member->lock);
-    return stale;
-}
-
-static void *run_thread(void *argument)
-{
-    convoy_member *member = argument;
-    int64_t next_tend = 0, alert_until = 0;
-    unsigned polls = 0;
-    for (;;) {
-        uint32_t ticket = bell_arm(&member->thread_bell);
-        if (member->stopping)
-            return NULL;
-        bool unattended = member->waiters == 0, quiet = unattended && member->polls == polls;
-        polls = member->polls;
-        if ((clock_now() >= next_tend || (unattended && member->events_wait) ||
-             (quiet && member->has_work)) &&
-            take_turn(member, quiet, &next_tend))
-            keeper_refresh(member);
-
-        /* It stays alert for a while after seeing work, so that callers need not wake it. */
-        int64_t now = clock_now();
-        member->parked = true;
-        if (member->waiters == 0 && (member->has_work || member->events_wait))
-            alert_until = now + TEND_INTERVAL;
-        bool parks = now >= alert_until;
-        member->parked = parks;
-        bell_wait(&member->thread_bell, ticket, parks ? next_tend - now : THREAD_TICK);
-        member->parked = false;
-        if (parks && member->thread_bell.word != ticket)
-            alert_until = clock_now() + TEND_INTERVAL;
-    }
-}
-
-convoy_status member_start_thread(convoy_member *member)
-{
-    convoy_status status =
-        process_start_thread(&member->thread, "convoy-progress", run_thread, member);
-    member->has_thread = status == CONVOY_OK;
-    return status;
-}
-
-void member_stop_thread(convoy_member *member)
-{
-    if (!member->has_thread)
-        return;
-    member->stopping = true;
-    bell_ring_surely(&member->thread_bell);
-    bell_ring_surely(member->bell);
-    pthread_join(member->thread, NULL);
-    member->has_thread = false;
-}
-
-void member_events_wait(struct control_listener *listener)
-{
-    convoy_member *member = container_of(listener, convoy_member, listener);
-    member->events_wait = true;
-    bell_ring_surely(member->bell);
-    if (member->waiters == 0)
-        bell_ring_surely(&member->thread_bell);
-}
-
-void member_descriptor_ready(struct control_listener *listener)
-{
-    bell_ring_surely(container_of(listener, convoy_member, listener)->bell);
 }
