@@ -5,37 +5,65 @@
 #include <convoy.h>
 #include <stdnoreturn.h>
 
-enum { MAX_SIZES = 64, MAX_WINDOW = 1024, MAX_SAMPLES = 1000, EXIT_USAGE = 2 };
-
-enum mode {
-    MODE_LATENCY,
-    MODE_BW,
-    MODE_BIBW,
-    MODE_ALLREDUCE,
-    MODE_COMMIT,
-    MODE_INIT,
-    MODE_RECOVER
+enum {
+    MAX_SIZES = 128,
+    MAX_WINDOW = 1024,
+    MAX_POSTED = 32000, /* each has a tag of its own, and MPI promises only 32,767 */
+    MAX_SAMPLES = 1000,
+    EXIT_USAGE = 2,
 };
 
+/* The options that a mode has a use for. */
+enum {
+    TAKES_SIZES = 1 << 0,
+    TAKES_DTYPE = 1 << 1,
+    TAKES_MEMORY = 1 << 2, /* --rewrite, --alloc, --accelerator */
+    TAKES_PLACEMENTS = 1 << 3,
+    TAKES_IN_PLACE = 1 << 4,
+    TAKES_WINDOW = 1 << 5,
+    TAKES_ROUNDS = 1 << 6,
+    TAKES_ROUND_TIME = 1 << 7,
+    TAKES_IDLE = 1 << 8,
+    TAKES_FAULTS = 1 << 9,
+    TAKES_VERSUS_MPI = 1 << 10,
+    TAKES_VERSUS_DTYPE = 1 << 11,
+};
+
+struct options;
+
+struct mode {
+    const char *name, *title;
+    void (*run)(const struct options *options);
+    const struct work *work; /* what a sweep times */
+    const char *sizes;       /* by default, as for --sizes; NULL is -m 1:4M */
+    convoy_dtype dtype;      /* by default */
+    unsigned takes;
+    bool launches; /* it starts its own processes, and runs without mpirun */
+};
+
+/* Ends with an entry that has no name. */
+extern const struct mode modes[];
+
 struct options {
-    enum mode mode;
-    const char *mode_name;
-    size_t sizes[MAX_SIZES]; /* bytes */
+    const struct mode *mode;
+    size_t sizes[MAX_SIZES]; /* bytes, or for matching, receives */
     int size_count;
-    int iterations, warmup; /* negative: chosen by size */
-    int rounds, window, trials, idle_ms, peer_timeout_ms;
-    convoy_dtype dtype;
-    char placements[3]; /* H, D or M for ranks 0 and 1; empty without a GPU */
-    bool json, versus_mpi, rewrite;
+    int iterations, warmup, rounds; /* negative: chosen by time */
+    int round_ms, window, trials, idle_ms, peer_timeout_ms;
+    convoy_dtype dtype, versus_dtype; /* the second may be 0 */
+    char placements[3];               /* H, D or M for ranks 0 and 1; empty without a GPU */
+    bool json, versus_mpi, rewrite, in_place, library_memory;
+    double launched; /* the time before MPI_Init */
 };
 
 /* Exits after --help or on a bad argument. */
 struct options parse_options(int argc, char **argv);
 
-/* The modes. The first three run under mpirun, with MPI initialised. */
+/* All but the last run under mpirun, with MPI initialised. */
 void run_sweep(const struct options *options);
+void run_overlap(const struct options *options);
 void run_commit(const struct options *options);
-void run_init(const struct options *options, double launched); /* the time before MPI_Init */
+void run_init(const struct options *options);
 void run_recover(const struct options *options);
 
 /* Prints one line and exits with `status`. Under mpirun that ends the other ranks too. */
@@ -48,7 +76,7 @@ static inline void require(convoy_status status)
         quit(1, "%s", convoy_last_error());
 }
 
-/* From malloc, with every page resident. */
+/* For free. It starts a page, as in the OSU benchmarks, and every page is resident. */
 void *allocate(size_t bytes);
 
 /* Seconds on a clock that all processes of a host share. */
@@ -62,8 +90,11 @@ double median(double *samples, int count);
 double mean_over_ranks(double value);
 double max_over_ranks(double value);
 
+/* Collective. Whether to run another round after `done`, the first of which began at `start`. */
+bool wants_another_round(const struct options *options, int done, double start);
+
 /* Starts the output: the title of a table, or the opening brace and common fields of the JSON.
  * `path` may be NULL. */
-void print_heading(const struct options *options, const char *title, int ranks, const char *path);
+void print_heading(const struct options *options, int ranks, const char *path);
 
 #endif

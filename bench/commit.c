@@ -54,16 +54,17 @@ void run_commit(const struct options *options)
 {
     convoy_group *world = library_start();
     double commits[MAX_SAMPLES], allreduces[MAX_SAMPLES];
-    for (int round = 0; round < options->rounds; round++) {
-        allreduces[round] = time_round(options, world, allreduce_repeatedly);
-        commits[round] = time_round(options, world, commit_repeatedly);
+    int rounds = 0;
+    for (double start = now(); wants_another_round(options, rounds, start); rounds++) {
+        allreduces[rounds] = time_round(options, world, allreduce_repeatedly);
+        commits[rounds] = time_round(options, world, commit_repeatedly);
     }
-    double commit = median(commits, options->rounds);
-    double allreduce = median(allreduces, options->rounds);
+    double commit = median(commits, rounds);
+    double allreduce = median(allreduces, rounds);
     double idle = idle_share(options);
 
     if (convoy_rank(world) == 0) {
-        print_heading(options, "Commit", convoy_size(world), library_path());
+        print_heading(options, convoy_size(world), library_path());
         printf(options->json ? "  \"commit_us\": %.4f,\n"
                                "  \"allreduce_us\": %.4f,\n"
                                "  \"allreduces_per_commit\": %.3f,\n"

@@ -11,9 +11,9 @@ static double milliseconds_since(double start)
     return max_over_ranks((now() - start) * 1e3);
 }
 
-void run_init(const struct options *options, double launched)
+void run_init(const struct options *options)
 {
-    double mpi = milliseconds_since(launched);
+    double mpi = milliseconds_since(options->launched);
     double start = now();
     convoy_group *world = library_start();
     double init = milliseconds_since(start);
@@ -22,7 +22,7 @@ void run_init(const struct options *options, double launched)
     double barrier = milliseconds_since(start);
 
     if (convoy_rank(world) == 0) {
-        print_heading(options, "Init", convoy_size(world), library_path());
+        print_heading(options, convoy_size(world), library_path());
         printf(options->json ? "  \"mpi_init_ms\": %.3f,\n"
                                "  \"init_ms\": %.3f,\n"
                                "  \"first_barrier_ms\": %.3f\n}\n"

@@ -221,7 +221,7 @@ static void print_series(const struct options *options, struct series *series)
 static void print_results(struct supervisor *supervisor)
 {
     const struct options *options = supervisor->options;
-    print_heading(options, "Recovery", SEATS, supervisor->path[0] ? supervisor->path : NULL);
+    print_heading(options, SEATS, supervisor->path[0] ? supervisor->path : NULL);
     if (options->json)
         printf("  \"peer_timeout_ms\": %d", options->peer_timeout_ms);
     else

@@ -1,43 +1,36 @@
-/* latency, bw, bibw and allreduce: runs the rounds for each size and prints the results. */
+/* Runs the rounds of some work at each size, in Convoy and its rival, and prints the results. */
 #include "workload.h"
 
 #include "gpu.h"
 
-#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+enum { CONVOY, RIVAL };
+
 static const struct {
-    const char *title, *column, *mpi_column;
+    const char *column, *unit, *bandwidth_key;
 } labels[] = {
-    [MODE_LATENCY] = {"Latency", "Latency (us)", "MPI (us)"},
-    [MODE_BW] = {"Bandwidth", "Bandwidth (MB/s)", "MPI (MB/s)"},
-    [MODE_BIBW] = {"Bi-Directional Bandwidth", "Bandwidth (MB/s)", "MPI (MB/s)"},
-    [MODE_ALLREDUCE] = {"Allreduce Latency", "Avg Latency (us)", "MPI (us)"},
+    [LATENCY] = {"Latency (us)", "us", "bandwidth_mb_s"},
+    [BANDWIDTH] = {"Bandwidth (MB/s)", "MB/s", "bandwidth_mb_s"},
+    [LATENCY_AND_BUS_BANDWIDTH] = {"Avg Latency (us)", "us", "bus_bandwidth_mb_s"},
 };
 
-struct timing {
-    double convoy, mpi; /* median seconds */
+struct sweep {
+    const struct options *options;
+    enum figure figure;
+    struct workload workloads[2];
+    int count; /* 2 if there is a rival: MPI, or Convoy with another dtype */
+    const char *rival_name, *rival_key;
+    double extra_memory[MAX_SIZES];
+
+    /* Of the present size. */
+    int rounds;
+    double seconds[2]; /* medians */
     struct copy_rates copy;
 };
-
-static void check_usable(const struct options *options)
-{
-    int ranks;
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    if (options->mode != MODE_ALLREDUCE && ranks != 2)
-        quit(EXIT_USAGE, "%s needs 2 ranks, not %d: start it with mpirun -n 2", options->mode_name,
-             ranks);
-    if (!options->versus_mpi)
-        return;
-    if (options->mode == MODE_ALLREDUCE && mpi_datatype(options->dtype) == MPI_DATATYPE_NULL)
-        quit(EXIT_USAGE, "--vs-mpi: MPI cannot add %s", convoy_dtype_name(options->dtype));
-    for (int i = 0; i < options->size_count; i++)
-        if (options->sizes[i] > INT_MAX)
-            quit(EXIT_USAGE, "--vs-mpi takes sizes below 2 GiB, since MPI counts in int");
-}
 
 /* A line of /proc/self/status, such as "VmRSS:", in bytes. */
 static double memory_figure(const char *key)
@@ -54,93 +47,120 @@ static double memory_figure(const char *key)
     return kibibytes * 1024;
 }
 
-/* Starts Convoy and runs a round of every size, before MPI's own scratch memory can blur the
- * figure. Returns by how much the peak of resident memory grew, on the worst rank. */
-static double start_and_measure_memory(struct workload *workload)
+/* Starts Convoy and tries every size, before MPI's own scratch memory can blur the figure of by how
+ * much the peak of resident memory has grown, beyond the buffers, on the worst rank. */
+static void start_convoy(struct sweep *sweep)
 {
+    const struct options *options = sweep->options;
+    struct workload *workload = &sweep->workloads[CONVOY];
     double before = memory_figure("VmRSS:");
     library_start();
-    for (int i = 0; i < workload->options->size_count; i++) {
-        workload_set_size(workload, workload->options->sizes[i]);
-        workload_round(workload, &convoy_library);
+    workload_create(workload, options, &convoy_library, options->dtype, NULL);
+    before += (double)(workload->input.bytes + (options->in_place ? 0 : workload->output.bytes));
+    for (int i = 0; i < options->size_count; i++) {
+        workload_set_size(workload, i);
+        sweep->extra_memory[i] = max_over_ranks(memory_figure("VmHWM:") - before);
     }
-    return max_over_ranks(memory_figure("VmHWM:") - before);
 }
 
-static struct timing measure(struct workload *workload)
+static void start_rival(struct sweep *sweep)
 {
-    const struct options *options = workload->options;
-    double convoy[MAX_SAMPLES], mpi[MAX_SAMPLES] = {0};
-    if (options->versus_mpi)
-        workload_round(workload, &mpi_library); /* Convoy has had an uncounted round too */
-    for (int round = 0; round < options->rounds; round++) {
-        bool mpi_first = round % 2 == 0;
-        if (options->versus_mpi && mpi_first)
-            mpi[round] = workload_round(workload, &mpi_library);
-        convoy[round] = workload_round(workload, &convoy_library);
-        if (options->versus_mpi && !mpi_first)
-            mpi[round] = workload_round(workload, &mpi_library);
-    }
-    struct timing timing = {.convoy = median(convoy, options->rounds),
-                            .mpi = median(mpi, options->rounds)};
-    if (options->placements[0] && workload->rank == 0)
-        timing.copy = gpu_copy_rates(workload->bytes, workload->iterations);
-    return timing;
+    const struct options *options = sweep->options;
+    const struct library *library = options->versus_mpi ? &mpi_library : &convoy_library;
+    convoy_dtype dtype = options->versus_mpi ? options->dtype : options->versus_dtype;
+    workload_create(&sweep->workloads[RIVAL], options, library, dtype, &sweep->workloads[CONVOY]);
+    sweep->rival_name = options->versus_mpi ? library->name : convoy_dtype_name(dtype);
+    sweep->rival_key = options->versus_mpi ? library->key : convoy_dtype_name(dtype);
+    sweep->count = 2;
 }
 
-/* In MB/s. For allreduce this is bus bandwidth: what each rank of an ideal algorithm must send. */
-static double bandwidth(const struct workload *workload, double seconds)
+static void measure(struct sweep *sweep, int size_index)
 {
-    double copies = workload->options->mode == MODE_BIBW ? 2 : 1;
-    if (workload->options->mode == MODE_ALLREDUCE)
-        copies = 2.0 * (workload->ranks - 1) / workload->ranks;
-    return copies * (double)workload->bytes / seconds / 1e6;
+    for (int i = 0; i < sweep->count; i++)
+        workload_set_size(&sweep->workloads[i], size_index);
+    double samples[2][MAX_SAMPLES];
+    int rounds = 0;
+    for (double start = now(); wants_another_round(sweep->options, rounds, start); rounds++)
+        for (int turn = 1; turn <= sweep->count; turn++) {
+            int i = (rounds + turn) % sweep->count;
+            samples[i][rounds] = workload_round(&sweep->workloads[i]);
+        }
+    sweep->rounds = rounds;
+    for (int i = 0; i < sweep->count; i++)
+        sweep->seconds[i] = median(samples[i], rounds);
+    const struct workload *workload = &sweep->workloads[CONVOY];
+    if (sweep->options->placements[0] && workload->rank == 0)
+        sweep->copy = gpu_copy_rates(workload->size, workload->iterations[size_index]);
 }
 
-static void print_start(const struct workload *workload)
+/* In MB/s. */
+static double bandwidth(const struct sweep *sweep, int who)
 {
-    const struct options *options = workload->options;
-    const char *dtype = convoy_dtype_name(options->dtype);
-    print_heading(options, labels[options->mode].title, workload->ranks, library_path());
+    return sweep->workloads[who].shape.traffic / sweep->seconds[who] / 1e6;
+}
+
+static double speedup(const struct sweep *sweep)
+{
+    return sweep->seconds[RIVAL] / sweep->seconds[CONVOY];
+}
+
+static const char *json_boolean(bool value)
+{
+    return value ? "true" : "false";
+}
+
+static void print_json_start(const struct options *options)
+{
     if (options->placements[0])
-        printf(options->json ? "  \"placements\": \"%c %c\",\n" : "# Buffers: %c %c\n",
-               options->placements[0], options->placements[1]);
-    if (options->json) {
-        printf("  \"dtype\": \"%s\",\n  \"rounds\": %d,\n  \"rewrite\": %s,\n  \"results\": [",
-               dtype, options->rounds, options->rewrite ? "true" : "false");
-        return;
-    }
-    printf("# Datatype: %s, median of %d rounds, results validated%s\n", dtype, options->rounds,
-           options->rewrite ? ", send buffer rewritten" : "");
-    printf("%-10s%18s", "# Size", labels[options->mode].column);
-    if (options->mode == MODE_ALLREDUCE)
+        printf("  \"placements\": \"%c %c\",\n", options->placements[0], options->placements[1]);
+    printf("  \"dtype\": \"%s\",\n  \"rewrite\": %s,\n  \"in_place\": %s,\n  \"alloc\": %s,\n"
+           "  \"results\": [",
+           convoy_dtype_name(options->dtype), json_boolean(options->rewrite),
+           json_boolean(options->in_place), json_boolean(options->library_memory));
+}
+
+static void print_json_row(const struct sweep *sweep)
+{
+    const struct workload *workload = &sweep->workloads[CONVOY];
+    int index = workload->size_index;
+    printf("%s\n    {\"%s\": %zu, \"rounds\": %d, \"extra_resident_bytes\": %.0f",
+           index > 0 ? "," : "", workload->work->unit ? workload->work->unit : "bytes",
+           workload->size, sweep->rounds, sweep->extra_memory[index]);
+    if (sweep->figure == BANDWIDTH)
+        printf(", \"window\": %d", workload->shape.messages);
+    for (int i = 0; i < sweep->count; i++)
+        printf(", \"%s\": {\"iterations\": %d, \"latency_us\": %.4f, \"%s\": %.6g}",
+               i == RIVAL ? sweep->rival_key : convoy_library.key,
+               sweep->workloads[i].iterations[index], sweep->seconds[i] * 1e6,
+               labels[sweep->figure].bandwidth_key, bandwidth(sweep, i));
+    if (sweep->count > 1)
+        printf(", \"speedup\": %.4f", speedup(sweep));
+    if (sweep->options->placements[0])
+        printf(", \"gpu_copy_mb_s\": %.2f, \"pinned_copy_mb_s\": %.2f", sweep->copy.on_device,
+               sweep->copy.pinned);
+    printf("}");
+}
+
+static void print_table_start(const struct sweep *sweep)
+{
+    const struct options *options = sweep->options;
+    if (options->placements[0])
+        printf("# Buffers: %c %c\n", options->placements[0], options->placements[1]);
+    printf("# Datatype: %s, medians, results validated%s%s%s\n", convoy_dtype_name(options->dtype),
+           options->rewrite ? ", send buffer rewritten" : "", options->in_place ? ", in place" : "",
+           options->library_memory ? ", each library's own memory" : "");
+    printf("%-10s%18s", options->mode->work->unit ? "# Posted" : "# Size",
+           labels[sweep->figure].column);
+    if (sweep->figure == LATENCY_AND_BUS_BANDWIDTH)
         printf("%18s", "Bus BW (MB/s)");
-    if (options->versus_mpi)
-        printf("%18s%10s", labels[options->mode].mpi_column, "Speedup");
+    if (sweep->count > 1) {
+        char column[32];
+        snprintf(column, sizeof column, "%s (%s)", sweep->rival_name, labels[sweep->figure].unit);
+        printf(" %17s%10s", column, "Speedup");
+    }
     if (options->placements[0])
         printf("%18s%18s", "GPU copy (MB/s)", "Pinned (MB/s)");
     printf("\n");
-}
-
-static void print_json_figures(const struct workload *workload, const char *library, double seconds)
-{
-    printf(", \"%s\": {\"latency_us\": %.4f, \"%sbandwidth_mb_s\": %.6g}", library, seconds * 1e6,
-           workload->options->mode == MODE_ALLREDUCE ? "bus_" : "", bandwidth(workload, seconds));
-}
-
-static void print_json_row(const struct workload *workload, struct timing timing, bool first)
-{
-    printf("%s\n    {\"bytes\": %zu, \"iterations\": %d, \"window\": %d", first ? "" : ",",
-           workload->bytes, workload->iterations, workload->window);
-    print_json_figures(workload, "convoy", timing.convoy);
-    if (workload->options->versus_mpi) {
-        print_json_figures(workload, "mpi", timing.mpi);
-        printf(", \"speedup\": %.4f", timing.mpi / timing.convoy);
-    }
-    if (workload->options->placements[0])
-        printf(", \"gpu_copy_mb_s\": %.2f, \"pinned_copy_mb_s\": %.2f", timing.copy.on_device,
-               timing.copy.pinned);
-    printf("}");
 }
 
 /* Two decimals, or as many as keep a small figure from reading as zero. */
@@ -150,64 +170,82 @@ static void print_figure(int width, double value)
     printf("%*.*f", width, decimals, value);
 }
 
-static void print_table_figure(const struct workload *workload, double seconds)
+static void print_table_figure(const struct sweep *sweep, int who)
 {
-    if (workload->options->mode == MODE_BW || workload->options->mode == MODE_BIBW)
-        print_figure(18, bandwidth(workload, seconds));
+    if (sweep->figure == BANDWIDTH)
+        print_figure(18, bandwidth(sweep, who));
     else
-        printf("%18.3f", seconds * 1e6);
+        printf("%18.3f", sweep->seconds[who] * 1e6);
 }
 
-static void print_table_row(const struct workload *workload, struct timing timing)
+static void print_table_row(const struct sweep *sweep)
 {
-    printf("%-10zu", workload->bytes);
-    print_table_figure(workload, timing.convoy);
-    if (workload->options->mode == MODE_ALLREDUCE)
-        print_figure(18, bandwidth(workload, timing.convoy));
-    if (workload->options->versus_mpi) {
-        print_table_figure(workload, timing.mpi);
-        print_figure(10, timing.mpi / timing.convoy);
+    printf("%-10zu", sweep->workloads[CONVOY].size);
+    print_table_figure(sweep, CONVOY);
+    if (sweep->figure == LATENCY_AND_BUS_BANDWIDTH)
+        print_figure(18, bandwidth(sweep, CONVOY));
+    if (sweep->count > 1) {
+        print_table_figure(sweep, RIVAL);
+        print_figure(10, speedup(sweep));
     }
-    if (workload->options->placements[0])
-        printf("%18.2f%18.2f", timing.copy.on_device, timing.copy.pinned);
+    if (sweep->options->placements[0])
+        printf("%18.2f%18.2f", sweep->copy.on_device, sweep->copy.pinned);
     printf("\n");
+}
+
+static void print_start(const struct sweep *sweep)
+{
+    print_heading(sweep->options, sweep->workloads[CONVOY].ranks, library_path());
+    if (sweep->options->json)
+        print_json_start(sweep->options);
+    else
+        print_table_start(sweep);
+}
+
+static void print_row(const struct sweep *sweep)
+{
+    if (sweep->options->json)
+        print_json_row(sweep);
+    else
+        print_table_row(sweep);
     fflush(stdout);
 }
 
-static void print_end(const struct options *options, double speedup, double extra_memory)
+static void print_end(const struct sweep *sweep, double mean_speedup)
 {
-    if (options->json) {
+    double extra_memory = sweep->extra_memory[sweep->options->size_count - 1];
+    if (sweep->options->json) {
         printf("\n  ],\n");
-        if (options->versus_mpi)
-            printf("  \"geometric_mean_speedup\": %.4f,\n", speedup);
+        if (sweep->count > 1)
+            printf("  \"geometric_mean_speedup\": %.4f,\n", mean_speedup);
         printf("  \"extra_resident_bytes\": %.0f\n}\n", extra_memory);
         return;
     }
-    if (options->versus_mpi)
-        printf("# Geometric mean speedup: %.2f\n", speedup);
+    if (sweep->count > 1)
+        printf("# Geometric mean speedup: %.2f\n", mean_speedup);
     printf("# Extra resident memory: %.1f MiB a process\n", extra_memory / (1 << 20));
 }
 
 void run_sweep(const struct options *options)
 {
-    check_usable(options);
-    struct workload workload;
-    workload_create(&workload, options);
-    double extra_memory = start_and_measure_memory(&workload), speedup = 1;
-    bool prints = workload.rank == 0;
+    workload_check_options(options);
+    struct sweep sweep = {.options = options, .figure = options->mode->work->figure, .count = 1};
+    start_convoy(&sweep);
+    if (options->versus_mpi || options->versus_dtype)
+        start_rival(&sweep);
+    bool prints = sweep.workloads[CONVOY].rank == 0;
     if (prints)
-        print_start(&workload);
+        print_start(&sweep);
+    double mean_speedup = 1;
     for (int i = 0; i < options->size_count; i++) {
-        workload_set_size(&workload, options->sizes[i]);
-        struct timing timing = measure(&workload);
-        speedup *= pow(timing.mpi / timing.convoy, 1.0 / options->size_count);
-        if (prints && options->json)
-            print_json_row(&workload, timing, i == 0);
-        else if (prints)
-            print_table_row(&workload, timing);
+        measure(&sweep, i);
+        mean_speedup *= pow(speedup(&sweep), 1.0 / options->size_count);
+        if (prints)
+            print_row(&sweep);
     }
     if (prints)
-        print_end(options, speedup, extra_memory);
+        print_end(&sweep, mean_speedup);
+    for (int i = 0; i < sweep.count; i++)
+        workload_destroy(&sweep.workloads[i]);
     library_stop();
-    workload_destroy(&workload);
 }

@@ -8,9 +8,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 /* Raised when a JSON field goes away or changes its meaning. */
-enum { JSON_FORMAT_VERSION = 1 };
+enum { JSON_FORMAT_VERSION = 2 };
+
+/* Unless -r is given, slow rounds are fewer. */
+enum { FEWEST_ROUNDS = 3, USUAL_ROUNDS = 9, PATIENCE_IN_ROUND_TIMES = 100 };
 
 void quit(int status, const char *format, ...)
 {
@@ -25,8 +29,8 @@ void quit(int status, const char *format, ...)
 
 void *allocate(size_t bytes)
 {
-    void *memory = malloc(bytes ? bytes : 1);
-    if (!memory)
+    void *memory;
+    if (posix_memalign(&memory, (size_t)sysconf(_SC_PAGESIZE), bytes ? bytes : 1) != 0)
         quit(1, "cannot allocate %zu bytes", bytes);
     /* Not zeros, for which the compiler would call calloc and touch nothing. */
     return memset(memory, 0xff, bytes);
@@ -73,24 +77,35 @@ double max_over_ranks(double value)
     return value;
 }
 
-void print_heading(const struct options *options, const char *title, int ranks, const char *path)
+bool wants_another_round(const struct options *options, int done, double start)
+{
+    if (options->rounds > 0)
+        return done < options->rounds;
+    double patience = PATIENCE_IN_ROUND_TIMES * options->round_ms / 1e3;
+    return done < FEWEST_ROUNDS ||
+           (done < USUAL_ROUNDS && max_over_ranks(now() - start) < patience);
+}
+
+void print_heading(const struct options *options, int ranks, const char *path)
 {
     char mpi[MPI_MAX_LIBRARY_VERSION_STRING];
     int length;
     MPI_Get_library_version(mpi, &length);
     /* Keeps the name and number, and nothing that JSON would need escaped. */
-    mpi[strcspn(mpi, ",\"\\\t\r\n")] = '\0';
+    mpi[strcspn(mpi, ",\"\\\r\n")] = '\0';
+    for (char *tab = mpi; (tab = strchr(tab, '\t'));)
+        *tab = ' ';
 
     if (options->json) {
         printf("{\n  \"format_version\": %d,\n  \"benchmark\": \"%s\",\n", JSON_FORMAT_VERSION,
-               options->mode_name);
+               options->mode->name);
         printf("  \"convoy\": \"%s\",\n  \"mpi\": \"%s\",\n  \"ranks\": %d,\n", convoy_version(),
                mpi, ranks);
         printf(path ? "  \"path\": \"%s\",\n" : "  \"path\": %s,\n", path ? path : "null");
         return;
     }
-    printf("# Convoy %s Test v%s\n# Ranks: %d, path: %s", title, convoy_version(), ranks,
-           path ? path : "none");
+    printf("# Convoy %s Test v%s\n# Ranks: %d, path: %s", options->mode->title, convoy_version(),
+           ranks, path ? path : "none");
     if (options->versus_mpi)
         printf(", against %s", mpi);
     printf("\n");

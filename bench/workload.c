@@ -1,194 +1,267 @@
-/* The timed loops, after those of osu_latency, osu_bw, osu_bibw and osu_allreduce. */
+/* The memory and the timing that all kinds of work share, after the OSU micro-benchmarks. */
 #include "workload.h"
 
 #include "gpu.h"
 
 #include <inttypes.h>
+#include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum {
-    WINDOW_BYTES = 64 << 20, /* each receive under way needs memory of its own */
-    ROUND_BYTES = 256 << 20, /* moved in a round, unless -i says otherwise */
-    FEWEST_ITERATIONS = 4,
-    MOST_ITERATIONS = 10000,
+    PART_SHIFT = 1009, /* between the phases of neighbouring parts */
+    MOST_ITERATIONS = 1 << 20,
+    UNCACHED_BYTES = 64 << 20, /* from here on, an iteration warms nothing up for the next */
 };
 
-static int clamp(size_t value, int least, int most)
+void workload_check_options(const struct options *options)
 {
-    if (value > (size_t)most)
-        return most;
-    return value < (size_t)least ? least : (int)value;
+    const struct mode *mode = options->mode;
+    int ranks;
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    if (mode->work->paired && ranks != 2)
+        quit(EXIT_USAGE, "%s needs 2 ranks, not %d: start it with mpirun -n 2", mode->name, ranks);
+    if (!options->versus_mpi)
+        return;
+    if ((mode->work->sums || mode->work->typed) &&
+        mpi_datatype(options->dtype) == MPI_DATATYPE_NULL)
+        quit(EXIT_USAGE, "--vs-mpi: MPI has no %s", convoy_dtype_name(options->dtype));
+    for (int i = 0; i < options->size_count; i++)
+        if (options->sizes[i] > INT_MAX)
+            quit(EXIT_USAGE, "--vs-mpi takes sizes below 2 GiB, since MPI counts in int");
 }
 
-static int window_for(const struct options *options, size_t bytes)
+static void provide(const struct workload *workload, struct memory *memory)
 {
-    if (options->mode != MODE_BW && options->mode != MODE_BIBW)
-        return 1;
-    return clamp(WINDOW_BYTES / (bytes ? bytes : 1), 1, options->window);
+    const struct options *options = workload->options;
+    if (options->library_memory)
+        memory->host = memset(workload->library->allocate(memory->bytes), 0xff, memory->bytes);
+    else
+        memory->host = allocate(memory->bytes);
+    memory->place = gpu_place(memory->host, memory->bytes, options->placements[workload->rank > 0]);
 }
 
-void workload_create(struct workload *workload, const struct options *options)
+static void release(const struct workload *workload, const struct memory *memory)
 {
-    memset(workload, 0, sizeof *workload);
-    workload->options = options;
+    if (workload->options->library_memory)
+        workload->library->release(memory->host);
+    else
+        free(memory->host);
+}
+
+static void grow(struct memory *memory, size_t bytes)
+{
+    memory->bytes = bytes > memory->bytes ? bytes : memory->bytes;
+}
+
+static void provide_buffers(struct workload *workload)
+{
+    const struct options *options = workload->options;
+    workload->input.bytes = workload->output.bytes = 1;
+    for (int i = 0; i < options->size_count; i++) {
+        struct shape shape = workload->work->shape(workload, options->sizes[i]);
+        grow(&workload->input, shape.part_bytes * (size_t)shape.input_parts);
+        grow(&workload->output, shape.part_bytes * (size_t)shape.output_parts);
+    }
+    provide(workload, &workload->input);
+    if (options->in_place)
+        workload->output = workload->input;
+    else
+        provide(workload, &workload->output);
+}
+
+void workload_create(struct workload *workload, const struct options *options,
+                     const struct library *library, convoy_dtype dtype,
+                     const struct workload *rival)
+{
+    *workload = (struct workload){
+        .options = options,
+        .work = options->mode->work,
+        .library = library,
+        .dtype = dtype,
+        .sum = pattern_of_sum(dtype),
+    };
     MPI_Comm_rank(MPI_COMM_WORLD, &workload->rank);
     MPI_Comm_size(MPI_COMM_WORLD, &workload->ranks);
-    if (options->mode == MODE_ALLREDUCE) {
-        workload->sent = pattern_of_term(options->dtype, workload->rank, workload->ranks);
-        workload->expected = pattern_of_sum(options->dtype);
+    workload->sent = allocate((size_t)workload->ranks * sizeof *workload->sent);
+    for (int rank = 0; rank < workload->ranks; rank++)
+        workload->sent[rank] = workload->work->sums ? pattern_of_term(dtype, rank, workload->ranks)
+                                                    : pattern_of_sender(dtype, rank);
+    workload->owns_memory = !rival || options->library_memory;
+    if (workload->owns_memory) {
+        provide_buffers(workload);
     } else {
-        workload->sent = pattern_of_sender(options->dtype, workload->rank);
-        workload->expected = pattern_of_sender(options->dtype, 1 - workload->rank);
+        workload->input = rival->input;
+        workload->output = rival->output;
     }
-
-    size_t send_bytes = 0, receive_bytes = 0;
-    for (int i = 0; i < options->size_count; i++) {
-        size_t bytes = options->sizes[i], all = bytes * (size_t)window_for(options, bytes);
-        send_bytes = bytes > send_bytes ? bytes : send_bytes;
-        receive_bytes = all > receive_bytes ? all : receive_bytes;
-    }
-    workload->send_memory = allocate(send_bytes);
-    workload->receive_memory = allocate(receive_bytes);
-    char placement = options->placements[workload->rank > 0];
-    workload->send_place = gpu_place(workload->send_memory, send_bytes, placement);
-    workload->receive_place = gpu_place(workload->receive_memory, receive_bytes, placement);
-    workload->receives = allocate((size_t)options->window * sizeof(struct buffer));
-    workload->acknowledgement = describe(workload->acknowledgement_memory,
-                                         sizeof workload->acknowledgement_memory, CONVOY_UINT8);
 }
 
 void workload_destroy(struct workload *workload)
 {
-    pattern_free(&workload->sent);
-    pattern_free(&workload->expected);
-    free(workload->send_memory);
-    free(workload->receive_memory);
-    free(workload->receives);
+    for (int rank = 0; rank < workload->ranks; rank++)
+        pattern_free(&workload->sent[rank]);
+    pattern_free(&workload->sum);
+    free(workload->sent);
+    free(workload->out_parts);
+    if (workload->owns_memory)
+        release(workload, &workload->input);
+    if (workload->owns_memory && !workload->options->in_place)
+        release(workload, &workload->output);
 }
 
-void workload_set_size(struct workload *workload, size_t bytes)
+static size_t phase_of(const struct workload *workload, int part)
 {
-    const struct options *options = workload->options;
-    workload->bytes = bytes;
-    workload->window = window_for(options, bytes);
-    workload->send = describe(workload->send_place, bytes, options->dtype);
-    for (int i = 0; i < workload->window; i++)
-        workload->receives[i] =
-            describe(workload->receive_place + (size_t)i * bytes, bytes, options->dtype);
-
-    size_t messages = (size_t)clamp(ROUND_BYTES / (bytes ? bytes : 1), 1, MOST_ITERATIONS);
-    int suitable = clamp(messages / (size_t)workload->window, FEWEST_ITERATIONS, MOST_ITERATIONS);
-    workload->iterations = options->iterations > 0 ? options->iterations : suitable;
-    workload->warmup = options->warmup >= 0 ? options->warmup : workload->iterations / 10 + 1;
+    return workload->phase + (size_t)part * PART_SHIFT;
 }
 
-static bool sends(const struct workload *workload)
+static void write_parts(const struct workload *workload)
 {
-    return workload->options->mode != MODE_BW || workload->rank == 0;
+    size_t bytes = workload->shape.part_bytes;
+    for (int part = 0; part < workload->shape.input_parts; part++)
+        pattern_fill(&workload->sent[workload->rank], phase_of(workload, part),
+                     workload->input.host + (size_t)part * bytes, bytes);
 }
 
-static bool receives(const struct workload *workload)
+void workload_reject(const struct workload *workload, int64_t element, int part)
 {
-    return workload->options->mode != MODE_BW || workload->rank == 1;
+    quit(1, "%s gave rank %d a wrong result at element %" PRId64 " of part %d, at size %zu",
+         workload->library->name, workload->rank, element, part, workload->size);
 }
 
-static void ping_pong(const struct workload *workload, const struct library *library)
+void workload_expect(const struct workload *workload, int part, int sender, int source_part)
 {
-    if (workload->rank == 0) {
-        library->send(&workload->send, 1);
-        library->receive(workload->receives, 1);
-    } else {
-        library->receive(workload->receives, 0);
-        library->send(&workload->send, 0);
-    }
+    const struct pattern *pattern = workload->work->sums ? &workload->sum : &workload->sent[sender];
+    size_t bytes = workload->shape.part_bytes;
+    int64_t wrong = pattern_find_error(pattern, phase_of(workload, source_part),
+                                       workload->output.host + (size_t)part * bytes, bytes);
+    if (wrong >= 0)
+        workload_reject(workload, wrong, part);
 }
 
-static void stream_window(const struct workload *workload, const struct library *library)
+static void write_input(struct workload *workload)
 {
-    int peer = 1 - workload->rank, slots = 0;
-    if (receives(workload))
-        for (int i = 0; i < workload->window; i++)
-            library->start_receive(&workload->receives[i], peer, slots++);
-    if (sends(workload))
-        for (int i = 0; i < workload->window; i++)
-            library->start_send(&workload->send, peer, slots++);
-    library->wait_all(slots);
+    workload->phase++;
+    write_parts(workload);
+    gpu_copy(workload->input.place, workload->input.host,
+             workload->shape.part_bytes * (size_t)workload->shape.input_parts);
+}
 
-    /* A completed send need not have arrived, so a one-way window ends with a reply. */
-    if (!receives(workload))
-        library->receive(&workload->acknowledgement, peer);
-    if (!sends(workload))
-        library->send(&workload->acknowledgement, peer);
+/* Each library uses its own. A rank that spun in MPI's would take the core from one that is still
+ * being timed in Convoy, where ranks outnumber cores. */
+static void barrier(const struct workload *workload)
+{
+    workload->library->collectives[BARRIER](NULL, NULL);
 }
 
 /* Seconds for `count` iterations back to back, from a common start. */
-static double time_iterations(const struct workload *workload, const struct library *library,
-                              int count)
+static double time_iterations(const struct workload *workload, int count)
 {
-    enum mode mode = workload->options->mode;
-    MPI_Barrier(MPI_COMM_WORLD);
+    barrier(workload);
     double start = now();
-    for (int i = 0; i < count; i++) {
-        if (mode == MODE_ALLREDUCE)
-            library->sum(&workload->send, workload->receives);
-        else if (mode == MODE_LATENCY)
-            ping_pong(workload, library);
-        else
-            stream_window(workload, library);
-    }
+    for (int i = 0; i < count; i++)
+        workload->work->iterate(workload);
     return now() - start;
 }
 
-static void write_send_buffer(struct workload *workload)
+static double run(struct workload *workload, int count)
 {
-    pattern_fill(&workload->sent, ++workload->phase, workload->send_memory, workload->bytes);
-    gpu_copy(workload->send_place, workload->send_memory, workload->bytes);
-}
-
-static double run(struct workload *workload, const struct library *library, int count)
-{
-    if (!workload->options->rewrite)
-        return time_iterations(workload, library, count);
+    bool rewrite = workload->options->rewrite;
+    if (workload->work->paired && !rewrite)
+        return time_iterations(workload, count);
     double seconds = 0;
     for (int i = 0; i < count; i++) {
-        write_send_buffer(workload);
-        seconds += time_iterations(workload, library, 1);
+        if (rewrite) {
+            /* Nobody competes for memory bandwidth with a rank that is still being timed. */
+            barrier(workload);
+            write_input(workload);
+        }
+        seconds += time_iterations(workload, 1);
     }
     return seconds;
 }
 
-static void validate(const struct workload *workload, const struct library *library)
+static size_t output_bytes(const struct workload *workload)
 {
-    gpu_copy(workload->receive_memory, workload->receive_place,
-             workload->bytes * (size_t)workload->window);
-    for (int i = 0; i < workload->window; i++) {
-        int64_t wrong = pattern_find_error(&workload->expected, workload->phase,
-                                           workload->receive_memory + (size_t)i * workload->bytes,
-                                           workload->bytes);
-        if (wrong >= 0)
-            quit(1, "%s gave rank %d a wrong result at element %" PRId64 " of %zu bytes",
-                 library->name, workload->rank, wrong, workload->bytes);
+    return workload->shape.part_bytes * (size_t)workload->shape.output_parts;
+}
+
+static void begin_round(struct workload *workload)
+{
+    memset(workload->output.host, 0xff, output_bytes(workload));
+    gpu_copy(workload->output.place, workload->output.host, output_bytes(workload));
+    if (!workload->options->rewrite)
+        write_input(workload);
+    if (workload->work->begin)
+        workload->work->begin(workload);
+}
+
+static void end_round(const struct workload *workload)
+{
+    barrier(workload);
+    if (workload->work->end)
+        workload->work->end(workload);
+    gpu_copy(workload->output.host, workload->output.place, output_bytes(workload));
+    workload->work->check(workload);
+}
+
+/* The first iteration may open a path or touch pages, so only a long one is believed. */
+static int count_iterations(struct workload *workload)
+{
+    double wanted = workload->options->round_ms / 1e3;
+    for (int count = 1, tries = 1;; tries++) {
+        double start = now();
+        run(workload, count);
+        barrier(workload);
+        double seconds = max_over_ranks(now() - start);
+        bool believed = tries > 1 || workload->size >= UNCACHED_BYTES;
+        if (believed && (seconds >= wanted / 4 || count >= MOST_ITERATIONS))
+            return (int)fmin(ceil(count * wanted / seconds), MOST_ITERATIONS);
+        count *= believed ? 4 : 1;
     }
 }
 
-double workload_round(struct workload *workload, const struct library *library)
+static void describe_buffers(struct workload *workload)
 {
-    write_send_buffer(workload);
-    size_t all = workload->bytes * (size_t)workload->window;
-    memset(workload->receive_memory, 0xff, all);
-    gpu_copy(workload->receive_place, workload->receive_memory, all);
-    run(workload, library, workload->warmup);
-    double seconds = run(workload, library, workload->iterations) / workload->iterations;
+    struct shape shape = workload->shape;
+    char *input = workload->input.place, *output = workload->output.place;
+    workload->in = describe(input, shape.part_bytes, shape.input_parts, workload->dtype);
+    workload->out = describe(output, shape.part_bytes, shape.output_parts, workload->dtype);
+    if (!workload->work->paired)
+        return;
+    free(workload->out_parts);
+    workload->out_parts = allocate((size_t)shape.output_parts * sizeof *workload->out_parts);
+    for (int part = 0; part < shape.output_parts; part++)
+        workload->out_parts[part] = describe(output + (size_t)part * shape.part_bytes,
+                                             shape.part_bytes, 1, workload->dtype);
+}
 
-    /* Nobody competes for memory bandwidth with a rank that is still being timed. */
-    MPI_Barrier(MPI_COMM_WORLD);
-    if (receives(workload))
-        validate(workload, library);
+void workload_set_size(struct workload *workload, int size_index)
+{
+    const struct options *options = workload->options;
+    workload->size_index = size_index;
+    workload->size = options->sizes[size_index];
+    workload->shape = workload->work->shape(workload, workload->size);
+    describe_buffers(workload);
+    if (workload->iterations[size_index] > 0)
+        return;
+    begin_round(workload);
+    if (options->iterations > 0)
+        run(workload, options->iterations);
+    workload->iterations[size_index] =
+        options->iterations > 0 ? options->iterations : count_iterations(workload);
+    end_round(workload);
+}
 
-    enum mode mode = workload->options->mode;
-    if (mode == MODE_ALLREDUCE)
-        return mean_over_ranks(seconds);
-    /* The slower rank's clock is the one that has seen every message arrive. */
-    return max_over_ranks(seconds) / (mode == MODE_LATENCY ? 2 : workload->window);
+double workload_round(struct workload *workload)
+{
+    int iterations = workload->iterations[workload->size_index], warmup = workload->options->warmup;
+    if (warmup < 0)
+        warmup = iterations / 10 + (workload->size < UNCACHED_BYTES);
+    begin_round(workload);
+    run(workload, warmup);
+    double seconds = run(workload, iterations) / iterations / workload->shape.messages;
+    end_round(workload);
+    /* Of a pair, the slower rank's clock is the one that has seen every message arrive. */
+    return workload->work->paired ? max_over_ranks(seconds) : mean_over_ranks(seconds);
 }
