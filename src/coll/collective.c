@@ -1,5 +1,6 @@
 /* The one executor. A step runs only once all its sources have arrived and all its targets have
- * room; it then reads frames where they lie and writes frames where they leave. */
+ * room; it then reads frames where they lie and writes frames where they leave. Where it can,
+ * it lends a part of a tensor instead of writing a frame. */
 #include "coll/collective.h"
 
 #include "coll/offload.h"
@@ -11,6 +12,9 @@
 
 enum { STEPS_PER_CALL = 16 };
 
+/* For a smaller tensor, waiting for the loans to come back costs more than the copy. */
+#define LENDING_MIN_BYTES (128 * KIB)
+
 /* Chunks of the workspace: the schedule's two, and the two ends of a strided tensor's detour. */
 enum { WORK_SCRATCH, WORK_PACKET, WORK_PACKED, WORK_RESULT, WORK_CHUNKS };
 
@@ -18,7 +22,8 @@ enum { WORK_SCRATCH, WORK_PACKET, WORK_PACKED, WORK_RESULT, WORK_CHUNKS };
 struct places {
     size_t from, to, size, partial_size; /* the step's, in bytes */
     const void *sources[STEP_MAX_PEERS];
-    void *targets[STEP_MAX_PEERS];
+    void *targets[STEP_MAX_PEERS]; /* NULL for one that is lent to */
+    char *lent;                    /* NULL if none is */
 };
 
 static char *work_chunk(const struct exchange *exchange, size_t chunk)
@@ -41,6 +46,18 @@ static size_t result_size(const struct step *step, const struct places *places)
     return step->partial_result ? places->partial_size : places->size;
 }
 
+/* Where in a tensor the step's result lies or will lie, if it may be lent from there. */
+static char *find_lendable(const struct collective *collective, const struct places *places)
+{
+    const struct step *step = &collective->step;
+    const struct operand *operand = step->reduce ? &collective->output : &collective->input;
+    if (!operand->data || likely(operand->tensors->size < LENDING_MIN_BYTES) || !step->lendable)
+        return NULL;
+    if (!step->reduce)
+        return step->sources[0] == PLACE_INPUT ? operand->data + places->from : NULL;
+    return step->store == PLACE_OUTPUT && !step->partial_result ? operand->data + places->to : NULL;
+}
+
 static enum collective_state acquire(struct collective *collective, struct exchange *exchange,
                                      struct places *places)
 {
@@ -54,12 +71,17 @@ static enum collective_state acquire(struct collective *collective, struct excha
         if (state != COLLECTIVE_MOVED)
             return state;
     }
+    char *lendable = exchange->lending ? find_lendable(collective, places) : NULL;
+    places->lent = NULL;
     for (int i = 0; i < step->target_count; i++) {
-        collective->awaited = step->targets[i];
-        places->targets[i] =
-            exchange->methods->reserve(exchange, step->targets[i], result_size(step, places));
-        if (!places->targets[i])
+        int rank = collective->awaited = step->targets[i];
+        size_t size = result_size(step, places);
+        bool lends = lendable && exchange->lending->can_lend(exchange, rank, lendable, size);
+        void *room = exchange->methods->reserve(exchange, rank, lends ? 0 : size);
+        if (!room)
             return COLLECTIVE_BLOCKED;
+        places->targets[i] = lends ? NULL : room;
+        places->lent = lends ? lendable : places->lent;
     }
     return COLLECTIVE_MOVED;
 }
@@ -69,8 +91,13 @@ static void release(const struct collective *collective, struct exchange *exchan
 {
     const struct step *step = &collective->step;
     struct frame frame = collective_frame(collective, result_size(step, places));
-    for (int i = 0; i < step->target_count; i++)
-        exchange->methods->commit(exchange, step->targets[i], &frame);
+    for (int i = 0; i < step->target_count; i++) {
+        if (likely(places->targets[i]))
+            exchange->methods->commit(exchange, step->targets[i], &frame);
+        else
+            exchange->lending->lend(exchange, step->targets[i], &frame, places->lent);
+    }
+    exchange->has_lent |= places->lent != NULL;
     for (int i = 0; i < step->source_count; i++)
         if (step->sources[i] >= 0)
             exchange->methods->consume(exchange, step->sources[i], source_size(step, places, i));
@@ -117,7 +144,9 @@ static const void *reduce_sources(const struct collective *collective,
     for (int i = 0; i < step->source_count; i++)
         reduction.inputs[i] = places->sources[i];
 
-    if (step->target_count > 0) {
+    if (places->lent) {
+        reduction.output = places->lent;
+    } else if (step->target_count > 0) {
         reduction.output = places->targets[0];
     } else if (step->store != PLACE_OUTPUT) {
         reduction.output = buffer_at(exchange, step->store, places->to);
@@ -156,7 +185,7 @@ static void compute(struct collective *collective, const struct exchange *exchan
     const void *result =
         step->reduce ? reduce_sources(collective, exchange, places) : places->sources[0];
     for (int i = 0; i < step->target_count; i++)
-        if (places->targets[i] != result)
+        if (places->targets[i] && places->targets[i] != result)
             memcpy(places->targets[i], result, result_size(step, places));
     if (step->store == PLACE_OUTPUT)
         store_output(collective, places, result);
@@ -189,22 +218,38 @@ static enum collective_state run_step(struct collective *collective, struct exch
     enum collective_state state = acquire(collective, exchange, &places);
     if (state != COLLECTIVE_MOVED)
         return state;
-    if (places.size > 0)
+    if (places.size > 0) {
         compute(collective, exchange, &places);
+        if (unlikely(!collective_confirm(collective, exchange)))
+            return COLLECTIVE_BLOCKED;
+    }
     release(collective, exchange, &places);
     return COLLECTIVE_MOVED;
+}
+
+static bool loans_are_back(struct collective *collective, struct exchange *exchange)
+{
+    int rank = unlikely(exchange->has_lent) ? exchange->lending->find_borrower(exchange) : -1;
+    exchange->has_lent = rank >= 0;
+    if (rank >= 0)
+        collective->awaited = rank;
+    return rank < 0;
 }
 
 enum collective_state collective_advance(struct collective *collective, struct exchange *exchange)
 {
     if (unlikely(collective->offload))
         return offload_advance(collective, exchange);
+    if (unlikely(collective->step.source_count == 0))
+        return loans_are_back(collective, exchange) ? COLLECTIVE_DONE : COLLECTIVE_BLOCKED;
     for (int done = 0; done < STEPS_PER_CALL; done++) {
         enum collective_state state = run_step(collective, exchange);
         if (state != COLLECTIVE_MOVED)
             return state == COLLECTIVE_BLOCKED && done > 0 ? COLLECTIVE_MOVED : state;
-        if (!collective_next_step(collective, exchange))
-            return COLLECTIVE_DONE;
+        if (!collective_next_step(collective, exchange)) {
+            collective->step.source_count = 0; /* only the loans are left */
+            return loans_are_back(collective, exchange) ? COLLECTIVE_DONE : COLLECTIVE_MOVED;
+        }
     }
     return COLLECTIVE_MOVED;
 }

@@ -22,8 +22,24 @@ struct exchange_methods {
     void (*consume)(struct exchange *exchange, int rank, size_t length);
 };
 
+/* As struct lending_methods, for an exchange that can send parts of tensors without copying them.
+ */
+struct exchange_lending {
+    bool (*can_lend)(struct exchange *exchange, int rank, const void *bytes, size_t length);
+    /* In place of the commit of an empty reservation, and only if `can_lend` has just said so. */
+    void (*lend)(struct exchange *exchange, int rank, const struct frame *frame, const void *bytes);
+    /* Whether what was read of that rank's frame can be used. If not, its collective has failed,
+     * which the group is about to hear, and no more frames come from it. */
+    bool (*confirm)(struct exchange *exchange, int rank);
+    /* A rank that has not yet returned all its loans, or -1. */
+    int (*find_borrower)(struct exchange *exchange);
+    void (*revoke)(struct exchange *exchange);
+};
+
 struct exchange {
     const struct exchange_methods *methods;
+    const struct exchange_lending *lending; /* or NULL */
+    bool has_lent;                          /* the present collective has */
     int rank, size;
     struct atlas atlas;
     char *workspace; /* allocated on first need; the exchange's owner frees it */
@@ -89,6 +105,14 @@ void collective_start(struct collective *collective, const struct exchange *exch
 /* Runs a bounded number of steps. */
 enum collective_state collective_advance(struct collective *collective, struct exchange *exchange);
 
+/* For the present collective, when it fails: its tensors are the caller's again. */
+static inline void collective_revoke(struct exchange *exchange)
+{
+    if (exchange->has_lent)
+        exchange->lending->revoke(exchange);
+    exchange->has_lent = false;
+}
+
 /* For a collective that is done. */
 static inline void collective_leave_debt(const struct collective *collective, struct debt *debt)
 {
@@ -114,6 +138,19 @@ static inline struct frame collective_frame(const struct collective *collective,
 
 /* Finds the next step that is not idle. False if there is none. */
 bool collective_next_step(struct collective *collective, const struct exchange *exchange);
+
+/* Call after reading the step's frames, and before passing on anything that came of them. */
+static inline bool collective_confirm(struct collective *collective, struct exchange *exchange)
+{
+    const struct step *step = &collective->step;
+    for (int i = 0; i < step->source_count && exchange->lending; i++) {
+        if (step->sources[i] >= 0 && !exchange->lending->confirm(exchange, step->sources[i])) {
+            collective->awaited = step->sources[i];
+            return false;
+        }
+    }
+    return true;
+}
 
 /* Looks for the frame that is expected of another rank. */
 static inline enum collective_state collective_peek(struct collective *collective,

@@ -69,12 +69,14 @@ static enum collective_state take_frames(struct intake *intake, struct exchange 
         if (state != COLLECTIVE_MOVED)
             return state;
     }
-    for (int i = 0; i < step->source_count; i++) {
-        if (!payloads[i])
-            continue;
-        intake->sources[i] = memcpy(take_cell(intake), payloads[i], source_size(intake, i));
-        exchange->methods->consume(exchange, step->sources[i], source_size(intake, i));
-    }
+    for (int i = 0; i < step->source_count; i++)
+        if (payloads[i])
+            intake->sources[i] = memcpy(take_cell(intake), payloads[i], source_size(intake, i));
+    if (!collective_confirm(collective, exchange))
+        return COLLECTIVE_BLOCKED;
+    for (int i = 0; i < step->source_count; i++)
+        if (payloads[i])
+            exchange->methods->consume(exchange, step->sources[i], source_size(intake, i));
     return COLLECTIVE_MOVED;
 }
 

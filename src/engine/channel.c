@@ -4,6 +4,8 @@
  * long is stashed, so that it holds up nothing behind it. A window bounds the stash. */
 #include "engine/groups.h"
 
+#include "engine/regions.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,6 +19,12 @@ struct channel {
     struct list stash;
     int64_t window;  /* bytes that may still be sent */
     size_t consumed; /* bytes not yet given back */
+    bool revoked;    /* one of its frames was, so the rest are of no use */
+
+    int rank;
+    const struct region *lendable; /* for the frame that is reserved */
+    struct lender lender;
+    struct list lender_node;
 };
 
 struct stashed {
@@ -45,6 +53,7 @@ static struct channel *get_channel(struct peer *peer, uint64_t space)
     }
     *channel = (struct channel){.peer = peer, .space = space, .window = WINDOW};
     list_init(&channel->stash);
+    list_init(&channel->lender_node);
     list_append(&peer->channels, &channel->node);
     return channel;
 }
@@ -64,7 +73,10 @@ __attribute__((cold)) static struct channel *attach(convoy_group *group, int ran
         return NULL;
     }
     path_open(peer);
-    return group->channels[rank] = get_channel(peer, group->collective_space);
+    struct channel *channel = group->channels[rank] = get_channel(peer, group->collective_space);
+    if (channel)
+        channel->rank = rank;
+    return channel;
 }
 
 static struct channel *channel_to(struct exchange *exchange, int rank)
@@ -81,15 +93,22 @@ static void *reserve(struct exchange *exchange, int rank, size_t length)
     return likely(link && channel->window > 0) ? link->methods->reserve(link, length) : NULL;
 }
 
+/* Charges a frame to the window, and returns it with its space. */
+static struct frame address(struct channel *channel, const struct frame *frame)
+{
+    struct frame addressed = *frame;
+    addressed.space = channel->space;
+    channel->window -= FRAME_OVERHEAD + frame->length;
+    channel->peer->bytes_sent += frame->length;
+    return addressed;
+}
+
 static void commit(struct exchange *exchange, int rank, const struct frame *frame)
 {
     struct channel *channel = group_of(exchange)->channels[rank];
     struct link *link = channel->peer->link;
-    struct frame addressed = *frame;
-    addressed.space = channel->space;
+    struct frame addressed = address(channel, frame);
     link->methods->commit(link, &addressed);
-    channel->window -= FRAME_OVERHEAD + frame->length;
-    channel->peer->bytes_sent += frame->length;
 }
 
 static const void *peek(struct exchange *exchange, int rank, struct frame *frame)
@@ -103,7 +122,8 @@ static const void *peek(struct exchange *exchange, int rank, struct frame *frame
         return stashed->payload;
     }
     struct link *link = channel->peer->link;
-    const void *payload = likely(link) ? link->methods->peek(link, frame) : NULL;
+    const void *payload =
+        likely(link && !channel->revoked) ? link->methods->peek(link, frame) : NULL;
     return payload && frame->kind == FRAME_COLLECTIVE && frame->space == channel->space ? payload
                                                                                         : NULL;
 }
@@ -130,6 +150,60 @@ static void consume(struct exchange *exchange, int rank, size_t length)
 
 const struct exchange_methods channel_methods = {reserve, commit, peek, consume};
 
+static bool can_lend(struct exchange *exchange, int rank, const void *bytes, size_t length)
+{
+    struct channel *channel = channel_to(exchange, rank);
+    return channel && channel->peer->link &&
+           (channel->lendable = regions_lendable(channel->peer, bytes, length));
+}
+
+static void lend(struct exchange *exchange, int rank, const struct frame *frame, const void *bytes)
+{
+    convoy_group *group = group_of(exchange);
+    struct channel *channel = group->channels[rank];
+    struct link *link = channel->peer->link;
+    struct frame addressed = address(channel, frame);
+    link->lending->lend(link, &addressed, channel->lendable, bytes, &channel->lender);
+    if (list_empty(&channel->lender_node))
+        list_append(&group->lenders, &channel->lender_node);
+}
+
+static bool confirm(struct exchange *exchange, int rank)
+{
+    struct channel *channel = group_of(exchange)->channels[rank];
+    if (!list_empty(&channel->stash) || link_confirm(channel->peer->link))
+        return true;
+    channel->revoked = true;
+    return false;
+}
+
+static int find_borrower(struct exchange *exchange)
+{
+    list_each_safe (struct channel, channel, &group_of(exchange)->lenders, lender_node) {
+        if (!link_returned(channel->peer->link, &channel->lender))
+            return channel->rank;
+        list_remove(&channel->lender_node);
+    }
+    return -1;
+}
+
+static void revoke_loans(struct exchange *exchange)
+{
+    list_each_safe (struct channel, channel, &group_of(exchange)->lenders, lender_node) {
+        link_revoke(channel->peer->link, &channel->lender);
+        list_remove(&channel->lender_node);
+    }
+}
+
+const struct exchange_lending channel_lending = {can_lend, lend, confirm, find_borrower,
+                                                 revoke_loans};
+
+void channel_settle(struct peer *peer)
+{
+    list_each (struct channel, channel, &peer->channels, node)
+        link_returned(peer->link, &channel->lender);
+}
+
 bool channel_stash(struct peer *peer, const struct frame *frame, const void *payload)
 {
     if (groups_round_is_past(peer->member, frame->space))
@@ -142,7 +216,11 @@ bool channel_stash(struct peer *peer, const struct frame *frame, const void *pay
     }
     stashed->frame = *frame;
     memcpy(stashed->payload, payload, frame->length);
-    list_append(&channel->stash, &stashed->node);
+    channel->revoked |= !link_confirm(peer->link);
+    if (unlikely(channel->revoked))
+        free(stashed);
+    else
+        list_append(&channel->stash, &stashed->node);
     return true;
 }
 

@@ -144,7 +144,9 @@ static convoy_group *create(convoy_member *member)
     group->core.exchange.methods = &channel_methods;
     group->core.self = member->card.id;
     group->core.quorum = member->settings.quorum;
+    group->core.exchange.lending = &channel_lending;
     list_init(&group->busy_node);
+    list_init(&group->lenders);
     return group;
 }
 

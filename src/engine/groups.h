@@ -13,6 +13,7 @@ struct convoy_group {
     struct group core;
     convoy_member *member;
     struct channel **channels; /* by rank; each is found on first use */
+    struct list lenders;       /* those that have lent in the present collective */
     uint64_t collective_space, message_space;
     struct list node, busy_node;
 
@@ -68,11 +69,15 @@ bool groups_has_quit(const convoy_member *member, uint64_t space);
 /* ---- channel.c ---- */
 
 extern const struct exchange_methods channel_methods;
+extern const struct exchange_lending channel_lending;
 
 /* Takes a collective frame out of the way of those behind it. False if memory ran out. */
 bool channel_stash(struct peer *peer, const struct frame *frame, const void *payload);
 
 void channel_take_window(struct peer *peer, const struct frame *frame);
+
+/* Notes which loans have come back, before the link closes. */
+void channel_settle(struct peer *peer);
 
 /* Frees the peer's channels whose round is past, or with `all` every one. */
 void channel_sweep(struct peer *peer, bool all);

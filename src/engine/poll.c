@@ -117,6 +117,7 @@ void member_drain(convoy_member *member, struct peer *peer)
             break;
     }
     send_settle(peer);
+    channel_settle(peer);
 }
 
 bool member_poll(convoy_member *member, bool thorough)

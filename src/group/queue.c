@@ -101,6 +101,8 @@ static void finish(struct group *group, struct collective *collective, const str
     group->debt.ranks_left = 0;
     if (likely(!fault))
         collective_leave_debt(collective, &group->debt);
+    else
+        collective_revoke(&group->exchange);
     if (!list_empty(&group->queue))
         collective_start(first(group), &group->exchange);
     if (collective == &group->commit.collective) {

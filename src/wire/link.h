@@ -75,7 +75,7 @@ struct lender {
  * come back, or else revokes it. A borrower cannot be stopped from reading, so it confirms
  * afterwards that the loan still stood. */
 struct lending_methods {
-    /* As a reservation and its commit. False if the link is full. */
+    /* As a reservation and its commit. False if not even an empty one would succeed. */
     bool (*lend)(struct link *link, const struct frame *frame, const struct region *region,
                  const void *payload, struct lender *lender);
     /* Whether all that the lender has lent is back. */

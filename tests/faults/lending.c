@@ -368,6 +368,166 @@ static void killed_lenders_memory_is_read_and_then_unmapped(void)
     rig_thaw(rig_at(RECEIVER));
 }
 
+/* ---- Collectives ---- */
+
+static void expect_words(const uint64_t *words, size_t count, uint64_t factor, uint64_t first)
+{
+    for (size_t index = 0; index < count; index++)
+        if (words[index] != factor * (first + index))
+            rig_fail("after %s: word %zu is wrong", rig_self->doing, index);
+}
+
+static void fill_words(uint64_t *words, size_t count, uint64_t factor, uint64_t first)
+{
+    for (size_t index = 0; index < count; index++)
+        words[index] = factor * (first + index);
+}
+
+/* Each input is overwritten at once, so a call that returned before its loans would spoil another's
+ * result. The last rank of three or more has private memory. */
+static void run_collectives(convoy_member *member)
+{
+    enum { PART = LARGE / 32 + 5 };
+    convoy_group *world = convoy_world(member);
+    uint64_t rank = (uint64_t)convoy_rank(world), size = (uint64_t)convoy_size(world);
+    uint64_t sum = size * (size + 1) / 2;
+    bool shares = rank + 1 < size || size == 2;
+    size_t count = size * PART;
+    uint64_t *in = shares ? allocate(member, count) : inbox[0];
+    uint64_t *out = shares ? allocate(member, count) : inbox[1];
+    convoy_tensor input = words_tensor(in, count), output = words_tensor(out, count);
+    convoy_tensor input_part = words_tensor(in, PART), output_part = words_tensor(out, PART);
+    for (uint64_t round = 1; round <= 4; round++) {
+        fill_words(in, count, rank + 1, round);
+        EXPECT_OK(convoy_allreduce(world, &input, &output, CONVOY_SUM, NULL));
+        fill_words(in, count, rank + 1, 2 * round);
+        expect_words(out, count, sum, round);
+        EXPECT_OK(convoy_reduce_scatter(world, &input, &output_part, NULL, CONVOY_SUM, NULL));
+        fill_words(in, count, rank + 1, 3 * round);
+        expect_words(out, PART, sum, 2 * round + rank * PART);
+        EXPECT_OK(convoy_allreduce(world, &input, &input, CONVOY_SUM, NULL));
+        expect_words(in, count, sum, 3 * round);
+        fill_words(in, PART, round, rank * PART);
+        EXPECT_OK(convoy_allgather(world, &input_part, &output, NULL, NULL));
+        fill_words(in, count, rank + 1, round);
+        expect_words(out, count, round, 0);
+        EXPECT_OK(convoy_broadcast(world, &input, (int)(round % size), NULL));
+        expect_words(in, count, round % size + 1, round);
+    }
+}
+
+static void collectives_of_two_lend(void)
+{
+    rig_found(2, run_collectives);
+}
+
+static void collectives_of_four_lend(void)
+{
+    rig_found(4, run_collectives);
+}
+
+static void collectives_of_nine_lend(void)
+{
+    rig_found(9, run_collectives);
+}
+
+/* The root lends a whole broadcast to a frozen rank, and cancels. That rank then finds the frames
+ * before it hears why, either within the broadcast or while it waits for a message behind them. */
+static bool borrower_is_early;
+
+static void expect_unfinished(convoy_request *request)
+{
+    for (int poll = 0; poll < 20; poll++) {
+        bool done;
+        EXPECT_OK(convoy_test(request, &done));
+        EXPECT(!done);
+    }
+}
+
+static void lend_broadcast(convoy_member *member)
+{
+    enum { COUNT = LARGE / 16 };
+    convoy_group *world = convoy_world(member);
+    bool lends = rig_self->number == SENDER;
+    uint64_t *words = allocate(member, COUNT);
+    convoy_tensor tensor = words_tensor(words, COUNT);
+    convoy_request *request = NULL;
+    EXPECT_OK(convoy_broadcast(world, &tensor, SENDER, NULL));
+    expect_commit(world, true, true, 0);
+    if (!lends && borrower_is_early)
+        EXPECT_OK(convoy_broadcast(world, &tensor, SENDER, &request));
+    rig_mark("ready");
+    rig_await("receiver frozen", 1);
+    if (!lends && !borrower_is_early)
+        EXPECT_OK(pattern_receive(member, SENDER, SMALL, 0));
+    if (!request)
+        EXPECT_OK(convoy_broadcast(world, &tensor, SENDER, &request));
+    expect_unfinished(request);
+    if (lends)
+        EXPECT_OK(convoy_cancel(request));
+    else
+        rig_mark("looked");
+    EXPECT_STATUS(convoy_wait(request), CONVOY_ERR_CANCELLED);
+    pattern_fill(words, COUNT, SCRIBBLE);
+    if (lends)
+        EXPECT_OK(pattern_send(member, RECEIVER, SMALL, 0));
+    rig_mark("scribbled");
+    expect_commit(world, true, false, 0);
+    run_collectives(member);
+}
+
+static void cancel_broadcast(void)
+{
+    rig_found(2, lend_broadcast);
+    rig_await("ready", 2);
+    rig_freeze(rig_at(RECEIVER));
+    rig_shell(RIG_NO_HOST, "ip link set lo down");
+    rig_mark("receiver frozen");
+    rig_await("scribbled", 1);
+    rig_thaw(rig_at(RECEIVER));
+    rig_await("looked", 1);
+    rig_shell(RIG_NO_HOST, "ip link set lo up");
+}
+
+static void revoked_frames_never_complete_a_collective(void)
+{
+    borrower_is_early = true;
+    cancel_broadcast();
+}
+
+static void revoked_frames_are_never_stashed(void)
+{
+    cancel_broadcast();
+}
+
+static void reduce_until_loss(convoy_member *member)
+{
+    convoy_group *world = convoy_world(member);
+    uint64_t *words = allocate(member, LARGE);
+    convoy_tensor tensor = words_tensor(words, LARGE);
+    convoy_status status = CONVOY_OK;
+    for (; status == CONVOY_OK; rig_self->progress++) {
+        fill_words(words, LARGE, 1, rig_self->progress);
+        status = convoy_allreduce(world, &tensor, &tensor, CONVOY_SUM, NULL);
+        if (status == CONVOY_OK)
+            expect_words(words, LARGE, 3, rig_self->progress);
+    }
+    EXPECT_LOSS(status, victim);
+    EXPECT_OK(convoy_free(member, words));
+    expect_commit(world, true, false, 1);
+    run_collectives(member);
+    WAIT_UNTIL(count_large_segments() == 0);
+}
+
+static void survivors_of_a_lent_allreduce_go_on(void)
+{
+    choose_victim(3);
+    rig_found(3, reduce_until_loss);
+    WAIT_UNTIL(victim->progress > 1);
+    rig_sleep_us(rig_random(20000));
+    rig_kill(victim);
+}
+
 const rig_case lending_cases[] = {
     RIG_CASE(receiver_that_was_given_up_never_takes_the_scribble, RIG_SHM),
     RIG_CASE(allocations_are_zeroed_aligned_and_checked, RIG_SHM | RIG_TCP),
@@ -380,5 +540,11 @@ const rig_case lending_cases[] = {
     RIG_CASE(withdrawn_send_revokes_only_its_own_loans, RIG_SHM),
     RIG_CASE(killed_borrower_fails_the_sends, RIG_SHM),
     RIG_CASE(killed_lenders_memory_is_read_and_then_unmapped, RIG_SHM),
+    RIG_CASE(collectives_of_two_lend, RIG_SHM),
+    RIG_CASE(collectives_of_four_lend, RIG_SHM | RIG_HOSTS),
+    RIG_CASE(collectives_of_nine_lend, RIG_SHM | RIG_HOSTS),
+    RIG_CASE(revoked_frames_never_complete_a_collective, RIG_SHM),
+    RIG_CASE(revoked_frames_are_never_stashed, RIG_SHM),
+    RIG_CASE(survivors_of_a_lent_allreduce_go_on, RIG_SHM),
     {0},
 };
