@@ -5,6 +5,10 @@ NEW_STACK=${NEW_STACK:-$SOURCE/build/conda}
 # shellcheck disable=SC2034
 NEW_STACK_OPTIONS=(--with-mpi="$NEW_STACK" --with-ucx="$NEW_STACK" --with-hwloc="$NEW_STACK")
 
+MPICH_STACK=${MPICH_STACK:-$SOURCE/build/conda-mpich}
+# shellcheck disable=SC2034
+MPICH_STACK_OPTIONS=(--with-mpi="$MPICH_STACK" --with-ucx="$MPICH_STACK" --with-hwloc="$MPICH_STACK")
+
 # conda_install PREFIX PROGRAM PACKAGE...: does nothing if PREFIX has PROGRAM.
 conda_install() {
     [[ ! -x $1/bin/$2 ]] || return 0
@@ -17,7 +21,11 @@ conda_install() {
 
 # Unless Open MPI is pinned, the solver may pick version 4.
 install_new_stack() {
-    conda_install "$NEW_STACK" mpirun openmpi=5 ucx=1.22
+    conda_install "$NEW_STACK" mpirun openmpi=5 ucx=1.22 ucc
+}
+
+install_mpich() {
+    conda_install "$MPICH_STACK" mpirun mpich=5 ucx=1.22
 }
 
 # Sets NVCC for configure, if that would find none.

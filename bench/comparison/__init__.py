@@ -1,0 +1,1 @@
+"""bench/compare: Convoy beside every packaged MPI. docs/benchmarks.md gives the method."""

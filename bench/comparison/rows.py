@@ -1,0 +1,178 @@
+"""What is measured, and the speeds that Convoy aims at."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+GIGABIT = 10**9
+
+SIZES = (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
+
+# Halfway between powers of two, and an odd number of float32 elements.
+ODD_SIZES = tuple(3 * 2**power + 4 for power in range(3, 24))
+DENSE = tuple(sorted({*ODD_SIZES, *(2**power for power in range(4, 23))} - {*SIZES}))
+SPARSE = tuple(3 * 2**power + 4 for power in (7, 12, 16, 20))
+
+# The shares that are aimed at: of float32's rate, of a link's rate, and of an allreduce hidden.
+BFLOAT16_AIM, LINK_AIM, OVERLAP_AIM = 0.8, 0.9, 0.7
+
+# The arguments for each way of treating the send buffer.
+WAYS = {"untouched": (), "rewritten": ("--rewrite",)}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where the ranks run."""
+
+    ranks: int = 2
+    networked: bool = False  # each rank has a host of its own
+    link_rate: int = 0  # in bits per second; 0 is no limit
+
+    @property
+    def crowded(self) -> bool:
+        return self.ranks > 2
+
+    @property
+    def path(self) -> str:
+        return "tcp" if self.networked else "shm"
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    arguments: tuple[str, ...]  # of convoy-bench
+    sizes: tuple[int, ...] = SIZES  # that count towards the aims
+    between: tuple[int, ...] = ()  # that are searched for cliffs
+    aims: tuple[float, float] | None = None  # speed over the best peer: mean, and worst size
+    machine: Machine = Machine()
+    ways: tuple[str, ...] = tuple(WAYS)
+    form: Literal["speed", "dtype", "link", "overlap", "scale", "matching"] = "speed"
+    round_ms: int = 2
+
+    @property
+    def has_peers(self) -> bool:
+        return self.form not in ("dtype", "scale")
+
+    @property
+    def takes_bytes(self) -> bool:
+        """Whether any number of bytes will do as a size."""
+        return self.arguments[0] not in ("barrier", "halo", "matching")
+
+
+def collective(name: str, title: str) -> Row:
+    return Row(name, f"{title}, one host", (name,), between=SPARSE, aims=(1.2, 0.85))
+
+
+def crowded(ranks: int) -> Row:
+    title = f"Allreduce, {ranks} ranks on 2 cores"
+    # A round has to span several of the scheduler's time slices.
+    return Row(
+        f"allreduce-{ranks}",
+        title,
+        ("allreduce",),
+        SIZES[:-1],
+        aims=(1.3, 0.8),
+        machine=Machine(ranks),
+        round_ms=8,
+    )
+
+
+def also(row: Row) -> Row:
+    """A row that is measured in one way only."""
+    return replace(row, ways=("untouched",))
+
+
+TWO_HOSTS = Machine(networked=True)
+SINGLE_CALLS = ("--iterations", "1", "--warmup", "0", "--rounds", "3")
+
+ROWS = (
+    Row("allreduce", "Allreduce, one host", ("allreduce",), between=DENSE, aims=(1.5, 0.95)),
+    Row(
+        "allreduce-alloc",
+        "Allreduce on `convoy_alloc` memory",
+        ("allreduce", "--alloc"),
+        SIZES[3:],
+        aims=(2.0, 1.5),
+    ),
+    Row("ping-pong", "Ping-pong, one host", ("latency",), between=DENSE, aims=(1.15, 0.9)),
+    collective("broadcast", "Broadcast"),
+    collective("reduce", "Reduce"),
+    collective("allgather", "Allgather"),
+    collective("reduce-scatter", "Reduce-scatter"),
+    collective("alltoall", "All-to-all"),
+    collective("gather", "Gather"),
+    collective("scatter", "Scatter"),
+    also(Row("barrier", "Barrier, one host", ("barrier",), (0,), aims=(1.2, 0.85))),
+    Row(
+        "allreduce-tcp",
+        "Allreduce over TCP",
+        ("allreduce",),
+        between=SPARSE,
+        aims=(1.15, 0.9),
+        machine=TWO_HOSTS,
+    ),
+    Row(
+        "ping-pong-tcp",
+        "Ping-pong over TCP",
+        ("latency",),
+        between=SPARSE,
+        aims=(1.0, 0.85),
+        machine=TWO_HOSTS,
+    ),
+    crowded(4),
+    crowded(8),
+    also(
+        Row(
+            "halo",
+            "Halo exchange, by the bytes in a face",
+            ("halo",),
+            (512, 8 * KIB, 32 * KIB, 128 * KIB),
+            aims=(1.0, 1.0),
+        )
+    ),
+    Row(
+        "bfloat16",
+        "bfloat16 beside float32",
+        ("allreduce", "--dtype", "bfloat16", "--vs-dtype", "float32"),
+        form="dtype",
+    ),
+    also(
+        Row(
+            "link",
+            "Allreduce among 4 hosts on 1 Gbit/s links",
+            ("allreduce", *SINGLE_CALLS),
+            (16 * MIB,),
+            machine=Machine(4, networked=True, link_rate=GIGABIT),
+            form="link",
+        )
+    ),
+    also(
+        Row(
+            "overlap",
+            "Overlap between 2 hosts on 1 Gbit/s links",
+            ("overlap", *SINGLE_CALLS),
+            (16 * MIB,),
+            machine=Machine(networked=True, link_rate=GIGABIT),
+            form="overlap",
+        )
+    ),
+    also(
+        Row(
+            "scale",
+            "Allreduce of 1.25 GiB",
+            ("allreduce", *SINGLE_CALLS),
+            (160 * MIB, 1280 * MIB),
+            form="scale",
+        )
+    ),
+    also(
+        Row(
+            "matching",
+            "Matching",
+            ("matching",),
+            (1, 10, 100, 1000, 10000),
+            form="matching",
+        )
+    ),
+)
