@@ -9,8 +9,8 @@ static int32_t memory[64];
 /* Each call that takes a tensor refuses `bad`, unless it only reads it and `readable`. */
 static void expect_tensor_refused(struct job *job, const convoy_tensor *bad, bool readable)
 {
-    int32_t other[16];
-    convoy_tensor good = convoy_vector(other, CONVOY_INT32, LENGTH(other));
+    int32_t other[32];
+    convoy_tensor good = convoy_vector(other, CONVOY_INT32, 16);
     convoy_request *request = (convoy_request *)job;
     EXPECT_REFUSED(convoy_recv(job->member, job->previous, 0, bad, NULL, &request), "tensor");
     EXPECT(!request);
@@ -18,6 +18,15 @@ static void expect_tensor_refused(struct job *job, const convoy_tensor *bad, boo
     EXPECT_REFUSED(convoy_allreduce(job->world, &good, bad, CONVOY_SUM, NULL), "out");
     EXPECT_REFUSED(convoy_broadcast(job->world, bad, (int)job->next, NULL), "tensor");
     EXPECT_REFUSED(convoy_sync_state(job->world, bad, 1), "state");
+    convoy_tensor half = convoy_vector(other, CONVOY_INT32, 8),
+                  twice = convoy_vector(other, CONVOY_INT32, 32);
+    EXPECT_REFUSED(convoy_allreduce_list(job->world, &good, bad, 1, CONVOY_SUM, NULL), "out");
+    EXPECT_REFUSED(convoy_reduce(job->world, &good, bad, CONVOY_SUM, job->rank, NULL), "out");
+    EXPECT_REFUSED(convoy_allgather(job->world, &half, bad, NULL, NULL), "whole");
+    EXPECT_REFUSED(convoy_gather(job->world, &half, bad, NULL, job->rank, NULL), "whole");
+    EXPECT_REFUSED(convoy_reduce_scatter(job->world, &twice, bad, NULL, CONVOY_SUM, NULL), "part");
+    EXPECT_REFUSED(convoy_scatter(job->world, &twice, bad, NULL, 0, NULL), "part");
+    EXPECT_REFUSED(convoy_alltoall(job->world, &good, NULL, bad, NULL, NULL), "out");
     if (readable)
         return;
     request = (convoy_request *)job;
@@ -29,6 +38,13 @@ static void expect_tensor_refused(struct job *job, const convoy_tensor *bad, boo
     request = (convoy_request *)job;
     EXPECT_REFUSED(convoy_allreduce(job->world, bad, &good, CONVOY_SUM, &request), "in");
     EXPECT(!request);
+    EXPECT_REFUSED(convoy_allreduce_list(job->world, bad, &good, 1, CONVOY_SUM, NULL), "`in");
+    EXPECT_REFUSED(convoy_reduce(job->world, bad, &good, CONVOY_SUM, 0, NULL), "`in`");
+    EXPECT_REFUSED(convoy_allgather(job->world, bad, &twice, NULL, NULL), "part");
+    EXPECT_REFUSED(convoy_gather(job->world, bad, &twice, NULL, 0, NULL), "part");
+    EXPECT_REFUSED(convoy_reduce_scatter(job->world, bad, &half, NULL, CONVOY_SUM, NULL), "whole");
+    EXPECT_REFUSED(convoy_scatter(job->world, bad, &half, NULL, job->rank, NULL), "whole");
+    EXPECT_REFUSED(convoy_alltoall(job->world, bad, NULL, &good, NULL, NULL), "`in`");
 }
 
 static void malformed_tensors(struct job *job)
@@ -187,6 +203,109 @@ static void groups(struct job *job)
     expect_commit(world, true, true);
 }
 
+static void parts(struct job *job)
+{
+    convoy_group *world = job->world;
+    convoy_tensor whole = convoy_vector(memory, CONVOY_INT32, 8),
+                  part = convoy_vector(memory + 8, CONVOY_INT32, 4);
+    convoy_request *request = (convoy_request *)job;
+    EXPECT_REFUSED(convoy_allgather(NULL, &part, &whole, NULL, &request), "group");
+    EXPECT(!request);
+    EXPECT_REFUSED(convoy_reduce(NULL, &part, &part, CONVOY_SUM, 0, NULL), "group");
+    EXPECT_REFUSED(convoy_reduce_scatter(NULL, &whole, &part, NULL, CONVOY_SUM, NULL), "group");
+    EXPECT_REFUSED(convoy_gather(NULL, &part, &whole, NULL, 0, NULL), "group");
+    EXPECT_REFUSED(convoy_scatter(NULL, &whole, &part, NULL, 0, NULL), "group");
+    EXPECT_REFUSED(convoy_reduce(world, &part, &part, (convoy_op)0, 0, NULL), "`op`");
+    EXPECT_REFUSED(convoy_reduce_scatter(world, &whole, &part, NULL, (convoy_op)9, NULL), "`op`");
+    for (int root = -1; root <= job->size; root += job->size + 1) {
+        EXPECT_REFUSED(convoy_reduce(world, &part, &part, CONVOY_SUM, root, NULL), "root");
+        EXPECT_REFUSED(convoy_gather(world, &part, &whole, NULL, root, NULL), "root");
+        EXPECT_REFUSED(convoy_scatter(world, &whole, &part, (int64_t[]){3, 5}, root, NULL), "root");
+    }
+
+    /* This rank's count and the other's, and the argument to blame. */
+    static const struct {
+        int64_t own, other;
+        const char *argument;
+    } cuts[] = {{3, 5, "counts"}, {4, -4, "counts"}, {4, INT64_MAX, "counts"}, {4, 5, "whole"}};
+    for (size_t i = 0; i < LENGTH(cuts); i++) {
+        describe_trial("cut %zu", i);
+        int64_t counts[2];
+        counts[job->rank] = cuts[i].own;
+        counts[job->next] = cuts[i].other;
+        EXPECT_REFUSED(convoy_allgather(world, &part, &whole, counts, NULL), cuts[i].argument);
+        EXPECT_REFUSED(convoy_scatter(world, &whole, &part, counts, job->rank, NULL),
+                       cuts[i].argument);
+    }
+
+    const convoy_tensor misfits[] = {
+        convoy_vector(memory + 8, CONVOY_INT32, 3),
+        convoy_vector(memory + 8, CONVOY_UINT32, 4),
+        convoy_vector(memory + 4 * job->next, CONVOY_INT32, 4), /* the other rank's place */
+        convoy_vector(memory + 2, CONVOY_INT32, 4),
+        {memory + 4 * (size_t)job->rank, CONVOY_INT32, .ndim = 2, .shape = {2, 2},
+         .strides = {1, 2}},
+    };
+    for (size_t i = 0; i < LENGTH(misfits); i++) {
+        describe_trial("part %zu", i);
+        EXPECT_REFUSED(convoy_gather(world, &misfits[i], &whole, NULL, job->rank, NULL), "whole");
+        EXPECT_REFUSED(convoy_reduce_scatter(world, &whole, &misfits[i], NULL, CONVOY_SUM, NULL),
+                       "whole");
+    }
+    expect_commit(world, true, true);
+}
+
+static void alltoall(struct job *job)
+{
+    convoy_group *world = job->world;
+    convoy_tensor in = convoy_vector(memory, CONVOY_INT32, 8),
+                  out = convoy_vector(memory + 8, CONVOY_INT32, 8);
+    convoy_tensor odd_in = convoy_vector(memory, CONVOY_INT32, 7),
+                  odd_out = convoy_vector(memory + 8, CONVOY_INT32, 7);
+    convoy_tensor floats = convoy_vector(memory + 8, CONVOY_FLOAT32, 8);
+    const int64_t even[] = {4, 4}, uneven[] = {3, 5}, negative[] = {-1, 9};
+    EXPECT_REFUSED(convoy_alltoall(NULL, &in, NULL, &out, NULL, NULL), "group");
+    EXPECT_REFUSED(convoy_alltoall(world, &in, NULL, &in, NULL, NULL), "overlaps");
+    EXPECT_REFUSED(convoy_alltoall(world, &odd_in, NULL, &odd_out, NULL, NULL), "`in`");
+    EXPECT_REFUSED(convoy_alltoall(world, &in, NULL, &odd_out, NULL, NULL), "`out`");
+    EXPECT_REFUSED(convoy_alltoall(world, &in, NULL, &floats, NULL, NULL), "`out`");
+    EXPECT_REFUSED(convoy_alltoall(world, &in, even, &out, NULL, NULL), "out_counts");
+    EXPECT_REFUSED(convoy_alltoall(world, &in, NULL, &out, even, NULL), "in_counts");
+    EXPECT_REFUSED(convoy_alltoall(world, &in, negative, &out, even, NULL), "in_counts");
+    EXPECT_REFUSED(convoy_alltoall(world, &in, even, &out, negative, NULL), "out_counts");
+    EXPECT_REFUSED(convoy_alltoall(world, &in, even, &out, uneven, NULL), "out_counts");
+    EXPECT_REFUSED(convoy_alltoall(world, &odd_in, even, &out, even, NULL), "`in`");
+    EXPECT_REFUSED(convoy_alltoall(world, &in, even, &odd_out, even, NULL), "`out`");
+    expect_commit(world, true, true);
+}
+
+static void lists(struct job *job)
+{
+    convoy_group *world = job->world;
+    const convoy_tensor in[] = {convoy_vector(memory, CONVOY_INT32, 4),
+                                convoy_vector(memory + 4, CONVOY_FLOAT32, 4)};
+    EXPECT_REFUSED(convoy_allreduce_list(NULL, in, in, 2, CONVOY_SUM, NULL), "group");
+    EXPECT_REFUSED(convoy_allreduce_list(world, in, in, SIZE_MAX, CONVOY_SUM, NULL), "count");
+    EXPECT_REFUSED(convoy_allreduce_list(world, in, in, 2, CONVOY_XOR, NULL), "`op`");
+    EXPECT_REFUSED(convoy_allreduce_list(world, in, in, 0, (convoy_op)0, NULL), "`op`");
+
+    const convoy_tensor seconds[] = {
+        convoy_vector(memory + 12, CONVOY_FLOAT32, 3),
+        convoy_vector(memory + 12, CONVOY_INT32, 4),
+        convoy_vector(memory + 11, CONVOY_FLOAT32, 4), /* on the first output */
+        convoy_vector(memory, CONVOY_FLOAT32, 4),      /* on the first input */
+        {memory + 7, CONVOY_FLOAT32, .ndim = 1, .shape = {4}, .strides = {-1}},
+    };
+    for (size_t i = 0; i < LENGTH(seconds); i++) {
+        describe_trial("output %zu", i);
+        const convoy_tensor out[] = {convoy_vector(memory + 8, CONVOY_INT32, 4), seconds[i]};
+        EXPECT_REFUSED(convoy_allreduce_list(world, in, out, 2, CONVOY_SUM, NULL), "out[1]");
+    }
+    const convoy_tensor twice[] = {in[0], in[0]};
+    EXPECT_REFUSED(convoy_allreduce_list(world, twice, twice, 2, CONVOY_SUM, NULL), "overlaps");
+    expect_commit(world, true, true);
+}
+
 static void members(struct job *job)
 {
     convoy_member *member;
@@ -271,6 +390,9 @@ const struct test_case argument_cases[] = {
     {"argument.transfers", transfers, 1, 2},
     {"argument.requests", requests, 1, 1},
     {"argument.groups", groups, 2, 2},
+    {"argument.parts", parts, 2, 2},
+    {"argument.alltoall", alltoall, 2, 2},
+    {"argument.lists", lists, 2, 2},
     {"argument.members", members, 1, 1},
     {"argument.null_handles", null_handles, 1, 1},
     {"argument.descriptions", descriptions, 1, 1},

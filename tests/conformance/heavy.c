@@ -150,7 +150,7 @@ renumber(uint64_t *words, size_t count, uint64_t first, uint64_t second, uint64_
     return wrong;
 }
 
-/* One buffer of more than 2^31 elements goes through a send, an allreduce and a broadcast. */
+/* One buffer of more than 2^31 elements goes through a send and three collectives. */
 static void beyond_32_bits(struct job *job)
 {
     const size_t size = ((size_t)1 << 31) + (size_t)3 * MIB + 8, count = size / sizeof(uint64_t);
@@ -175,7 +175,18 @@ static void beyond_32_bits(struct job *job)
 
     describe_trial("broadcast");
     EXPECT_OK(convoy_broadcast(job->world, &tensor, 1, NULL));
-    EXPECT_EQUAL(renumber(words, count, keys[3], 0, 0), 0);
+    EXPECT_EQUAL(renumber(words, count, keys[3], 0, keys[job->rank]), 0);
+
+    /* The first part is longer than 2^31 elements, so the second starts beyond that. */
+    describe_trial("allgather");
+    const size_t second = MIB, first = size - second, first_count = first / sizeof(uint64_t);
+    convoy_tensor part = convoy_vector(words + (job->rank ? first_count : 0), CONVOY_UINT8,
+                                       (int64_t)(job->rank ? second : first));
+    EXPECT_OK(convoy_allgather(job->world, &part, &tensor,
+                               (int64_t[]){(int64_t)first, (int64_t)second}, NULL));
+    EXPECT_EQUAL(renumber(words, first_count, keys[0], 0, 0), 0);
+    for (size_t i = first_count; i < count; i++)
+        EXPECT(words[i] == i * keys[1]);
 
     expect_path(job, job->next);
     expect_little_extra(baseline);

@@ -21,9 +21,10 @@ static const char usage[] =
     "  --watchdog SECONDS    after which a case counts as hanging (default 60)\n";
 
 static const struct test_case *const tables[] = {
-    send_cases,      request_cases,    cancel_cases,   message_cases, pressure_cases, thread_cases,
-    allreduce_cases, collective_cases, mismatch_cases, group_cases,   commit_cases,   join_cases,
-    init_cases,      setting_cases,    argument_cases, process_cases, plan_cases,     heavy_cases,
+    send_cases,     request_cases,   cancel_cases,  message_cases, pressure_cases,
+    thread_cases,   allreduce_cases, parts_cases,   list_cases,    collective_cases,
+    mismatch_cases, group_cases,     commit_cases,  join_cases,    init_cases,
+    setting_cases,  argument_cases,  process_cases, plan_cases,    heavy_cases,
 };
 
 struct options {
@@ -182,7 +183,7 @@ static void run_cases(struct options *options)
         dprintf(report, "%d cases passed with seed %" PRIu64 "\n", passed, options->seed);
 }
 
-static void list_cases(void)
+static void print_cases(void)
 {
     for (size_t i = 0; i < LENGTH(tables); i++)
         for (const struct test_case *test = tables[i]; test->name; test++)
@@ -200,7 +201,7 @@ int main(int argc, char **argv)
 {
     struct options options = parse_options(argc, argv);
     if (options.list) {
-        list_cases();
+        print_cases();
         return 0;
     }
     int provided;

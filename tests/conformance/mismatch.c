@@ -1,110 +1,283 @@
 /* Cases in which one rank disagrees with the others about a collective, or stays away from it. */
-#include "suite.h"
+#include "exercise.h"
 
-enum kind { ALLREDUCE, BROADCAST, BARRIER, COMMIT };
+#include <stdio.h>
 
-struct call {
-    enum kind kind;
-    convoy_dtype dtype;
-    int64_t count;
-    int detail;       /* the op or the root */
-    const char *word; /* by which an error shows this side */
+/* Calls that are no exercise. */
+#define BARRIER KINDS
+#define COMMIT ((enum kind)(KINDS + 1))
+
+struct side {
+    struct outline outline;
+    const char *word; /* by which an error shows this side; NULL is its count, over all parts */
 };
 
-static convoy_status make_call(convoy_group *group, const struct call *call)
+/* Fails if the call succeeds on a rank that receives something. */
+static convoy_status make_call(convoy_group *group, const struct outline *outline, uint64_t seed)
 {
-    if (call->kind == BARRIER)
+    if (outline->kind == BARRIER)
         return convoy_barrier(group, NULL);
-    if (call->kind == COMMIT)
+    if (outline->kind == COMMIT)
         return convoy_commit(group, true, &(convoy_verdict){0});
-
-    struct sample in = sample_vector(call->dtype, call->count);
-    struct sample out = sample_vector(call->dtype, call->count);
-    sample_fill(&in, 1);
-    convoy_status status =
-        call->kind == BROADCAST
-            ? convoy_broadcast(group, &out.tensor, call->detail, NULL)
-            : convoy_allreduce(group, &in.tensor, &out.tensor, (convoy_op)call->detail, NULL);
-    sample_finish(&in, 1);
-    sample_free(&out);
+    struct exercise exercise = plan_exercise(group, &(struct dice){seed}, *outline);
+    convoy_status status = try_exercise(&exercise, group, true);
+    EXPECT(status != CONVOY_OK || only_sends(outline->kind, exercise.rank == outline->root));
+    abandon_exercise(&exercise);
     return status;
 }
 
-static void expect_both_sides(convoy_status status, const struct call *sides, int odd_rank)
+struct dispute {
+    char words[2][32];
+    int odd_rank;
+};
+
+static struct dispute draw_dispute(struct job *job, const struct side *sides)
+{
+    struct dispute dispute = {.odd_rank = draw_below(&job->common, job->size)};
+    for (int i = 0; i < 2; i++) {
+        const struct outline *outline = &sides[i].outline;
+        if (sides[i].word)
+            snprintf(dispute.words[i], sizeof *dispute.words, "%s", sides[i].word);
+        else
+            snprintf(dispute.words[i], sizeof *dispute.words, "%lld",
+                     (long long)outline->count * (outline->kind < ALLGATHER ? 1 : job->size));
+    }
+    return dispute;
+}
+
+static void expect_both_sides(convoy_status status, const struct dispute *dispute)
 {
     EXPECT_STATUS(status, CONVOY_ERR_MISMATCH);
-    EXPECT_MENTION(sides[0].word);
-    EXPECT_MENTION(sides[1].word);
-    EXPECT_MENTION(name_of_rank(odd_rank));
+    EXPECT_MENTION(dispute->words[0]);
+    EXPECT_MENTION(dispute->words[1]);
+    EXPECT_MENTION(name_of_rank(dispute->odd_rank));
+}
+
+enum next { NEXT_BARRIER, NEXT_BROADCAST, NEXT_REDUCE, NEXT_COMMIT };
+
+/* Whatever comes next fails, on a rank that has not heard yet too, and even if it only sends again.
+ */
+static void expect_broken(struct job *job, convoy_group *group, const struct dispute *dispute,
+                          enum next next)
+{
+    int32_t value = 0;
+    convoy_tensor tensor = convoy_vector(&value, CONVOY_INT32, 1);
+    if (next == NEXT_BARRIER)
+        expect_both_sides(convoy_barrier(group, NULL), dispute);
+    else if (next == NEXT_BROADCAST)
+        expect_both_sides(convoy_broadcast(group, &tensor, 0, NULL), dispute);
+    else if (next == NEXT_REDUCE)
+        expect_both_sides(convoy_reduce(group, &tensor, &tensor, CONVOY_SUM, 0, NULL), dispute);
+    expect_both_sides(
+        convoy_commit(group, next == NEXT_COMMIT || one_in(&job->own, 2), &(convoy_verdict){0}),
+        dispute);
 }
 
 /* Each side is the odd one in turn. */
-static void disagree(struct job *job, const struct call (*table)[2], size_t count)
+static void disagree(struct job *job, const struct side (*table)[2], size_t count)
 {
     for (size_t trial = 0; trial < 2 * count; trial++) {
-        const struct call *sides = table[trial / 2];
-        const struct call *odd = &sides[trial % 2], *usual = &sides[1 - trial % 2];
-        int odd_rank = draw_below(&job->common, job->size);
-        describe_trial("trial %zu: rank %d has %s, the others %s", trial, odd_rank, odd->word,
-                       usual->word);
-        const struct call *mine = job->rank == odd_rank ? odd : usual;
+        const struct side *sides = table[trial / 2];
+        struct dispute dispute = draw_dispute(job, sides);
+        size_t odd = trial % 2, usual = 1 - odd;
+        describe_trial("trial %zu: rank %d has %s, the others %s", trial, dispute.odd_rank,
+                       dispute.words[odd], dispute.words[usual]);
+        const struct outline *mine = &sides[job->rank == dispute.odd_rank ? odd : usual].outline;
         convoy_group *group = copy_of_world(job);
-        convoy_status status = make_call(group, mine);
-        bool only_sends = mine->kind == BROADCAST && mine->detail == job->rank;
-        if (status != CONVOY_OK || !only_sends)
-            expect_both_sides(status, sides, odd_rank);
-        if (mine->kind != COMMIT) {
-            expect_both_sides(convoy_barrier(group, NULL), sides, odd_rank);
-            bool vote = one_in(&job->own, 2);
-            expect_both_sides(convoy_commit(group, vote, &(convoy_verdict){0}), sides, odd_rank);
-        }
+        convoy_status status = make_call(group, mine, draw(&job->common));
+        if (status != CONVOY_OK || mine->kind >= KINDS)
+            expect_both_sides(status, &dispute);
+        enum next next = (enum next)draw_below(&job->common, NEXT_COMMIT + 1);
+        if (mine->kind != COMMIT)
+            expect_broken(job, group, &dispute, next);
         free_together(group);
     }
 }
 
 static void allreduce(struct job *job)
 {
-    static const struct call table[][2] = {
-        {{ALLREDUCE, CONVOY_FLOAT32, 2, CONVOY_SUM, "float32"},
-         {ALLREDUCE, CONVOY_INT32, 2, CONVOY_SUM, "int32"}},
-        {{ALLREDUCE, CONVOY_FLOAT64, 40000, CONVOY_SUM, "float64"},
-         {ALLREDUCE, CONVOY_BFLOAT16, 160000, CONVOY_SUM, "bfloat16"}},
-        {{ALLREDUCE, CONVOY_INT8, 900, CONVOY_SUM, "sum"},
-         {ALLREDUCE, CONVOY_INT8, 900, CONVOY_MAX, "max"}},
-        {{ALLREDUCE, CONVOY_FLOAT32, 300000, CONVOY_SUM, "sum"},
-         {ALLREDUCE, CONVOY_FLOAT32, 300000, CONVOY_AVG, "avg"}},
-        {{ALLREDUCE, CONVOY_FLOAT32, 300000, CONVOY_SUM, "300000"},
-         {ALLREDUCE, CONVOY_FLOAT32, 300001, CONVOY_SUM, "300001"}},
+    static const struct side table[][2] = {
+        {{{ALLREDUCE, CONVOY_FLOAT32, .count = 2}, "float32"},
+         {{ALLREDUCE, CONVOY_INT32, .count = 2}, "int32"}},
+        {{{ALLREDUCE, CONVOY_FLOAT64, .count = 40000}, "float64"},
+         {{ALLREDUCE, CONVOY_BFLOAT16, .count = 160000}, "bfloat16"}},
+        {{{ALLREDUCE, CONVOY_INT8, .count = 900, .op = CONVOY_SUM}, "sum"},
+         {{ALLREDUCE, CONVOY_INT8, .count = 900, .op = CONVOY_MAX}, "max"}},
+        {{{ALLREDUCE, CONVOY_FLOAT32, .count = 300000, .op = CONVOY_SUM}, "sum"},
+         {{ALLREDUCE, CONVOY_FLOAT32, .count = 300000, .op = CONVOY_AVG}, "avg"}},
+        {{{ALLREDUCE, CONVOY_FLOAT32, .count = 300000}, NULL},
+         {{ALLREDUCE, CONVOY_FLOAT32, .count = 300001}, NULL}},
         /* These counts choose different algorithms. */
-        {{ALLREDUCE, CONVOY_FLOAT32, 17, CONVOY_SUM, "17"},
-         {ALLREDUCE, CONVOY_FLOAT32, 500000, CONVOY_SUM, "500000"}},
-        {{ALLREDUCE, CONVOY_FLOAT32, 0, CONVOY_SUM, " 0"},
-         {ALLREDUCE, CONVOY_FLOAT32, 5000, CONVOY_SUM, "5000"}},
+        {{{ALLREDUCE, CONVOY_FLOAT32, .count = 17}, NULL},
+         {{ALLREDUCE, CONVOY_FLOAT32, .count = 500000}, NULL}},
+        {{{ALLREDUCE, CONVOY_FLOAT32, .count = 0}, " 0"},
+         {{ALLREDUCE, CONVOY_FLOAT32, .count = 5000}, NULL}},
     };
     disagree(job, table, LENGTH(table));
 }
 
 static void broadcast(struct job *job)
 {
-    static const struct call table[][2] = {
-        {{BROADCAST, CONVOY_INT64, 1, 0, "int64"}, {BROADCAST, CONVOY_FLOAT64, 1, 0, "float64"}},
-        {{BROADCAST, CONVOY_UINT8, 17, 1, "17"}, {BROADCAST, CONVOY_UINT8, 900000, 1, "900000"}},
-        {{BROADCAST, CONVOY_UINT8, 8, 0, " 0"}, {BROADCAST, CONVOY_UINT8, 8, 1, " 1"}},
-        {{BROADCAST, CONVOY_UINT8, 900000, 0, " 0"}, {BROADCAST, CONVOY_UINT8, 900000, 1, " 1"}},
+    static const struct side table[][2] = {
+        {{{BROADCAST, CONVOY_INT64, .count = 1}, "int64"},
+         {{BROADCAST, CONVOY_FLOAT64, .count = 1}, "float64"}},
+        {{{BROADCAST, CONVOY_UINT8, .count = 17, .root = 1}, NULL},
+         {{BROADCAST, CONVOY_UINT8, .count = 900000, .root = 1}, NULL}},
+        /* Two ranks may each take itself for the root, or none. */
+        {{{BROADCAST, CONVOY_UINT8, .count = 8}, " 0"},
+         {{BROADCAST, CONVOY_UINT8, .count = 8, .root = 1}, " 1"}},
+        {{{BROADCAST, CONVOY_UINT8, .count = 900000}, " 0"},
+         {{BROADCAST, CONVOY_UINT8, .count = 900000, .root = 1}, " 1"}},
     };
     disagree(job, table, LENGTH(table));
 }
 
 static void operation(struct job *job)
 {
-    static const struct call table[][2] = {
-        {{ALLREDUCE, CONVOY_INT32, 4, CONVOY_SUM, "allreduce"},
-         {BROADCAST, CONVOY_INT32, 4, 1, "broadcast"}},
-        {{ALLREDUCE, CONVOY_INT32, 200000, CONVOY_SUM, "allreduce"}, {BARRIER, .word = "barrier"}},
-        {{BROADCAST, CONVOY_INT32, 0, 0, "broadcast"}, {BARRIER, .word = "barrier"}},
-        {{ALLREDUCE, CONVOY_INT32, 4, CONVOY_SUM, "allreduce"}, {COMMIT, .word = "commit"}},
+    static const struct side table[][2] = {
+        {{{ALLREDUCE, CONVOY_INT32, .count = 4}, "allreduce"},
+         {{BROADCAST, CONVOY_INT32, .count = 4, .root = 1}, "broadcast"}},
+        {{{ALLREDUCE, CONVOY_INT32, .count = 200000}, "allreduce"}, {{.kind = BARRIER}, "barrier"}},
+        {{{BROADCAST, CONVOY_INT32, .count = 0}, "broadcast"}, {{.kind = BARRIER}, "barrier"}},
+        {{{ALLREDUCE, CONVOY_INT32, .count = 4}, "allreduce"}, {{.kind = COMMIT}, "commit"}},
+        {{{REDUCE, CONVOY_INT32, .count = 4}, "reduce"}, {{.kind = COMMIT}, "commit"}},
+        {{{REDUCE, CONVOY_INT32, .count = 4}, "reduce"},
+         {{BROADCAST, CONVOY_INT32, .count = 4}, "broadcast"}},
+        {{{GATHER, CONVOY_INT32, .count = 4}, "gather"},
+         {{SCATTER, CONVOY_INT32, .count = 4}, "scatter"}},
+        {{{ALLGATHER, CONVOY_INT32, .count = 30000}, "allgather"},
+         {{ALLTOALL, CONVOY_INT32, .count = 30000}, "alltoall"}},
+        {{{REDUCE_SCATTER, CONVOY_INT32, .count = 4}, "reduce_scatter"},
+         {{SCATTER, CONVOY_INT32, .count = 4}, "scatter"}},
     };
     disagree(job, table, LENGTH(table));
+}
+
+/* Every kind from reduce on, in each thing that its ranks must agree on. */
+static void parts(struct job *job)
+{
+    for (enum kind kind = REDUCE; kind < KINDS; kind++) {
+        struct outline usual = {kind, CONVOY_INT32, one_in(&job->common, 2) ? 7 : 9000, CONVOY_SUM,
+                                .root = 0};
+        struct side table[5][2] = {
+            {{usual, "int32"}, {usual, "float32"}},
+            {{usual, NULL}, {usual, NULL}},
+            {{usual, NULL}, {usual, NULL}},
+        };
+        table[0][1].outline.dtype = CONVOY_FLOAT32;
+        table[1][1].outline.count++;
+        table[2][1].outline.count = usual.count < 100 ? 20000 : 11; /* another algorithm */
+        size_t count = 3;
+        if (kind == REDUCE || kind == REDUCE_SCATTER) {
+            table[count][0] = (struct side){usual, "sum"};
+            table[count][1] = (struct side){usual, "min"};
+            table[count++][1].outline.op = CONVOY_MIN;
+        }
+        if (kind == REDUCE || kind == GATHER || kind == SCATTER) {
+            table[count][0] = (struct side){usual, "root 0"};
+            table[count][1] = (struct side){usual, "root 1"};
+            table[count++][1].outline.root = 1;
+        }
+        disagree(job, (const struct side(*)[2])table, count);
+    }
+}
+
+/* One rank moves an element from the first part to the second, so that the totals still agree. In
+ * an alltoall it expects that of the first two other ranks. */
+static convoy_status cut_differently(convoy_group *group, enum kind kind, int64_t usual,
+                                     int odd_rank)
+{
+    int rank = convoy_rank(group), size = convoy_size(group);
+    int64_t counts[MANY], sent[MANY];
+    for (int i = 0; i < size; i++)
+        counts[i] = sent[i] = usual;
+    if (rank == odd_rank) {
+        counts[(rank + 1) % size]--;
+        counts[(rank + 2) % size]++;
+    }
+    struct sample part = sample_vector(CONVOY_INT32, kind == ALLTOALL ? usual * size : usual);
+    struct sample whole = sample_vector(CONVOY_INT32, usual * size);
+    convoy_status status;
+    if (kind == ALLGATHER)
+        status = convoy_allgather(group, &part.tensor, &whole.tensor, counts, NULL);
+    else if (kind == REDUCE_SCATTER)
+        status =
+            convoy_reduce_scatter(group, &whole.tensor, &part.tensor, counts, CONVOY_SUM, NULL);
+    else if (kind == GATHER)
+        status = convoy_gather(group, &part.tensor, &whole.tensor, counts, 0, NULL);
+    else if (kind == SCATTER)
+        status = convoy_scatter(group, &whole.tensor, &part.tensor, counts, 0, NULL);
+    else
+        status = convoy_alltoall(group, &part.tensor, sent, &whole.tensor, counts, NULL);
+    sample_free(&part);
+    sample_free(&whole);
+    return status;
+}
+
+static void counts(struct job *job)
+{
+    for (int trial = 0; trial < 2 * (KINDS - ALLGATHER); trial++) {
+        enum kind kind = (enum kind)(ALLGATHER + trial / 2);
+        struct dispute dispute = {.odd_rank = draw_below(&job->common, job->size)};
+        snprintf(dispute.words[0], sizeof *dispute.words, "%s", kind_name(kind));
+        describe_trial("trial %d: rank %d has other counts in %s", trial, dispute.odd_rank,
+                       kind_name(kind));
+        convoy_group *group = copy_of_world(job);
+        convoy_status status =
+            cut_differently(group, kind, trial % 2 ? 20000 : 1, dispute.odd_rank);
+        if (status != CONVOY_OK || !only_sends(kind, job->rank == 0))
+            expect_both_sides(status, &dispute);
+        expect_broken(job, group, &dispute, (enum next)draw_below(&job->common, NEXT_COMMIT + 1));
+        free_together(group);
+    }
+}
+
+/* Lists that hold as many bytes: cut elsewhere, with another dtype, and one tensor shorter. */
+static void lists(struct job *job)
+{
+    int32_t values[6] = {0};
+    const convoy_tensor usual[] = {convoy_vector(values, CONVOY_INT32, 2),
+                                   convoy_vector(values + 2, CONVOY_INT32, 4)};
+    const convoy_tensor others[][2] = {
+        {convoy_vector(values, CONVOY_INT32, 4), convoy_vector(values + 4, CONVOY_INT32, 2)},
+        {usual[0], convoy_vector(values + 2, CONVOY_FLOAT32, 4)},
+        {convoy_vector(values, CONVOY_INT32, 6)},
+    };
+    for (size_t trial = 0; trial < LENGTH(others); trial++) {
+        struct dispute dispute = {{"allreduce_list"}, draw_below(&job->common, job->size)};
+        describe_trial("trial %zu: rank %d has another list", trial, dispute.odd_rank);
+        const convoy_tensor *list = job->rank == dispute.odd_rank ? others[trial] : usual;
+        convoy_group *group = copy_of_world(job);
+        expect_both_sides(
+            convoy_allreduce_list(group, list, list, list[1].dtype ? 2 : 1, CONVOY_SUM, NULL),
+            &dispute);
+        expect_broken(job, group, &dispute, NEXT_COMMIT);
+        free_together(group);
+    }
+}
+
+/* A rank that got through the call has only its leave left to learn from. With two roots, and two
+ * ranks, both may get through. */
+static void leave(struct job *parent)
+{
+    static const struct side table[][2] = {
+        {{{BROADCAST, CONVOY_INT32, .count = 4}, "root 0"},
+         {{BROADCAST, CONVOY_INT32, 4, .root = 1}, "root 1"}},
+        {{{GATHER, CONVOY_INT32, .count = 4}, "int32"},
+         {{GATHER, CONVOY_FLOAT32, .count = 4}, "float32"}},
+    };
+    for (size_t trial = 0; trial < LENGTH(table); trial++) {
+        struct job job = job_found(parent, NULL, NULL);
+        struct dispute dispute = draw_dispute(&job, table[trial]);
+        dispute.odd_rank = 1;
+        describe_trial("trial %zu", trial);
+        convoy_status status = make_call(job.world, &table[trial][job.rank == 1].outline, job.seed);
+        bool through = status == CONVOY_OK;
+        expect_both_sides(through ? convoy_leave(job.member) : status, &dispute);
+        side_barrier();
+        if (!through)
+            convoy_leave(job.member);
+    }
 }
 
 /* The same two collectives, which one rank issues in the other order. */
@@ -129,11 +302,11 @@ static void absent(struct job *parent)
 {
     struct job job = job_found(parent, "timeout", "1500ms");
     int absent_rank = draw_below(&job.common, job.size);
-    struct call call = {ALLREDUCE, CONVOY_FLOAT32, one_in(&job.common, 2) ? 2 : 200000,
-                        .detail = CONVOY_SUM};
+    struct outline outline = {ALLREDUCE, CONVOY_FLOAT32,
+                              .count = one_in(&job.common, 2) ? 2 : 200000};
     describe_trial("rank %d stays away", absent_rank);
     for (int attempt = 0; attempt < 2 && job.rank != absent_rank; attempt++) {
-        EXPECT_STATUS(make_call(job.world, &call), CONVOY_ERR_TIMEOUT);
+        EXPECT_STATUS(make_call(job.world, &outline, job.seed), CONVOY_ERR_TIMEOUT);
         expect_blame(absent_rank);
     }
     side_barrier();
@@ -143,7 +316,14 @@ static void absent(struct job *parent)
 }
 
 const struct test_case mismatch_cases[] = {
-    {"mismatch.allreduce", allreduce, 2, MANY}, {"mismatch.broadcast", broadcast, 2, MANY},
-    {"mismatch.operation", operation, 2, MANY}, {"mismatch.order", order, 2, MANY},
-    {"mismatch.absent", absent, 7, 7},          {0},
+    {"mismatch.allreduce", allreduce, 2, MANY},
+    {"mismatch.broadcast", broadcast, 2, MANY},
+    {"mismatch.operation", operation, 2, MANY},
+    {"mismatch.parts", parts, 2, MANY},
+    {"mismatch.counts", counts, 3, MANY},
+    {"mismatch.lists", lists, 2, MANY},
+    {"mismatch.leave", leave, 2, 4},
+    {"mismatch.order", order, 2, MANY},
+    {"mismatch.absent", absent, 7, 7},
+    {0},
 };

@@ -21,7 +21,8 @@ check_path() {
 
     # Above eight ranks the collectives use other algorithms.
     suite "9 ranks" 9 send.every_pair allreduce.sizes allreduce.same_bits broadcast.roots \
-        collective.outstanding mismatch.broadcast commit.no_in_mid_step
+        parts.roots parts.sizes parts.cuts list.mixed_dtypes \
+        collective.outstanding mismatch.broadcast mismatch.counts commit.no_in_mid_step
     suite "11 ranks" 11 allreduce.random allreduce.rounds_once collective.barrier \
-        mismatch.allreduce commit.retire
+        parts.dtypes parts.shuffled_groups mismatch.allreduce mismatch.parts commit.retire
 }

@@ -12,6 +12,12 @@
 enum { FILLER = 0xa5, MARGIN = 64 };
 
 static _Atomic uint64_t gpu_draws; /* 0 while all samples are on the host */
+static convoy_member *sharer;
+
+void samples_share(convoy_member *member)
+{
+    sharer = member;
+}
 
 void samples_use_gpus(uint64_t seed)
 {
@@ -65,9 +71,14 @@ static void place(struct sample *sample, int64_t extent, int64_t origin)
     size_t width = convoy_dtype_size(sample->tensor.dtype);
     sample->size = (size_t)sample->count * width;
     sample->block_size = MARGIN + (size_t)extent * width + MARGIN;
-    sample->block = memset(allocate(sample->block_size), FILLER, sample->block_size);
+    void *block = NULL;
+    sample->owner = sharer;
+    if (sharer)
+        EXPECT_OK(convoy_alloc(sharer, sample->block_size, &block));
+    sample->block =
+        memset(block ? block : allocate(sample->block_size), FILLER, sample->block_size);
     sample->tensor.data = sample->block + MARGIN + (size_t)origin * width;
-    if (gpu_draws)
+    if (gpu_draws && !sharer)
         maybe_move_to_gpu(sample);
 }
 
@@ -240,6 +251,9 @@ void sample_free(struct sample *sample)
 {
     if (sample->gpu.data)
         gpu_free(&sample->gpu);
-    free(sample->block);
+    if (sample->owner)
+        EXPECT_OK(convoy_free(sample->owner, sample->block));
+    else
+        free(sample->block);
     sample->block = NULL;
 }

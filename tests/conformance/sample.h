@@ -12,11 +12,15 @@ struct sample {
     bool dense;
     unsigned char *block; /* the elements, the gaps between them and a margin on each side */
     size_t block_size;
+    convoy_member *owner;  /* of `block`, if that is from convoy_alloc */
     struct gpu_memory gpu; /* if it has data, the tensor lies there and `block` is a mirror */
 };
 
 /* From now on most samples lie in CUDA memory, of any kind and device. */
 void samples_use_gpus(uint64_t seed);
+
+/* From now on samples lie in memory from convoy_alloc on `member`, or with NULL no longer. */
+void samples_share(convoy_member *member);
 
 /* For a case that touches the elements itself. */
 struct sample sample_on_host(struct sample sample);
