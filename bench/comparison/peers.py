@@ -100,7 +100,7 @@ def job_command(peer: Peer, build: Build, machine: Machine, seconds: int) -> lis
         command += [str(HERE / "with-hosts"), str(machine.ranks), str(machine.link_rate)]
     command += ["env", f"CORES={' '.join(cores)}", "UCX_LOG_FILE=stderr"]
     if machine.networked and peer.uses_ucx:
-        # UCX can tell that the hosts share a kernel, and would copy from process to process.
+        # The hosts share a kernel, so UCX is given no chance to copy from process to process.
         command += ["UCX_TLS=tcp,self"]
     if machine.crowded:
         command += ["taskset", "--cpu-list", ",".join(cores)]

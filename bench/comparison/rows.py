@@ -37,6 +37,9 @@ class Machine:
         return "tcp" if self.networked else "shm"
 
 
+ONE_HOST, TWO_HOSTS = Machine(), Machine(networked=True)
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -45,7 +48,7 @@ class Row:
     sizes: tuple[int, ...] = SIZES  # that count towards the aims
     between: tuple[int, ...] = ()  # that are searched for cliffs
     aims: tuple[float, float] | None = None  # speed over the best peer: mean, and worst size
-    machine: Machine = Machine()
+    machine: Machine = ONE_HOST
     ways: tuple[str, ...] = tuple(WAYS)
     form: Literal["speed", "dtype", "link", "overlap", "scale", "matching"] = "speed"
     round_ms: int = 2
@@ -78,12 +81,10 @@ def crowded(ranks: int) -> Row:
     )
 
 
-def also(row: Row) -> Row:
-    """A row that is measured in one way only."""
+def untouched_only(row: Row) -> Row:
     return replace(row, ways=("untouched",))
 
 
-TWO_HOSTS = Machine(networked=True)
 SINGLE_CALLS = ("--iterations", "1", "--warmup", "0", "--rounds", "3")
 
 ROWS = (
@@ -103,7 +104,7 @@ ROWS = (
     collective("alltoall", "All-to-all"),
     collective("gather", "Gather"),
     collective("scatter", "Scatter"),
-    also(Row("barrier", "Barrier, one host", ("barrier",), (0,), aims=(1.2, 0.85))),
+    untouched_only(Row("barrier", "Barrier, one host", ("barrier",), (0,), aims=(1.2, 0.85))),
     Row(
         "allreduce-tcp",
         "Allreduce over TCP",
@@ -122,7 +123,7 @@ ROWS = (
     ),
     crowded(4),
     crowded(8),
-    also(
+    untouched_only(
         Row(
             "halo",
             "Halo exchange, by the bytes in a face",
@@ -137,7 +138,7 @@ ROWS = (
         ("allreduce", "--dtype", "bfloat16", "--vs-dtype", "float32"),
         form="dtype",
     ),
-    also(
+    untouched_only(
         Row(
             "link",
             "Allreduce among 4 hosts on 1 Gbit/s links",
@@ -147,7 +148,7 @@ ROWS = (
             form="link",
         )
     ),
-    also(
+    untouched_only(
         Row(
             "overlap",
             "Overlap between 2 hosts on 1 Gbit/s links",
@@ -157,7 +158,7 @@ ROWS = (
             form="overlap",
         )
     ),
-    also(
+    untouched_only(
         Row(
             "scale",
             "Allreduce of 1.25 GiB",
@@ -166,7 +167,7 @@ ROWS = (
             form="scale",
         )
     ),
-    also(
+    untouched_only(
         Row(
             "matching",
             "Matching",
