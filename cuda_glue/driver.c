@@ -248,14 +248,20 @@ static int reduce(struct context *context, enum lane lane, const struct reductio
                   DIVIDE_UP(parts.count * dtype_size(dtype), 16), &parts);
 }
 
+/* Stream-ordered and virtual allocations belong to no context. The attribute that is meant to tell
+ * this is false for ordinary allocations too, under some drivers. */
 static bool identify(const void *address, struct allocation *allocation)
 {
-    CUpointer_attribute names[] = {
-        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, CU_POINTER_ATTRIBUTE_BUFFER_ID,
-        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
-    unsigned capable = 0;
-    void *values[] = {&capable, &allocation->id, &allocation->base, &allocation->size};
-    return !cuPointerGetAttributes(COUNT_OF(names), names, values, (CUdeviceptr)address) && capable;
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                   CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                                   CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    CUcontext owner = NULL;
+    unsigned managed = 0;
+    void *values[] = {(void *)&owner, &managed, &allocation->id, &allocation->base,
+                      &allocation->size};
+    return !cuPointerGetAttributes(COUNT_OF(names), names, values, (CUdeviceptr)address) && owner &&
+           !managed;
 }
 
 _Static_assert(sizeof(CUipcMemHandle) == sizeof((struct allocation){0}.handle), "a handle fits");

@@ -217,12 +217,10 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *att
                                                         : CU_MEMORYTYPE_DEVICE;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED)
             *(bool *)data[i] = it->kind == MANAGED;
-        else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
-            *(bool *)data[i] = it->kind == DEVICE;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
             *(int *)data[i] = it->device;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_CONTEXT)
-            *(CUcontext *)data[i] = found ? context_of(it->device) : NULL;
+            *(CUcontext *)data[i] = found && it->kind != POOLED ? context_of(it->device) : NULL;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID)
             memcpy(data[i], &it->id, sizeof it->id);
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
