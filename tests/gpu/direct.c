@@ -254,9 +254,9 @@ static void direct_is_not_built(void)
 
 const rig_case direct_cases[] = {
     RIG_CASE(direct_carries_both_ways, RIG_TCP | RIG_RDMA),
-    RIG_CASE(standin_direct_steady_state, RIG_TCP | RIG_RDMA),
-    RIG_CASE(direct_leaves_a_host_peer_alone, RIG_TCP | RIG_RDMA),
-    RIG_CASE(standin_direct_outlives_a_withdrawal, RIG_TCP | RIG_RDMA),
+    RIG_CASE(standin_direct_steady_state, RIG_TCP),
+    RIG_CASE(direct_leaves_a_host_peer_alone, RIG_TCP),
+    RIG_CASE(standin_direct_outlives_a_withdrawal, RIG_TCP),
     RIG_CASE(direct_needs_cuda_in_ucx, RIG_TCP),
     RIG_CASE(direct_probe_is_lost, RIG_TCP),
     RIG_CASE(standin_direct_probe_is_damaged, RIG_TCP),

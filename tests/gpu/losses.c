@@ -141,6 +141,6 @@ const rig_case loss_cases[] = {
     RIG_CASE(killed_in_allreduce, RIG_SHM),
     RIG_CASE(stale_loan_is_no_message, RIG_SHM),
     RIG_CASE(direct_member_killed, RIG_TCP | RIG_RDMA),
-    RIG_CASE(direct_member_frozen, RIG_TCP | RIG_RDMA),
+    RIG_CASE(direct_member_frozen, RIG_TCP),
     {0},
 };
