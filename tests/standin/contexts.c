@@ -117,10 +117,12 @@ CUresult cuGetErrorName(CUresult error, const char **pStr)
     return *pStr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+/* Of the lists that CUDA_VISIBLE_DEVICES may hold, only "0" is modelled. */
 CUresult cuDeviceGetCount(int *count)
 {
     CALL(false);
-    *count = DEVICES;
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    *count = visible && strcmp(visible, "0") == 0 ? 1 : DEVICES;
     return CUDA_SUCCESS;
 }
 
