@@ -1,4 +1,6 @@
-/* These leave the thread without a current context, so that the library cannot lean on one. */
+/* These leave the thread without a current context, so that the library cannot lean on one.
+ * With GPU_KEEP_CONTEXT set they leave the first GPU's, as the CUDA runtime would. A program needs
+ * that if it calls MPI itself while MPI has GPU memory under way. */
 #include "gpu.h"
 
 #include <pthread.h>
@@ -9,6 +11,11 @@ enum { MOST_DEVICES = 64 };
 
 struct cuda cuda;
 
+static void restore_context(void)
+{
+    CUDA_OK(getenv("GPU_KEEP_CONTEXT") ? cuda_use(&cuda, 0) : cuda.CtxSetCurrent(NULL));
+}
+
 void gpu_start(void)
 {
     const char *obstacle = cuda_load(&cuda);
@@ -16,6 +23,7 @@ void gpu_start(void)
         fprintf(stderr, "there is no GPU: %s\n", obstacle);
         abort();
     }
+    restore_context();
 }
 
 void gpu_check(int error, const char *call)
@@ -49,7 +57,7 @@ struct gpu_memory gpu_allocate(int device, enum gpu_kind kind, size_t size, bool
         CUDA_OK(cuda.MemAllocManaged(&data, size, CUDA_ATTACH_GLOBAL));
     else
         CUDA_OK(cuda.MemHostAlloc(&data, size, CUDA_PORTABLE_MAPPED));
-    CUDA_OK(cuda.CtxSetCurrent(NULL));
+    restore_context();
     return (struct gpu_memory){data, size, kind, device, stream};
 }
 
@@ -59,7 +67,7 @@ void gpu_free(struct gpu_memory *memory)
     CUDA_OK(cuda.StreamSynchronize(memory->stream));
     CUDA_OK(memory->kind == GPU_PINNED ? cuda.MemFreeHost(memory->data)
                                        : cuda.MemFree(memory->data));
-    CUDA_OK(cuda.CtxSetCurrent(NULL));
+    restore_context();
     memory->data = NULL;
 }
 
@@ -69,7 +77,7 @@ static void copy(const struct gpu_memory *memory, void *to, const void *from, bo
     CUDA_OK(cuda.MemcpyAsync(to, from, memory->size, memory->stream));
     if (waits)
         CUDA_OK(cuda.StreamSynchronize(memory->stream));
-    CUDA_OK(cuda.CtxSetCurrent(NULL));
+    restore_context();
 }
 
 void gpu_upload(const struct gpu_memory *memory, const void *bytes)
