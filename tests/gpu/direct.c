@@ -150,6 +150,40 @@ static void standin_direct_outlives_a_withdrawal(void)
     run_pair(withdraw_midway);
 }
 
+/* Parcels that were announced before the sender knew must still be received, or it would stall. */
+static void quit_group_midway(convoy_member *member)
+{
+    struct words words = words_allocate(my_rank(), GPU_PLAIN, MANY_PARCELS);
+    pass_words(member, &words, 1);
+    for (uint64_t round = 2; round < 10; round++) {
+        convoy_group *group;
+        convoy_request *request;
+        EXPECT_OK(convoy_group_split(convoy_world(member), NULL, 0, 0, &group));
+        if (my_rank() == 0) {
+            EXPECT_OK(convoy_group_send(group, 1, 0, &words.tensor, &request));
+            meet(member);
+            convoy_status status = convoy_wait(request);
+            EXPECT(status == CONVOY_OK || status == CONVOY_ERR_PEER_LOST);
+            convoy_group_free(group);
+        } else {
+            meet(member);
+            EXPECT_OK(convoy_group_recv(group, 0, 0, &words.tensor, NULL, &request));
+            rig_sleep_us(round % 2 ? rig_random(5000) : 0);
+            convoy_group_free(group);
+            convoy_status status = convoy_wait(request);
+            EXPECT(status == CONVOY_OK || status == CONVOY_ERR_CANCELLED);
+        }
+        pass_words(member, &words, round);
+    }
+    expect_way(member, WAY_DIRECT);
+    meet(member);
+}
+
+static void direct_outlives_a_group(void)
+{
+    run_pair(quit_group_midway);
+}
+
 /* ---- Falling back ---- */
 
 static void (*sabotage)(void);
@@ -257,6 +291,7 @@ const rig_case direct_cases[] = {
     RIG_CASE(standin_direct_steady_state, RIG_TCP),
     RIG_CASE(direct_leaves_a_host_peer_alone, RIG_TCP),
     RIG_CASE(standin_direct_outlives_a_withdrawal, RIG_TCP),
+    RIG_CASE(direct_outlives_a_group, RIG_TCP),
     RIG_CASE(direct_needs_cuda_in_ucx, RIG_TCP),
     RIG_CASE(direct_probe_is_lost, RIG_TCP),
     RIG_CASE(standin_direct_probe_is_damaged, RIG_TCP),
