@@ -194,6 +194,7 @@ static bool progress(struct transport *transport)
     ucx_capture(all->ucx.log);
     bool moved = ucp_worker_progress(all->ucx.worker) > 0;
     ucx_capture(NULL);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed has left the list */
     list_each_safe (struct ucx_conduit, conduit, &all->closed, node) {
         if (conduit->closing && ucp_request_check_status(conduit->closing) == UCS_INPROGRESS)
             continue;

@@ -108,7 +108,7 @@ convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_p
     if (status == CONVOY_OK)
         status = path_report(found, info);
     if (status == CONVOY_OK)
-        text_copy(info->gpu, sizeof info->gpu, staging_describe(found));
+        staging_describe(found, info->gpu, sizeof info->gpu);
     return exit_member(member, status);
 }
 

@@ -273,10 +273,11 @@ static void open_if_confirmed(struct direct *direct)
     const struct peer *peer = direct->peer;
     if (direct->state != DIRECT_OPENING || !direct->they_confirmed || direct->probe)
         return;
+    char way[sizeof((convoy_path_info){0}.gpu)];
     direct->state = DIRECT_OPEN;
+    direct_describe(peer, way, sizeof way);
     log_line(&peer->member->settings.log, LOG_INFO,
-             "GPU tensors to and from member %" PRIu64 " (%s): %s", peer->id, peer->card.name,
-             direct_describe(peer));
+             "GPU tensors to and from member %" PRIu64 " (%s): %s", peer->id, peer->card.name, way);
 }
 
 static void take_probe(struct direct *direct)
@@ -389,22 +390,25 @@ void direct_tend(convoy_member *member)
     }
 }
 
-const char *direct_describe(const struct peer *peer)
+/* A parcel after the probe shows that the peer has confirmed, even if its word is still on the way.
+ */
+void direct_describe(const struct peer *peer, char *text, size_t size)
 {
-    static const char *const ways[2][4] = {
-#define WAYS(to)                                                                                \
-    {"large messages to " to " in GPU memory, if a probe passes; all else through pinned host " \
-     "memory",                                                                                  \
-     "large messages to " to " in GPU memory; all else through pinned host memory",             \
-     "through pinned host memory, since " to " failed to carry GPU memory",                     \
-     "through pinned host memory, since this " to " has no CUDA support"}
-        WAYS("UCX"), WAYS("MPI")};
+    const struct direct *direct = peer->direct;
+    const char *library = peer->path == PATH_MPI ? "MPI" : "UCX";
+    bool proven = direct && (direct->state == DIRECT_OPEN || direct->shipped[false] > 1);
     if (!peer->transport || (peer->path != PATH_RDMA && peer->path != PATH_MPI))
-        return "through pinned host memory";
-    enum direct_state state = peer->direct ? peer->direct->state : DIRECT_UNTRIED;
-    return ways[peer->path == PATH_MPI][!takes_gpu_memory(peer)  ? 3
-                                        : state == DIRECT_CLOSED ? 2
-                                                                 : state == DIRECT_OPEN];
+        text_copy(text, size, "through pinned host memory");
+    else if (!takes_gpu_memory(peer))
+        text_format(text, size, "through pinned host memory, since this %s has no CUDA support",
+                    library);
+    else if (direct && direct->state == DIRECT_CLOSED)
+        text_format(text, size, "through pinned host memory, since %s failed to carry GPU memory",
+                    library);
+    else
+        text_format(text, size,
+                    "large messages to %s in GPU memory%s; all else through pinned host memory",
+                    library, proven ? "" : ", if a probe passes");
 }
 
 void direct_destroy(convoy_member *member)

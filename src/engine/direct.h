@@ -49,7 +49,7 @@ void direct_tend(convoy_member *member);
 void direct_close(struct peer *peer);
 
 /* How GPU tensors travel to a peer on another path than shm, in words. */
-const char *direct_describe(const struct peer *peer);
+void direct_describe(const struct peer *peer, char *text, size_t size);
 
 /* After all requests are freed, and before the GPUs' memory is. */
 void direct_destroy(convoy_member *member);

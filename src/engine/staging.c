@@ -1,6 +1,7 @@
 /* The life of a request's GPU side, from finding its tensors to waiting out its work. */
 #include "engine/staging.h"
 
+#include "base/text.h"
 #include "device/locate.h"
 #include "engine/transfer.h"
 
@@ -131,14 +132,16 @@ void pipeline_copy(struct staging *staging, struct piece *piece, char *packed,
     staging_wake(staging);
 }
 
-const char *staging_describe(const struct peer *peer)
+void staging_describe(const struct peer *peer, char *text, size_t size)
 {
     if (!devices_have_module())
-        return "not at all: this build has no CUDA support";
-    if (peer->in.cannot_borrow)
-        return "through pinned host memory, since CUDA IPC failed";
-    return shares_host(peer) ? "large messages by CUDA IPC; all else through pinned host memory"
-                             : direct_describe(peer);
+        text_copy(text, size, "not at all: this build has no CUDA support");
+    else if (!shares_host(peer))
+        direct_describe(peer, text, size);
+    else if (peer->in.cannot_borrow)
+        text_copy(text, size, "through pinned host memory, since CUDA IPC failed");
+    else
+        text_copy(text, size, "large messages by CUDA IPC; all else through pinned host memory");
 }
 
 bool pipeline_suits_loans(const struct staging *staging, struct peer *peer)

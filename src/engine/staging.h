@@ -87,7 +87,7 @@ void staging_free(struct staging *staging);
 void staging_tend(convoy_member *member, int64_t now);
 
 /* How GPU tensors travel over the peer's open path, in words. */
-const char *staging_describe(const struct peer *peer);
+void staging_describe(const struct peer *peer, char *text, size_t size);
 
 /* After all requests are freed. */
 void staging_destroy(convoy_member *member);
