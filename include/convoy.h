@@ -32,9 +32,15 @@ typedef struct convoy_message convoy_message; /* announced by its sender, not ye
 typedef uint64_t convoy_id;                   /* a founder's is its launch rank; never reused */
 typedef uint64_t convoy_tag;                  /* any value but CONVOY_ANY_TAG */
 
+/* Of this header; convoy_version gives the library's. Releases with one soname only add to it. */
+#define CONVOY_VERSION_MAJOR 0
+#define CONVOY_VERSION_MINOR 1
+#define CONVOY_VERSION_PATCH 0
+
 #define CONVOY_ANY_PEER UINT64_MAX
 #define CONVOY_ANY_TAG UINT64_MAX
 #define CONVOY_ANY_RANK (-1)
+#define CONVOY_NO_RANK (-2)
 #define CONVOY_NO_COLOR (-1)
 
 #define CONVOY_MAX_DIMS 12
@@ -60,8 +66,8 @@ typedef enum {
     CONVOY_ERR_DEVICE = 12, /* CUDA reported an error, here or on the member that is named */
 } convoy_status;
 
-/* This thread's last failure in one line: who, what, over which path, and what to try. Never NULL;
- * valid until the thread's next failure. */
+/* This thread's last failure in one line: who, what, over which path, and what to try. Never NULL.
+ * Read it right after the failure: the thread's next call may change it, even one that succeeds. */
 const char *convoy_last_error(void);
 
 /* The member that this thread's last failure is about, or CONVOY_ANY_PEER. */
@@ -130,7 +136,8 @@ typedef enum {
 /* Elements travel in row-major order of their indices, whatever the strides. The two ends of a
  * transfer must agree on dtype and element count; their shapes and strides may differ. Strides may
  * be negative, and zero in a tensor that is only read. A tensor that is written must not overlap
- * itself. */
+ * itself. Strides that are left at zero repeat one element, so start from convoy_vector or
+ * convoy_array and change what differs. */
 typedef struct {
     void *data; /* the element at index (0, ..., 0); may be NULL if there are no elements */
     convoy_dtype dtype;
@@ -146,6 +153,10 @@ typedef struct {
  * is given it refuses. */
 convoy_tensor convoy_vector(void *data, convoy_dtype dtype, int64_t count);
 convoy_tensor convoy_array(void *data, convoy_dtype dtype, int ndim, const int64_t *shape);
+
+/* Bytes in all its elements, whatever the strides: what to allocate for a tensor from
+ * convoy_message_tensor. 0 if it is NULL or malformed, and SIZE_MAX if they are too many. */
+size_t convoy_tensor_size(const convoy_tensor *tensor);
 
 /* Bytes in one element, or 0 if `dtype` is none. */
 size_t convoy_dtype_size(convoy_dtype dtype);
@@ -183,11 +194,8 @@ typedef struct {
 convoy_status convoy_init(const convoy_launcher *launcher, const convoy_config *config,
                           convoy_member **member);
 
-/* The launcher that started every member of `group`, whose ids are then its ranks. NULL if one of
- * them came by convoy_create or convoy_join. */
-const convoy_launcher *convoy_launcher_of(const convoy_group *group);
-
-/* Founds a job of one. Others can join it if the setting `secret` or `address_file` is given. */
+/* Founds a job of one, in which this member's id is 0. Others can join it if the setting `secret`
+ * or `address_file` is given, and from other hosts if `listen` is too. */
 convoy_status convoy_create(const convoy_config *config, convoy_member **member);
 
 /* Joins a running job. `where` is "host:port[,host:port...]" of any live members, which needs the
@@ -197,8 +205,9 @@ convoy_status convoy_join(const char *where, const convoy_config *config, convoy
 
 /* Delivers what completed sends and collectives still owe, tells the job, and frees the member with
  * its groups, requests and messages, whatever it returns. Unfinished operations are abandoned. It
- * waits for other members to call nothing, but for a group's last collective if that succeeded here
- * without them. No other call on the member may be under way. */
+ * waits for other members only if a group's last collective succeeded here without them: until they
+ * have called it too, so that a mismatch is reported. No other call on the member may be under way,
+ * nor any plan. */
 convoy_status convoy_leave(convoy_member *member);
 
 /* Signal-safe. Calls on `member` that are blocked at this moment cancel their operation, as
@@ -400,7 +409,7 @@ convoy_status convoy_group_create(convoy_member *member, const char *name, const
 
 /* Gives up the handle, and with it this member's place: unless it retired first, members that go on
  * using the group find it lost. Unfinished operations on the group are cancelled. It waits as
- * convoy_leave does. */
+ * convoy_leave does, which then reports a mismatch that this call finds. */
 void convoy_group_free(convoy_group *group);
 
 /* As convoy_send and convoy_recv, but by rank and in a tag space of the group's own. `from` may be
@@ -415,10 +424,9 @@ convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
 
 typedef struct convoy_plan convoy_plan;
 
-#define CONVOY_NO_RANK (-2)
-
 /* One send or receive of a plan, as convoy_group_send and convoy_group_recv would take it. With
- * CONVOY_NO_RANK, for a neighbour that does not exist, it is skipped. */
+ * CONVOY_NO_RANK, for a neighbour that does not exist, it is skipped. MPI_PROC_NULL need not have
+ * that value. */
 typedef struct {
     int rank;
     convoy_tag tag;
@@ -534,11 +542,12 @@ typedef struct {
 convoy_status convoy_commit(convoy_group *group, bool ok, convoy_verdict *verdict);
 
 /* Waits, up to the setting `timeout`, until a commit of the named group admits this member. A
- * member enters one group at a time. CONVOY_ERR_PEER_LOST once every other member is gone. */
+ * member enters one group at a time, and none that it is in: founders have convoy_world.
+ * CONVOY_ERR_PEER_LOST once every other member is gone. */
 convoy_status convoy_enter(convoy_member *member, const char *name, convoy_group **group);
 
 /* Signal-safe. Asks to be dropped at the next commit, which costs the others no step. It is put off
- * while it would leave them with no holder of the state. */
+ * while it would leave them with no holder of the state. NULL is ignored. */
 void convoy_retire(convoy_group *group);
 
 /* Whether any member lacks the state. The same on every member, and constant between commits, so

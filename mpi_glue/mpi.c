@@ -1,5 +1,7 @@
-/* MPI as a launcher. This is a library of its own, and calls only what convoy.h offers. */
+/* MPI as a launcher. This is a library of its own, and calls only what libconvoy exports. */
 #include "carrier.h"
+
+#include "api/private.h"
 
 #include <convoy_mpi.h>
 
@@ -102,7 +104,7 @@ convoy_status convoy_group_to_mpi(convoy_group *group, MPI_Comm *comm)
     *comm = MPI_COMM_NULL;
     if (!group)
         return convoy_set_error(CONVOY_ERR_ARGUMENT, "argument `group` is NULL");
-    const convoy_launcher *launcher = convoy_launcher_of(group);
+    const convoy_launcher *launcher = convoy_private_launcher_of(group);
     if (!launcher || launcher->allgather != allgather)
         return convoy_set_error(CONVOY_ERR_UNSUPPORTED,
                                 "the group has a member that did not come from convoy_init_mpi, "

@@ -1,5 +1,6 @@
 /* Making, entering, changing and asking about groups. */
 #include "api/entry.h"
+#include "api/private.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -61,7 +62,7 @@ bool convoy_sync_needed(const convoy_group *group)
     return needed;
 }
 
-const convoy_launcher *convoy_launcher_of(const convoy_group *group)
+const convoy_launcher *convoy_private_launcher_of(const convoy_group *group)
 {
     if (!lock_for_reading(group))
         return NULL;

@@ -279,8 +279,8 @@ convoy_status groups_enter(convoy_member *member, const char *name, convoy_group
         return fail(CONVOY_ERR_ARGUMENT, "argument `member` is already entering a group");
     list_each (convoy_group, own, &member->all_groups, node)
         if (!is_out(own) && strcmp(own->core.name, name) == 0)
-            return fail(CONVOY_ERR_ARGUMENT, "argument `name`: this member is already in \"%s\"",
-                        name);
+            return fail(CONVOY_ERR_ARGUMENT, "argument `name`: this member is already in \"%s\"%s",
+                        name, own == member->world ? ", which convoy_world gives" : "");
     set_wish(member, name);
     int64_t began = clock_now(), timeout = member->settings.timeout;
     enum wait_result result =

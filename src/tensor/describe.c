@@ -28,3 +28,17 @@ convoy_tensor convoy_array(void *data, convoy_dtype dtype, int ndim, const int64
     }
     return tensor;
 }
+
+size_t convoy_tensor_size(const convoy_tensor *tensor)
+{
+    if (!tensor || tensor->ndim < 0 || tensor->ndim > CONVOY_MAX_DIMS)
+        return 0;
+    size_t size = convoy_dtype_size(tensor->dtype);
+    for (int i = 0; i < tensor->ndim; i++) {
+        if (tensor->shape[i] <= 0)
+            return 0;
+        if (__builtin_mul_overflow(size, tensor->shape[i], &size))
+            size = SIZE_MAX;
+    }
+    return size;
+}

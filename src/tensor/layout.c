@@ -123,7 +123,9 @@ __attribute__((noinline)) static convoy_status init_general(struct layout *layou
     merge_dimensions(layout, tensor);
     if (access == LAYOUT_WRITE && layout_overlaps_itself(layout))
         return fail(CONVOY_ERR_ARGUMENT,
-                    "argument `%s` is written, but its strides make it overlap itself", argument);
+                    "argument `%s` is written, but its strides make it overlap itself "
+                    "(convoy_array gives those of contiguous memory)",
+                    argument);
     return CONVOY_OK;
 }
 

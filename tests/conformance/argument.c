@@ -341,7 +341,7 @@ static void null_handles(struct job *job)
     convoy_group_free(NULL);
     convoy_retire(NULL);
     EXPECT(convoy_self(NULL) == CONVOY_ANY_PEER && convoy_id_of(NULL, 0) == CONVOY_ANY_PEER);
-    EXPECT(!convoy_world(NULL) && !convoy_launcher_of(NULL) && !convoy_path_to(NULL, 0));
+    EXPECT(!convoy_world(NULL) && !convoy_path_to(NULL, 0));
     EXPECT(convoy_event_fd(NULL) == -1 && convoy_rank(NULL) == -1 && convoy_size(NULL) <= 0);
     EXPECT(!convoy_sync_needed(NULL));
     EXPECT(convoy_message_count(NULL) == 0 && !convoy_message_meta(NULL, NULL));
@@ -376,11 +376,26 @@ static void descriptions(struct job *job)
         EXPECT_TEXT(convoy_status_name(status), name);
     }
     EXPECT(convoy_status_name((convoy_status)99));
-    EXPECT_TEXT(convoy_version(), CONVOY_VERSION);
+    char version[32];
+    snprintf(version, sizeof version, "%d.%d.%d", CONVOY_VERSION_MAJOR, CONVOY_VERSION_MINOR,
+             CONVOY_VERSION_PATCH);
+    EXPECT_TEXT(convoy_version(), version);
 
     convoy_tensor array = convoy_array(memory, CONVOY_INT8, 3, (int64_t[]){2, 3, 4});
     EXPECT(array.data == memory && array.dtype == CONVOY_INT8 && array.ndim == 3);
     EXPECT(array.shape[1] == 3 && array.strides[0] == 12 && array.strides[2] == 1);
+
+    array.dtype = CONVOY_FLOAT32;
+    array.strides[0] = 0;
+    EXPECT_EQUAL(convoy_tensor_size(&array), 96);
+    array.shape[0] = array.shape[1] = INT64_MAX;
+    EXPECT_EQUAL(convoy_tensor_size(&array), SIZE_MAX);
+    for (array.shape[2] = 0; array.shape[2] >= -1; array.shape[2]--)
+        EXPECT_EQUAL(convoy_tensor_size(&array), 0);
+    array.ndim = 0;
+    EXPECT_EQUAL(convoy_tensor_size(&array), 4);
+    array.ndim = CONVOY_MAX_DIMS + 1;
+    EXPECT(convoy_tensor_size(&array) == 0 && convoy_tensor_size(NULL) == 0);
 }
 
 const struct test_case argument_cases[] = {

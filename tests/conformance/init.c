@@ -151,9 +151,6 @@ static void own_launcher(struct job *parent)
     job.world = convoy_world(job.member);
     expect_first_members(job.world, (convoy_id)job.rank, job.size);
 
-    const convoy_launcher *launcher = convoy_launcher_of(copy_of_world(&job));
-    EXPECT(launcher && launcher->context == &witness && launcher->allgather == gather);
-    EXPECT(launcher->rank == job.rank && launcher->size == job.size);
     MPI_Comm comm;
     EXPECT_STATUS(convoy_group_to_mpi(job.world, &comm), CONVOY_ERR_UNSUPPORTED);
     job_leave(&job);

@@ -65,7 +65,6 @@ static convoy_id expect_event(convoy_member *member, convoy_event_kind kind, int
 static void alone(struct job *parent)
 {
     struct job job = create_on_rank_0(parent, NULL, NULL);
-    EXPECT(!convoy_launcher_of(job.world));
     expect_first_members(job.world, convoy_self(job.member), 1);
     expect_commit(job.world, true, true);
     job_leave(&job);
@@ -138,7 +137,6 @@ static void enter_world(struct job *parent)
         run_exercise(plan_any(job.world, &job.common, 20), job.world);
 
     MPI_Comm comm;
-    EXPECT(!convoy_launcher_of(job.world));
     EXPECT_STATUS(convoy_group_to_mpi(job.world, &comm), CONVOY_ERR_UNSUPPORTED);
     job_leave(&job);
     side_barrier();

@@ -56,8 +56,8 @@ void expect_path(const struct job *job, convoy_id peer)
 {
     const char *wanted = peer == convoy_self(job->member) ? "self" : getenv("CONVOY_PATHS");
     if (wanted && strcmp(wanted, "mpi,tcp") == 0) {
-        bool both_launched = convoy_world(job->member) && convoy_launcher_of(job->world) &&
-                             peer < (convoy_id)job->size;
+        bool both_launched =
+            convoy_self(job->member) < (convoy_id)job->size && peer < (convoy_id)job->size;
         wanted = both_launched ? "mpi" : "tcp";
     }
     convoy_path_info info;

@@ -14,7 +14,6 @@ int main(int argc, char **argv)
     convoy_group *world;
     EXPECT_OK(convoy_join(argv[1], NULL, &member));
     EXPECT_OK(convoy_enter(member, "world", &world));
-    EXPECT(convoy_launcher_of(world) == NULL);
     share_a_step(world, true);
     EXPECT_OK(convoy_leave(member));
     return 0;
