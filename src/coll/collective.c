@@ -127,7 +127,7 @@ static void find_local_sources(const struct collective *collective, const struct
     }
 }
 
-/* Reduces into the first place that wants the result, and returns that place. */
+/* Reduces into the store, or without one into the only frame, and returns that place. */
 static const void *reduce_sources(const struct collective *collective,
                                   const struct exchange *exchange, const struct places *places)
 {
@@ -144,13 +144,14 @@ static const void *reduce_sources(const struct collective *collective,
     for (int i = 0; i < step->source_count; i++)
         reduction.inputs[i] = places->sources[i];
 
+    bool is_read_again = step->target_count > 0;
     if (places->lent) {
         reduction.output = places->lent;
-    } else if (step->target_count > 0) {
+    } else if (step->store == PLACE_NONE) {
         reduction.output = places->targets[0];
     } else if (step->store != PLACE_OUTPUT) {
         reduction.output = buffer_at(exchange, step->store, places->to);
-    } else if (likely(collective->output.data)) {
+    } else if (likely(collective->output.data) && !(is_read_again && collective->streams)) {
         reduction.output = collective->output.data + places->to;
         reduction.streaming = collective->streams;
     } else {
@@ -168,17 +169,12 @@ static void store_output(struct collective *collective, const struct places *pla
     if (unlikely(!output->data)) {
         each_slice (slice, output, places->to, places->size)
             layout_write(slice.tensor, slice.offset, slice.size, result + slice.done);
-    } else if (result == output->data + places->to) {
-        return;
-    } else if (collective->streams) {
-        reduce_copy_streaming(output->data + places->to, result, places->size);
-    } else {
-        memcpy(output->data + places->to, result, places->size);
+    } else if (result != output->data + places->to) {
+        reduce_copy(output->data + places->to, result, places->size, collective->streams);
     }
 }
 
-static void compute(struct collective *collective, const struct exchange *exchange,
-                    struct places *places)
+static void compute(struct collective *collective, struct exchange *exchange, struct places *places)
 {
     const struct step *step = &collective->step;
     find_local_sources(collective, exchange, places);
@@ -186,7 +182,8 @@ static void compute(struct collective *collective, const struct exchange *exchan
         step->reduce ? reduce_sources(collective, exchange, places) : places->sources[0];
     for (int i = 0; i < step->target_count; i++)
         if (places->targets[i] && places->targets[i] != result)
-            memcpy(places->targets[i], result, result_size(step, places));
+            exchange->methods->fill(exchange, step->targets[i], places->targets[i], result,
+                                    result_size(step, places));
     if (step->store == PLACE_OUTPUT)
         store_output(collective, places, result);
     else if (step->store != PLACE_NONE && result != buffer_at(exchange, step->store, places->to))
@@ -195,7 +192,7 @@ static void compute(struct collective *collective, const struct exchange *exchan
 
 static bool needs_workspace(const struct collective *collective)
 {
-    return collective->schedule.needs_scratch ||
+    return collective->schedule.needs_scratch || collective->streams ||
            (collective->input.tensors && !collective->input.data) ||
            (collective->output.tensors && !collective->output.data);
 }

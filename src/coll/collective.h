@@ -17,6 +17,8 @@ struct offload;
 /* As struct link_methods, but by rank, and for the collective frames of one group. */
 struct exchange_methods {
     void *(*reserve)(struct exchange *exchange, int rank, size_t length);
+    /* Copies into that room, in the way that suits the link. */
+    void (*fill)(struct exchange *exchange, int rank, void *room, const void *bytes, size_t length);
     void (*commit)(struct exchange *exchange, int rank, const struct frame *frame);
     const void *(*peek)(struct exchange *exchange, int rank, struct frame *frame);
     void (*consume)(struct exchange *exchange, int rank, size_t length);

@@ -224,7 +224,8 @@ static bool end_step(struct collective *collective, struct exchange *exchange)
     }
     for (int i = 0; i < step->target_count; i++) {
         if (step->frame.length > 0)
-            memcpy(payloads[i], step->result, step->frame.length);
+            exchange->methods->fill(exchange, step->targets[i], payloads[i], step->result,
+                                    step->frame.length);
         exchange->methods->commit(exchange, step->targets[i], &step->frame);
     }
     each_slice (slice, &step->output, step->to, step->output.tensors ? step->frame.length : 0)

@@ -5,6 +5,9 @@
  * in the same hop, where a barrier would add one. */
 #include "coll/algorithm.h"
 
+/* Where data goes one way, short chunks let the receiver begin while the sender still copies. */
+#define SHORT_CHUNK (16 * KIB)
+
 static const struct range nothing = {0, 0};
 
 static bool is_root(const struct schedule *schedule)
@@ -163,18 +166,22 @@ void plan_pairwise(struct schedule *schedule)
     else if (schedule->size > 1 && only_sends(schedule))
         schedule->proof = PROOF_LATER;
 
+    int64_t longest =
+        task->pattern < PATTERN_ALLGATHER ? task->count : largest_part(schedule, task->starts);
+    if (task->output_starts)
+        longest = MAX(longest, largest_part(schedule, task->output_starts));
+    bool one_way = leaves_root(schedule) || meets_at_root(schedule);
+    if (one_way && task->atlas->host_count == 1 &&
+        longest <= 16 * elements_in(SHORT_CHUNK, task->dtype))
+        schedule->chunk = elements_in(SHORT_CHUNK, task->dtype);
+
     if (schedule->proof == PROOF_BARRIER_FIRST && !is_root(schedule)) {
         schedule->describe = describe_spoke;
         schedule->steps = chunks_in(schedule, own_part(schedule).count);
         return;
     }
-    int64_t longest =
-        task->pattern < PATTERN_ALLGATHER ? task->count : largest_part(schedule, task->starts);
-    if (task->output_starts)
-        longest = MAX(longest, largest_part(schedule, task->output_starts));
     int64_t chunks = chunks_in(schedule, longest);
     schedule->describe = describe_pairwise;
-    schedule->lead =
-        leaves_root(schedule) || meets_at_root(schedule) ? 0 : lead_for(schedule, chunks);
+    schedule->lead = one_way ? 0 : lead_for(schedule, chunks);
     schedule->steps = (chunks + schedule->lead) * (2 * schedule->size - 1);
 }

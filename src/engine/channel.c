@@ -93,6 +93,15 @@ static void *reserve(struct exchange *exchange, int rank, size_t length)
     return likely(link && channel->window > 0) ? link->methods->reserve(link, length) : NULL;
 }
 
+static void fill(struct exchange *exchange, int rank, void *room, const void *bytes, size_t length)
+{
+    struct peer *peer = group_of(exchange)->channels[rank]->peer;
+    if (peer->path == PATH_SHM)
+        stores_copy(&peer->out.stores, room, bytes, length);
+    else
+        memcpy(room, bytes, length);
+}
+
 /* Charges a frame to the window, and returns it with its space. */
 static struct frame address(struct channel *channel, const struct frame *frame)
 {
@@ -148,7 +157,7 @@ static void consume(struct exchange *exchange, int rank, size_t length)
     }
 }
 
-const struct exchange_methods channel_methods = {reserve, commit, peek, consume};
+const struct exchange_methods channel_methods = {reserve, fill, commit, peek, consume};
 
 static bool can_lend(struct exchange *exchange, int rank, const void *bytes, size_t length)
 {

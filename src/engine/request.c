@@ -180,8 +180,9 @@ void cursor_write(struct cursor *cursor, const void *from, size_t size)
     for (size_t done = 0, part, offset; done < size; done += part) {
         part = cursor_step(cursor, size - done, &offset);
         const struct layout *tensor = cursor->tensor;
-        if (tensor->size >= STREAMING_MIN_BYTES && tensor->contiguous)
-            reduce_copy_streaming(tensor->data + offset, (const char *)from + done, part);
+        if (tensor->contiguous)
+            reduce_copy(tensor->data + offset, (const char *)from + done, part,
+                        tensor->size >= STREAMING_MIN_BYTES);
         else
             layout_write(tensor, offset, part, (const char *)from + done);
     }

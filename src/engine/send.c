@@ -252,7 +252,10 @@ bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struc
     void *payload = link->methods->reserve(link, vector->size);
     if (!payload)
         return false;
-    layout_read(vector, 0, vector->size, payload);
+    if (vector->contiguous && peer->path == PATH_SHM)
+        stores_copy(&peer->out.stores, payload, vector->data, vector->size);
+    else
+        layout_read(vector, 0, vector->size, payload);
     link->methods->commit(link, &(struct frame){.kind = FRAME_MESSAGE,
                                                 .dtype = (uint8_t)vector->dtype,
                                                 .length = (uint32_t)vector->size,

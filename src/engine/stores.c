@@ -1,59 +1,53 @@
-/* Chooses how to write large payloads into a shared ring. */
+/* Chooses how to write payloads into a shared ring. */
 #include "engine/stores.h"
 
 #include "base/clock.h"
+#include "base/macros.h"
 #include "reduce/reduce.h"
-#include "wire/link.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
-#define TIMED_MIN_BYTES (8 * KIB)
+#define SAMPLE (2 * KIB)
 
-/* A cycle, in laps of the ring. The first brings the ring into the state that cached stores leave,
- * the next two are the trials, and the rest use the winner. */
-enum { LAP_WARMING, LAP_CACHED, LAP_STREAMING, CYCLE_LAPS = 64 };
+/* One sample that an interrupt has spoilt changes nothing, and two that agree do. */
+enum { MOST_VOTES = 2, LEAST_VOTES = -1 };
 
-static size_t lap_of(const struct stores *stores)
+void stores_vote(struct stores *stores, int64_t cached, int64_t streaming)
 {
-    return stores->written / LINK_CAPACITY;
+    int votes = stores->votes + (cached > streaming ? 1 : -1);
+    stores->votes = CLAMP(votes, LEAST_VOTES, MOST_VOTES);
 }
 
-bool stores_is_trial(const struct stores *stores)
+static int64_t finish_stores(void)
 {
-    return lap_of(stores) == LAP_CACHED || lap_of(stores) == LAP_STREAMING;
+    atomic_thread_fence(memory_order_seq_cst);
+    return clock_now();
 }
 
-/* Streaming must win clearly, since it also makes the reader go to memory. */
-bool stores_stream(const struct stores *stores)
+/* A lap's first bytes were written the same two ways in the last lap, so their lines are in the
+ * state that each way leaves behind. The source is fetched first, so that only stores are timed. */
+static void take_sample(struct stores *stores, char *to, const void *from)
 {
-    if (lap_of(stores) <= LAP_STREAMING)
-        return lap_of(stores) == LAP_STREAMING;
-    return 2 * stores->best[false] > 3 * stores->best[true];
-}
-
-void stores_record(struct stores *stores, size_t size, int64_t duration)
-{
-    if (stores_is_trial(stores)) {
-        /* The fastest copy counts, because an interrupt only ever adds time. */
-        int64_t *best = &stores->best[stores_stream(stores)];
-        int64_t cost = duration * (int64_t)MIB / (int64_t)size;
-        *best = *best ? MIN(*best, cost) : cost;
-    }
-    stores->written += size;
-    if (lap_of(stores) == CYCLE_LAPS)
-        *stores = (struct stores){0};
+    _Alignas(CACHE_LINE) char fetched[2 * SAMPLE];
+    memcpy(fetched, from, sizeof fetched);
+    int64_t start = finish_stores();
+    reduce_copy(to, fetched, SAMPLE, false);
+    int64_t middle = finish_stores();
+    reduce_copy(to + SAMPLE, fetched + SAMPLE, SAMPLE, true);
+    stores_vote(stores, middle - start, finish_stores() - middle);
 }
 
 void stores_copy(struct stores *stores, void *to, const void *from, size_t size)
 {
-    if (size < TIMED_MIN_BYTES) {
-        memcpy(to, from, size);
-        return;
+    size_t done = 0;
+    if (size >= 2 * SAMPLE) {
+        if ((uintptr_t)to <= stores->last) {
+            take_sample(stores, to, from);
+            done = 2 * SAMPLE;
+        }
+        stores->last = (uintptr_t)to;
     }
-    int64_t start = stores_is_trial(stores) ? clock_now() : 0;
-    if (stores_stream(stores))
-        reduce_copy_streaming(to, from, size);
-    else
-        memcpy(to, from, size);
-    stores_record(stores, size, start ? clock_now() - start : 0);
+    reduce_copy((char *)to + done, (const char *)from + done, size - done,
+                size >= 2 * SAMPLE && stores_stream(stores));
 }

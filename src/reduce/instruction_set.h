@@ -13,7 +13,7 @@ typedef void reduce_kernel(const struct reduction *reduction);
 struct instruction_set {
     const char *name;
     bool (*available)(void);
-    void (*copy_streaming)(void *to, const void *from, size_t size);
+    void (*copy)(void *to, const void *from, size_t size, bool streaming);
     reduce_kernel *kernels[DTYPE_LIMIT][OP_LIMIT]; /* NULL where the op makes no sense */
 };
 

@@ -160,23 +160,31 @@ INLINE void reduce_as(convoy_dtype dtype, convoy_op op, const struct reduction *
     reduce_all(dtype, op, &pair);
 }
 
-TARGET static void copy_streaming(void *to, const void *from, size_t size)
+INLINE void copy_lines(char *to, const char *from, size_t size, bool streaming)
 {
-    size_t done = bytes_to_cache_line(to);
-    if (size < done + CACHE_LINE) {
-        if (size)
-            memcpy(to, from, size);
-        return;
-    }
-    memcpy(to, from, done);
-    for (; size - done >= CACHE_LINE; done += CACHE_LINE) {
+    for (size_t done = 0; done < size; done += CACHE_LINE) {
         UNROLLED
         for (size_t i = 0; i < CACHE_LINE; i += VECTOR_SIZE)
-            store((char *)to + done + i, load((const char *)from + done + i, VECTOR_SIZE),
-                  VECTOR_SIZE, true);
+            store(to + done + i, load(from + done + i, VECTOR_SIZE), VECTOR_SIZE, streaming);
+        __asm__ volatile("" ::: "memory"); /* or the compiler would call memcpy after all */
     }
-    memcpy((char *)to + done, (const char *)from + done, size - done);
-    finish_streaming();
+}
+
+TARGET static void copy(void *to, const void *from, size_t size, bool streaming)
+{
+    size_t head = MIN(bytes_to_cache_line(to), size),
+           lines = (size - head) / CACHE_LINE * CACHE_LINE;
+    if (head > 0)
+        memcpy(to, from, head);
+    if (streaming) {
+        copy_lines((char *)to + head, (const char *)from + head, lines, true);
+        finish_streaming();
+    } else {
+        copy_lines((char *)to + head, (const char *)from + head, lines, false);
+    }
+    size_t done = head + lines;
+    if (done < size)
+        memcpy((char *)to + done, (const char *)from + done, size - done);
 }
 
 /* clang-format off */
@@ -207,7 +215,7 @@ KERNEL(COMPLEX64, PROD)     KERNEL(COMPLEX128, PROD)
     [CONVOY_##dtype] = {NULL, SUM_##dtype, AVG_##dtype, PROD_##dtype, MIN_##dtype, MAX_##dtype}
 #define COMPLEX_ROW(dtype, part) [CONVOY_##dtype] = {NULL, SUM_##part, AVG_##part, PROD_##dtype}
 
-#define INSTRUCTION_SET(name) {name, available, copy_streaming, {                                  \
+#define INSTRUCTION_SET(name) {name, available, copy, {                                            \
     [CONVOY_BOOL] = {NULL, OR_BOOL, NULL, AND_BOOL, AND_BOOL, OR_BOOL, AND_BOOL, OR_BOOL, XOR_BOOL}, \
     INTEGER_ROW(INT8, UINT8),        INTEGER_ROW(UINT8, UINT8),                                    \
     INTEGER_ROW(INT16, UINT16),      INTEGER_ROW(UINT16, UINT16),                                  \

@@ -4,6 +4,10 @@
 #include "base/macros.h"
 #include "reduce/instruction_set.h"
 
+#include <string.h>
+
+#define VECTOR_COPY_MIN (2 * KIB)
+
 const struct instruction_set *const reduce_instruction_sets[] = {
 #ifdef __x86_64__
     &reduce_avx512,
@@ -75,9 +79,12 @@ void reduce_run(const struct reduction *reduction)
     set_mode(mode);
 }
 
-void reduce_copy_streaming(void *to, const void *from, size_t size)
+void reduce_copy(void *to, const void *from, size_t size, bool streaming)
 {
-    best->copy_streaming(to, from, size);
+    if (size >= VECTOR_COPY_MIN)
+        best->copy(to, from, size, streaming);
+    else if (size > 0)
+        memcpy(to, from, size);
 }
 
 bool reduce_supports(convoy_dtype dtype, convoy_op op)

@@ -218,6 +218,13 @@ static enum moment moment_of(const struct frame *frame)
     return frame->variant == COLLECTIVE_SYNC ? MOMENT_SYNC : MOMENT_ALLREDUCE;
 }
 
+static void fill_frame(struct exchange *exchange, int rank, void *room, const void *bytes,
+                       size_t length)
+{
+    (void)exchange, (void)rank;
+    memcpy(room, bytes, length);
+}
+
 static void commit_frame(struct exchange *exchange, int rank, const struct frame *frame)
 {
     struct member *member = owner_of(exchange), *to = at_rank(exchange, rank);
@@ -261,5 +268,5 @@ static void consume_frame(struct exchange *exchange, int rank, size_t length)
     packet_drop(packet);
 }
 
-const struct exchange_methods network_exchange = {reserve_frame, commit_frame, peek_frame,
-                                                  consume_frame};
+const struct exchange_methods network_exchange = {reserve_frame, fill_frame, commit_frame,
+                                                  peek_frame, consume_frame};

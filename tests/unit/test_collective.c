@@ -45,6 +45,12 @@ static void *reserve(struct exchange *exchange, int rank, size_t length)
     return *payload = malloc(MAX(length, 1));
 }
 
+static void fill(struct exchange *exchange, int rank, void *room, const void *bytes, size_t length)
+{
+    (void)exchange, (void)rank;
+    memcpy(room, bytes, length);
+}
+
 static void commit(struct exchange *exchange, int rank, const struct frame *frame)
 {
     struct queue *queue = queue_between(exchange->rank, rank);
@@ -74,7 +80,7 @@ static uint64_t host_of(int rank)
 
 static void reset(int new_size)
 {
-    static const struct exchange_methods methods = {reserve, commit, peek, consume};
+    static const struct exchange_methods methods = {reserve, fill, commit, peek, consume};
     for (int i = 0; i < MAX_RANKS; i++) {
         for (int j = 0; j < MAX_RANKS * LINK_FRAMES; j++)
             free(ranks[i].to[j / LINK_FRAMES].payloads[j % LINK_FRAMES]);

@@ -270,11 +270,11 @@ TEST(a_streaming_copy_is_a_copy)
 {
     char source[600];
     random_fill(source, sizeof source);
-    reduce_copy_streaming(NULL, NULL, 0);
+    reduce_copy(NULL, NULL, 0, true);
     for (size_t round = 0; round < 20000; round++) {
         struct guarded copy = guarded_create((size_t)random_between(0, 500), random_bits() % 64);
         const char *from = source + random_between(0, 63);
-        sets[round % set_count]->copy_streaming(copy.data, from, copy.size);
+        sets[round % set_count]->copy(copy.data, from, copy.size, random_between(0, 1));
         assert_memory_equal(copy.data, from, copy.size);
         guarded_free(copy);
     }

@@ -1,49 +1,57 @@
-/* The choice between cached and streaming stores, on invented timings. */
+/* The choice between cached and streaming stores. */
 #include "engine/stores.h"
 
 #include "unit.h"
-#include "wire/link.h"
 
-enum { CYCLE_FRAMES = 512 };
+enum { FAST = 200, SLOW = 600, INTERRUPTED = 900000 };
 
-/* Returns how many frames of one cycle were streamed. Every fifth copy is interrupted. */
-static int run_cycle(struct stores *stores, int64_t cached, int64_t streaming)
+TEST(follows_the_faster_way_within_two_laps)
 {
-    int streamed = 0;
-    for (int frame = 0; frame < CYCLE_FRAMES; frame++) {
-        bool streams = stores_stream(stores);
-        streamed += streams;
-        stores_record(stores, FRAME_MAX, (streams ? streaming : cached) + (frame % 5 ? 0 : 900000));
+    struct stores stores = {0};
+    assert_false(stores_stream(&stores));
+    for (int change = 0; change < 6; change++) {
+        bool far = change % 2;
+        for (int lap = 1; lap <= 100; lap++) {
+            stores_vote(&stores, far ? SLOW : FAST, far ? FAST : SLOW);
+            if (lap >= 2)
+                assert_int_equal(stores_stream(&stores), far);
+        }
     }
-    return streamed;
 }
 
-TEST(the_choice_follows_the_machine_as_it_changes)
+TEST(one_interrupted_sample_changes_nothing)
 {
-    struct stores stores = {0};
-    assert_int_equal(run_cycle(&stores, 3000, 6000), 8);
-    assert_int_equal(run_cycle(&stores, 12000, 6000), CYCLE_FRAMES - 16);
-    assert_int_equal(run_cycle(&stores, 7000, 6000), 8);
+    for (int far = 0; far < 2; far++) {
+        struct stores stores = {0};
+        for (int lap = 1; lap <= 100; lap++) {
+            int64_t faster = lap % 5 ? FAST : INTERRUPTED;
+            stores_vote(&stores, far ? SLOW : faster, far ? faster : SLOW);
+            assert_int_equal(stores_stream(&stores), far);
+        }
+    }
 }
 
-TEST(bytes_arrive_either_way)
+TEST(copies_exactly_either_way_and_while_sampling)
 {
-    static char from[FRAME_MAX], to[FRAME_MAX];
+    enum { MOST = 20000 };
+    static char from[MOST], ring[3 * MOST], expected[3 * MOST];
     struct stores stores = {0};
-    for (int frame = 0; frame < 100; frame++) {
-        size_t size = (size_t)random_between(0, FRAME_MAX);
+    for (int round = 0; round < 400; round++) {
+        size_t size = (size_t)random_between(0, MOST), offset = (size_t)random_between(0, MOST);
         random_fill(from, size);
-        stores_copy(&stores, to, from, size);
-        assert_memory_equal(to, from, size);
+        stores.votes = (int)random_between(-1, 2);
+        stores_copy(&stores, ring + offset, from, size);
+        memcpy(expected + offset, from, size);
+        assert_int_equal(memcmp(ring, expected, sizeof ring), 0);
     }
-    assert_true(stores.best[false] > 0 && stores.best[true] > 0);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_choice_follows_the_machine_as_it_changes),
-        cmocka_unit_test(bytes_arrive_either_way),
+        cmocka_unit_test(follows_the_faster_way_within_two_laps),
+        cmocka_unit_test(one_interrupted_sample_changes_nothing),
+        cmocka_unit_test(copies_exactly_either_way_and_while_sampling),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
