@@ -90,7 +90,12 @@ static void *reserve(struct exchange *exchange, int rank, size_t length)
 {
     struct channel *channel = channel_to(exchange, rank);
     struct link *link = channel ? channel->peer->link : NULL;
-    return likely(link && channel->window > 0) ? link->methods->reserve(link, length) : NULL;
+    if (likely(link && channel->window > 0))
+        return link->methods->reserve(link, length);
+    /* The frame that opens the window may be behind one that no step is about to read. */
+    if (link)
+        channel->peer->parked = PARKED_TOO_LONG;
+    return NULL;
 }
 
 static void fill(struct exchange *exchange, int rank, void *room, const void *bytes, size_t length)

@@ -8,7 +8,7 @@
 /* What a frame costs in credit beyond its payload: about what its receiver spends to keep it. */
 enum { FRAME_OVERHEAD = 256 };
 
-enum { PROBES = 2 };
+enum { PROBES = 2, PARKED_TOO_LONG = 1 << 30 };
 
 /* The search for a path: see path.c. */
 struct negotiation {

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CELLS = 256, INLINE_MAX = 24 };
+enum { CELLS = 256 };
 
 /* In the length of a cell's frame. */
 #define LENT_BIT (UINT32_C(1) << 31)
@@ -112,7 +112,7 @@ void *ring_reserve(struct link *link, size_t length)
         if (starved)
             return NULL;
     }
-    return next_payload(&ring->out, length);
+    return length <= INLINE_MAX ? ring->draft : next_payload(&ring->out, length);
 }
 
 static void publish(struct ring *ring, struct cell *cell)
@@ -125,9 +125,16 @@ void ring_commit(struct link *link, const struct frame *frame)
 {
     struct ring *ring = container_of(link, struct ring, link);
     struct cell *cell = next_cell(&ring->out);
-    cell->frame = *frame;
+    /* All is loaded before the first store. The reader takes the line back whenever it polls, so
+     * any pause between the stores would cost a second transfer of it. */
+    struct frame header = *frame;
+    char payload[INLINE_MAX];
+    memcpy(payload, ring->draft, INLINE_MAX);
+    atomic_signal_fence(memory_order_seq_cst);
+    cell->frame = header;
+    memcpy(cell->payload, payload, INLINE_MAX);
     publish(ring, cell);
-    ring->out.bytes = bytes_after(&ring->out, frame->length);
+    ring->out.bytes = bytes_after(&ring->out, header.length);
 }
 
 bool ring_lend(struct link *link, const struct frame *frame, const struct region *region,

@@ -11,6 +11,8 @@
 
 struct window;
 
+enum { INLINE_MAX = 24 }; /* bytes of payload that share a cache line with the header */
+
 struct ring_end {
     struct window *window;
     size_t bulk_size;
@@ -31,6 +33,7 @@ struct ring {
     uint64_t cells_freed, bytes_freed; /* of `out`, when last looked at */
     uint32_t peeked;                   /* bytes that the frame at the head of `in` takes there */
     bool starved;
+    _Alignas(8) char draft[INLINE_MAX]; /* a reserved payload that is that small */
     struct bell *peer_bell;
     struct list mappings; /* kept by the ring's owner */
 };
