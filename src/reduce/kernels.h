@@ -52,12 +52,19 @@ INLINE void store_piece(char *to, vector value, size_t size, bool streaming)
 struct step {
     size_t first, count;
     int vectors;
+    bool paired; /* see widen_bfloat16_pairs */
 };
 
 INLINE void load_as(convoy_dtype dtype, const char *array, struct step step, vector *values)
 {
     size_t size = step.count / (size_t)step.vectors * dtype_size(dtype);
     array += step.first * dtype_size(dtype);
+    if (step.paired) {
+        UNROLLED
+        for (int i = 0; i < step.vectors; i += 2)
+            widen_bfloat16_pairs(load(array + (size_t)i * size, VECTOR_SIZE), &values[i]);
+        return;
+    }
     UNROLLED
     for (int i = 0; i < step.vectors; i++) {
         vector packed = load_piece(array + (size_t)i * size, size);
@@ -71,6 +78,13 @@ INLINE void store_as(convoy_dtype dtype, char *array, struct step step, const ve
 {
     size_t size = step.count / (size_t)step.vectors * dtype_size(dtype);
     array += step.first * dtype_size(dtype);
+    if (step.paired) {
+        UNROLLED
+        for (int i = 0; i < step.vectors; i += 2)
+            store(array + (size_t)i * size, narrow_bfloat16_pairs(&values[i]), VECTOR_SIZE,
+                  streaming);
+        return;
+    }
     UNROLLED
     for (int i = 0; i < step.vectors; i++) {
         vector packed = narrow(dtype, canonical(dtype_accumulator(dtype), values[i]));
@@ -81,7 +95,8 @@ INLINE void store_as(convoy_dtype dtype, char *array, struct step step, const ve
 INLINE void load_input(convoy_dtype dtype, const struct reduction *reduction, int input,
                        struct step step, vector *values)
 {
-    if (dtype_accumulator(dtype) != dtype && (reduction->partial_inputs >> input & 1))
+    if (dtype_accumulator(dtype) != dtype && !step.paired &&
+        (reduction->partial_inputs >> input & 1))
         load_as(dtype_accumulator(dtype), reduction->inputs[input], step, values);
     else
         load_as(dtype, reduction->inputs[input], step, values);
@@ -104,7 +119,7 @@ INLINE void reduce_step(convoy_dtype dtype, convoy_op op, const struct reduction
         for (int i = 0; i < step.vectors; i++)
             results[i] = divide(accumulator, results[i], reduction->divisor);
     }
-    if (accumulator != dtype && reduction->partial_output)
+    if (accumulator != dtype && !step.paired && reduction->partial_output)
         store_as(accumulator, reduction->output, step, results, streaming);
     else
         store_as(dtype, reduction->output, step, results, streaming);
@@ -115,7 +130,8 @@ static inline size_t bytes_to_cache_line(const void *address)
     return -(uintptr_t)address % CACHE_LINE;
 }
 
-INLINE void reduce_all(convoy_dtype dtype, convoy_op op, const struct reduction *reduction)
+INLINE void reduce_all(convoy_dtype dtype, convoy_op op, const struct reduction *reduction,
+                       bool paired)
 {
     size_t count = reduction->count * dtype_size(reduction->dtype) / dtype_size(dtype);
     size_t width = dtype_size(dtype_accumulator(dtype));
@@ -133,13 +149,14 @@ INLINE void reduce_all(convoy_dtype dtype, convoy_op op, const struct reduction 
             size_t piece = VECTOR_SIZE / width;
             while (piece > end - done)
                 piece /= 2;
-            reduce_step(dtype, op, reduction, (struct step){done, piece, 1}, false);
+            reduce_step(dtype, op, reduction, (struct step){done, piece, 1, false}, false);
             done += piece;
         }
         if (done == count)
             break;
         for (; count - done >= block; done += block)
-            reduce_step(dtype, op, reduction, (struct step){done, block, BLOCK_VECTORS}, streaming);
+            reduce_step(dtype, op, reduction, (struct step){done, block, BLOCK_VECTORS, paired},
+                        streaming);
         end = count;
     }
     if (streaming)
@@ -149,15 +166,19 @@ INLINE void reduce_all(convoy_dtype dtype, convoy_op op, const struct reduction 
 /* `dtype` is that of the reduction, or one that gives the same result for the same bytes. */
 INLINE void reduce_as(convoy_dtype dtype, convoy_op op, const struct reduction *reduction)
 {
-    if (dtype != CONVOY_FLOAT32 || op > CONVOY_AVG || reduction->input_count != 2) {
-        reduce_all(dtype, op, reduction);
-        return;
+    bool is_partial = reduction->partial_inputs || reduction->partial_output;
+    bool paired = dtype == CONVOY_BFLOAT16 && op <= CONVOY_AVG && !is_partial;
+    if ((paired || (dtype == CONVOY_FLOAT32 && op <= CONVOY_AVG)) && reduction->input_count == 2) {
+        /* The commonest cases get loops of their own. A private copy, which no store to the output
+         * can change, stays in registers: a quarter faster while the data is in cache. */
+        struct reduction two = *reduction;
+        two.input_count = 2;
+        reduce_all(dtype, op, &two, dtype == CONVOY_BFLOAT16);
+    } else if (paired) {
+        reduce_all(dtype, op, reduction, true);
+    } else {
+        reduce_all(dtype, op, reduction, false);
     }
-    /* The commonest case gets a loop of its own. A private copy, which no store to the output can
-     * change, stays in registers: a quarter faster while the data is in cache. */
-    struct reduction pair = *reduction;
-    pair.input_count = 2;
-    reduce_all(dtype, op, &pair);
 }
 
 INLINE void copy_lines(char *to, const char *from, size_t size, bool streaming)

@@ -58,6 +58,24 @@ INLINE vector narrow_small(struct small_float format, vector value)
     return pack(CHOOSE(is_nan, splat(format.nan), code), format.bits / 8);
 }
 
+/* A bfloat16 is the upper half of a float32, so a full vector of them widens with no shuffle: into
+ * one vector of the even elements, and one of the odd. */
+INLINE void widen_bfloat16_pairs(vector packed, vector values[2])
+{
+    values[0] = packed << 16;
+    values[1] = packed & 0xffff0000;
+}
+
+/* Rounds both at once, in 16-bit lanes. A NaN must show in its upper half, as does every one that
+ * comes of bfloat16 operands. */
+INLINE vector narrow_bfloat16_pairs(const vector values[2])
+{
+    uint16s upper = (uint16s)(values[0] >> 16 | (values[1] & 0xffff0000));
+    uint16s lower = (uint16s)((values[0] & 0xffff) | values[1] << 16);
+    uint16s rounded = upper - (uint16s)((lower | (upper & 1)) > 0x8000);
+    return CHOOSE((int16s)(upper & 0x7fff) > 0x7f80, splat(0x7fc07fc0), rounded);
+}
+
 /* From packed elements to their accumulator. */
 INLINE vector widen(convoy_dtype dtype, vector packed)
 {

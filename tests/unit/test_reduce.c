@@ -153,6 +153,26 @@ TEST(every_pair_of_8_bit_values)
                       0, 0);
 }
 
+/* These sums have a rounding of their own. The other operand is at each distance from the first in
+ * exponent that can matter, which makes ties, overflows, subnormals and NaNs in both lanes. */
+TEST(every_bfloat16_in_a_sum)
+{
+    static uint16_t a[CODES], b[CODES];
+    for (size_t round = 0; round < 48; round++) {
+        for (size_t i = 0; i < CODES; i++) {
+            a[i] = (uint16_t)(i + round / 24);
+            b[i] = (uint16_t)(((a[i] & 0xff80) - (round % 12 << 7)) ^ (round / 12 % 2 << 15));
+        }
+        check((struct reduction){.dtype = CONVOY_BFLOAT16,
+                                 .op = round % 5 ? CONVOY_SUM : CONVOY_AVG,
+                                 .input_count = round % 7 ? 2 : 3,
+                                 .divisor = 3,
+                                 .count = CODES,
+                                 .inputs = {a, b, b}},
+              0, 0);
+    }
+}
+
 static void check_conversion(convoy_dtype dtype, const void *input, size_t count, bool widening)
 {
     check((struct reduction){.dtype = dtype,
@@ -291,6 +311,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_op_on_every_dtype_at_any_length_and_alignment),
         cmocka_unit_test(every_pair_of_8_bit_values),
+        cmocka_unit_test(every_bfloat16_in_a_sum),
         cmocka_unit_test(every_small_float_widens),
         cmocka_unit_test(float32_narrows_at_and_beside_every_value_and_tie),
         cmocka_unit_test(known_answers),
