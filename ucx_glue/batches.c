@@ -1,7 +1,7 @@
 /* Frames cross a network in batches, each one eager active message of UCX.
  *
- * UCX cannot take back a send or a receive under way, so it is only ever left with the link's own
- * buffers. That is what lets a request end, and free its tensor, while a peer is frozen. */
+ * UCX cannot take back a send or a receive under way, so here it is only ever left with the link's
+ * own buffers. That is what lets a request end, and free its tensor, while a peer is frozen. */
 #include "network.h"
 
 #include <stdlib.h>
@@ -11,19 +11,12 @@
 #define SPARE_BYTES (2 * MIB)  /* in each pool */
 #define SETTLE_BYTES (8 * KIB) /* a socket seldom cuts a smaller batch short */
 
+enum { MAX_LOANS = 16 }; /* of one link */
+
 /* A batch is a series of records: a frame's header, and its payload padded to the size of one. */
 #define RECORD_SIZE(length) (sizeof(struct frame) + ROUND_UP(length, sizeof(struct frame)))
 
-struct header {
-    uint64_t token;  /* names the link at the receiver */
-    uint64_t number; /* UCX delivers eager messages in order, but does not promise to */
-};
-
-/* Heads bytes that come straight from a tensor. They arrive as frames with this header. */
-struct run_header {
-    struct header header;
-    struct frame frame;
-};
+enum verdict { STOOD, AWAITED, REVOKED };
 
 /* A batch on its way out, or one record that waits to be consumed. */
 struct packet {
@@ -31,7 +24,8 @@ struct packet {
     struct network_link *link;
     struct pool *pool;
     size_t size;
-    struct header header;
+    struct header header; /* of a record that came on loan, only the number */
+    enum verdict verdict;
     _Alignas(CACHE_LINE) char records[];
 };
 
@@ -93,12 +87,9 @@ static void sent(void *request, ucs_status_t status, void *argument)
     ucp_request_free(request);
 }
 
-/* Hands the batch to UCX, unless that has enough of this link's already. */
-static void send_batch(struct network_link *link)
+static void hand_over(struct network_link *link)
 {
     struct packet *packet = link->batch;
-    if (link->in_flight_bytes >= LINK_CAPACITY)
-        return;
     link->batch = NULL;
     list_remove(&link->node);
     packet->header = (struct header){link->their_token, link->sent++};
@@ -126,6 +117,18 @@ static void send_batch(struct network_link *link)
     }
 }
 
+static void send_batch(struct network_link *link)
+{
+    if (link->in_flight_bytes < LINK_CAPACITY)
+        hand_over(link);
+}
+
+void batches_push(struct network_link *link)
+{
+    if (link->batch && link->batch->size > 0)
+        hand_over(link);
+}
+
 void batches_flush(struct transport *transport)
 {
     struct network *network = container_of(transport, struct network, transport);
@@ -138,16 +141,20 @@ static bool fits(const struct packet *batch, size_t length)
     return RECORD_SIZE(length) <= batch->pool->capacity - batch->size;
 }
 
-void *batches_reserve(struct link *base, size_t length)
+static void *make_room(struct network_link *link, size_t length)
 {
-    struct network_link *link = link_of(base);
     if (link->batch && !fits(link->batch, length))
         send_batch(link);
     if (!link->batch)
         link->batch = take_packet(link, &link->network->batches);
-    if (base->error || !fits(link->batch, length))
+    if (link->link.error || !fits(link->batch, length))
         return NULL;
     return link->batch->records + link->batch->size + sizeof(struct frame);
+}
+
+void *batches_reserve(struct link *base, size_t length)
+{
+    return link_of(base)->loan_count < MAX_LOANS ? make_room(link_of(base), length) : NULL;
 }
 
 void batches_commit(struct link *base, const struct frame *frame)
@@ -165,18 +172,28 @@ void batches_commit(struct link *base, const struct frame *frame)
         send_batch(link);
 }
 
+bool batches_send_verdict(struct network_link *link, uint64_t number, bool stood)
+{
+    if (!make_room(link, 0))
+        return false;
+    batches_commit(&link->link,
+                   &(struct frame){.kind = FRAME_VERDICT, .variant = stood, .count = number});
+    return true;
+}
+
 /* A send that must complete at once is one that UCX can never hold on to. Over TCP it writes from
  * the caller's memory to the socket, and copies only what that does not take. */
 size_t batches_send_run(struct link *base, const struct frame *frame, const void *bytes,
                         size_t size)
 {
     struct network_link *link = link_of(base);
-    if (link->batch && link->batch->size > 0 && list_empty(&link->in_flight))
-        send_batch(link);
+    if (list_empty(&link->in_flight))
+        batches_push(link);
     if (!list_empty(&link->in_flight) || base->error)
         return 0;
     size = MIN(size, TCP_BATCH_FRAMES * FRAME_MAX);
     struct run_header run = {{link->their_token, link->sent}, *frame};
+    run.frame.length = 0;
     ucp_request_param_t parameters = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL |
                                                       UCP_OP_ATTR_FIELD_FLAGS |
                                                       UCP_OP_ATTR_FIELD_MEMORY_TYPE,
@@ -196,7 +213,8 @@ size_t batches_send_run(struct link *base, const struct frame *frame, const void
     return size;
 }
 
-static bool keep_frame(struct network_link *link, const struct frame *frame, const char *payload)
+static bool keep_frame(struct network_link *link, const struct frame *frame, const char *payload,
+                       enum verdict verdict)
 {
     struct network *network = link->network;
     struct packet *packet =
@@ -205,8 +223,20 @@ static bool keep_frame(struct network_link *link, const struct frame *frame, con
         return false;
     memcpy(packet->records, frame, sizeof *frame);
     memcpy(packet->records + sizeof *frame, payload, frame->length);
+    packet->header.number = link->received;
+    packet->verdict = verdict;
     list_append(&link->arrived, &packet->node);
     return true;
+}
+
+static void take_verdict(struct network_link *link, const struct frame *frame)
+{
+    list_each (struct packet, packet, &link->arrived, node) {
+        if (packet->verdict == AWAITED && packet->header.number == frame->count) {
+            packet->verdict = frame->variant ? STOOD : REVOKED;
+            return;
+        }
+    }
 }
 
 static bool take_batch(struct network_link *link, const char *records, size_t size)
@@ -218,7 +248,9 @@ static bool take_batch(struct network_link *link, const char *records, size_t si
             link->link.error = "a frame arrived with a wrong length";
             return false;
         }
-        if (!keep_frame(link, &frame, records + done + sizeof frame))
+        if (frame.kind == FRAME_VERDICT && link->link.lending)
+            take_verdict(link, &frame);
+        else if (!keep_frame(link, &frame, records + done + sizeof frame, STOOD))
             return false;
     }
     return true;
@@ -226,9 +258,14 @@ static bool take_batch(struct network_link *link, const char *records, size_t si
 
 static bool take_run(struct network_link *link, struct frame frame, const char *bytes, size_t size)
 {
+    enum verdict verdict = frame.length == RUN_ON_LOAN && link->link.lending ? AWAITED : STOOD;
+    if (verdict == AWAITED && (size == 0 || size > FRAME_MAX)) {
+        link->link.error = "a frame arrived with a wrong length";
+        return false;
+    }
     for (size_t done = 0; done < size; done += frame.length) {
         frame.length = (uint32_t)MIN(size - done, FRAME_MAX);
-        if (!keep_frame(link, &frame, bytes + done))
+        if (!keep_frame(link, &frame, bytes + done, verdict))
             return false;
     }
     return true;
@@ -257,10 +294,16 @@ ucs_status_t batches_arrive(void *argument, const void *header, size_t header_si
 const void *batches_peek(struct link *base, struct frame *frame)
 {
     const struct packet *packet = list_first(&link_of(base)->arrived, struct packet, node);
-    if (!packet)
+    if (!packet || packet->verdict == AWAITED)
         return NULL;
+    base->borrowed = packet->verdict == REVOKED;
     memcpy(frame, packet->records, sizeof *frame);
     return packet->records + sizeof *frame;
+}
+
+bool batches_stands(struct link *base)
+{
+    return list_first(&link_of(base)->arrived, struct packet, node)->verdict == STOOD;
 }
 
 void batches_consume(struct link *base)
@@ -280,9 +323,7 @@ void batches_settle(struct network *network)
 
 void batches_close(struct network_link *link)
 {
-    if (link->batch && link->batch->size > 0)
-        send_batch(link);
-    list_remove(&link->node);
+    batches_push(link);
     set_unsettled(link, false);
     if (link->batch)
         drop_packet(link->batch);

@@ -18,9 +18,6 @@
 #include <ucs/debug/log_def.h>
 #include <unistd.h>
 
-/* Its default pools for sending and receiving, with room to grow. */
-#define PINNED_FOR_PORT (128 * MIB)
-
 static _Thread_local const struct log *capturing;
 static _Thread_local char complaint[224];
 static _Thread_local bool complaint_is_error;
@@ -181,8 +178,7 @@ bool ucx_can_pin_buffers(const char *ports)
     for (; *ports; ports++)
         count += *ports == ',';
     struct rlimit limit;
-    if (process_can_pin(count * PINNED_FOR_PORT) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
-        limit.rlim_cur == RLIM_INFINITY)
+    if (process_can_pin(count * PINNED_FOR_PORT) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0)
         return true;
     error_record(CONVOY_ANY_PEER,
                  "the locked-memory limit (ulimit -l) of %ju KiB does not leave the %zu MiB that "

@@ -6,6 +6,9 @@
 
 #include <ucp/api/ucp.h>
 
+/* UCX's default pools for sending and receiving, with room to grow. */
+#define PINNED_FOR_PORT (128 * MIB)
+
 /* `transport` is the prefix of a key that belongs to one, such as "TCP"; otherwise NULL. */
 struct ucx_option {
     const char *transport, *key, *value;

@@ -24,6 +24,7 @@ static void close_link(struct link *base)
     struct network_link *link = link_of(base);
     struct network *network = link->network;
     table_put(&network->links, link->token, network);
+    loans_revoke(base, NULL);
     batches_close(link);
     list_append(&network->closed, &link->node);
 }
@@ -37,7 +38,8 @@ static void free_closed(struct network *network)
             ucp_request_free(link->closing);
             link->closing = NULL;
         }
-        if (!link->endpoint && !link->closing && list_empty(&link->in_flight)) {
+        if (!link->endpoint && !link->closing && list_empty(&link->in_flight) &&
+            link->loan_count == 0) {
             list_remove(&link->node);
             free(link);
         }
@@ -59,6 +61,7 @@ static struct link *prepare(struct transport *transport, convoy_id peer, struct 
     }
     link->link = (struct link){.methods = &methods, .fragment = FRAME_MAX};
     link->link.send_run = network->is_tcp ? batches_send_run : NULL;
+    link->link.lending = network->is_tcp ? NULL : &loans_methods;
     link->network = network;
     link->token = token;
     list_init(&link->node);
@@ -101,6 +104,10 @@ static bool progress(struct transport *transport)
     if (unlikely(!list_empty(&network->closed)))
         free_closed(network);
     ucx_capture(NULL);
+    if (!list_empty(&network->loans))
+        moved |= loans_judge(network);
+    if (unlikely(network->has_stale_pins))
+        loans_drop_stale_pins(network);
     return moved;
 }
 
@@ -120,7 +127,9 @@ static void destroy(struct transport *transport)
     for (int64_t deadline = clock_now() + SECOND;
          !list_empty(&network->closed) && clock_now() < deadline;)
         progress(transport);
+    loans_unpin_all(network);
     ucx_close(&network->ucx);
+    loans_destroy(network);
     batches_destroy(network);
     list_each_safe (struct network_link, link, &network->closed, node)
         free(link);
@@ -182,6 +191,7 @@ struct transport *ucx_open_network(enum path path, const char *device,
                                                      .progress = progress,
                                                      .flush = batches_flush,
                                                      .arm = arm,
+                                                     .let_go = loans_let_go,
                                                      .destroy = destroy};
     struct network *network = calloc(1, sizeof *network);
     if (!network) {
@@ -197,6 +207,8 @@ struct transport *ucx_open_network(enum path path, const char *device,
     network->is_tcp = path == PATH_TCP;
     network->closes_safely = !network->is_tcp;
     list_init(&network->closed);
+    list_init(&network->loans);
+    list_init(&network->registrations);
     batches_init(network);
     ucp_am_handler_param_t handler = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |

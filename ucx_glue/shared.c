@@ -189,8 +189,12 @@ static struct link *prepare(struct transport *transport, convoy_id peer, struct 
 {
     (void)peer;
     static const struct link_methods methods = RING_METHODS(close_link);
-    static const struct lending_methods lending = {ring_lend,   ring_returned, ring_revoke,
-                                                   ring_stands, map_region,    unmap_region};
+    static const struct lending_methods lending = {.lend = ring_lend,
+                                                   .returned = ring_returned,
+                                                   .revoke = ring_revoke,
+                                                   .stands = ring_stands,
+                                                   .map = map_region,
+                                                   .unmap = unmap_region};
     struct shared *shared = container_of(transport, struct shared, transport);
     struct shared_link *link = calloc(1, sizeof *link);
     if (!link) {

@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -131,6 +132,9 @@ uint64_t process_namespace(const char *kind)
  * same rule to a locked mapping, and one that cannot be accessed takes no memory. */
 bool process_can_pin(size_t bytes)
 {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
+        return true;
     char status[4096];
     process_read_file("/proc/self/status", status, sizeof status);
     const char *pinned = strstr(status, "VmPin:");

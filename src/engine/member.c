@@ -6,7 +6,6 @@
 #include "device/locate.h"
 #include "engine/groups.h"
 #include "engine/observe.h"
-#include "engine/regions.h"
 #include "engine/staging.h"
 #include "engine/transfer.h"
 
@@ -16,12 +15,12 @@
 
 static void init_lists(convoy_member *member)
 {
-    struct list *lists[] = {&member->linked,         &member->flushing, &member->negotiating,
-                            &member->busy_groups,    &member->networks, &member->requests,
-                            &member->spare_requests, &member->stalled,  &member->all_groups,
-                            &member->wishers,        &member->orphans,  &member->events,
-                            &member->dead_ends,      &member->stagings, &member->spare_stagings,
-                            &member->gauges,         &member->all_peers};
+    struct list *lists[] = {&member->linked,         &member->flushing,  &member->negotiating,
+                            &member->busy_groups,    &member->networks,  &member->requests,
+                            &member->spare_requests, &member->stalled,   &member->all_groups,
+                            &member->wishers,        &member->orphans,   &member->events,
+                            &member->dead_ends,      &member->stagings,  &member->spare_stagings,
+                            &member->gauges,         &member->all_peers, &member->freed_regions};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     queue_init(&member->posted);
@@ -180,7 +179,6 @@ void member_destroy(convoy_member *member)
     queue_destroy(&member->posted);
     groups_destroy(member);
     events_destroy(member);
-    regions_destroy(member);
     route_destroy(member);
     gauges_destroy(member);
     pthread_mutex_destroy(&member->lock);

@@ -67,7 +67,8 @@ struct convoy_member {
     uint64_t posts;
     struct activity activity;
 
-    void *regions; /* a tree for tsearch */
+    void *regions;             /* a tree for tsearch */
+    struct list freed_regions; /* that a network still reads */
     uint64_t regions_made;
     int segment_count; /* of regions that are shared */
     bool warned_of_segments;

@@ -193,6 +193,7 @@ void member_tend(convoy_member *member, int64_t now)
             probe_open_link(peer);
     }
     route_tend(member);
+    regions_tend(member);
     groups_tend(member, now);
     staging_tend(member, now);
     activity_tend(&member->activity, now);

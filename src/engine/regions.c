@@ -1,4 +1,4 @@
-/* The member's memory from convoy_alloc: shared segments where it can have them, else the heap.
+/* The member's memory from convoy_alloc: shared segments where it can have them, else private.
  *
  * A peer maps a segment when it is first sent from, and until the peer says that it has, the bytes
  * are copied. So a peer that cannot map it loses only speed. */
@@ -8,10 +8,12 @@
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 /* A host has few segments (kernel.shmmni), and its links need them too. */
 enum { MAX_SEGMENTS = 128 };
 #define SEGMENT_MIN_BYTES (64 * KIB)
+#define PAGES_MIN_BYTES (32 * KIB)
 
 /* Below this, waiting for a loan to come back costs more than the copy. */
 #define LEND_MIN_BYTES (8 * KIB)
@@ -50,25 +52,36 @@ static struct region *allocate_shared(convoy_member *member, size_t size)
     return region;
 }
 
+/* A large one has pages of its own, so that freeing it unpins them. */
 static struct region *allocate_private(size_t size)
 {
-    struct region *region = calloc(1, sizeof *region + CACHE_LINE + size);
+    bool is_small = size < PAGES_MIN_BYTES;
+    struct region *region = calloc(1, sizeof *region + (is_small ? CACHE_LINE + size : 0));
     if (!region)
         return NULL;
-    char *end = (char *)(region + 1);
-    region->base = end + -(uintptr_t)end % CACHE_LINE;
     region->size = size;
-    return region;
+    if (is_small) {
+        char *end = (char *)(region + 1);
+        region->base = end + -(uintptr_t)end % CACHE_LINE;
+        return region;
+    }
+    region->base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (region->base != MAP_FAILED)
+        return region;
+    free(region);
+    return NULL;
 }
 
 static void release(convoy_member *member, struct region *region)
 {
-    if (region->key.size == 0) {
-        free(region);
+    if (region->key.size > 0) {
+        member->segment_count--;
+        member->shm->methods->release(member->shm, region);
         return;
     }
-    member->segment_count--;
-    member->shm->methods->release(member->shm, region);
+    if (region->size >= PAGES_MIN_BYTES)
+        munmap(region->base, region->size);
+    free(region);
 }
 
 static void warn_of_fallback(convoy_member *member, size_t size)
@@ -88,6 +101,7 @@ convoy_status regions_allocate(convoy_member *member, size_t size, void **memory
         (region = allocate_private(MAX(size, 1))))
         warn_of_fallback(member, size);
     if (region && tsearch(region, &member->regions, compare)) {
+        list_init(&region->registrations);
         region->id = ++member->regions_made;
         *memory = region->base;
         return CONVOY_OK;
@@ -125,9 +139,12 @@ const struct region *regions_lendable(struct peer *peer, const void *bytes, size
 {
     if (size < LEND_MIN_BYTES || !peer->link->lending)
         return NULL;
-    const struct region *region = region_at(peer->member, bytes);
-    if (!region || region->key.size == 0 ||
-        size > region->size - (size_t)((const char *)bytes - region->base))
+    struct region *region = region_at(peer->member, bytes);
+    if (!region || size > region->size - (size_t)((const char *)bytes - region->base))
+        return NULL;
+    if (peer->link->lending->pin)
+        return peer->link->lending->pin(peer->link, region, size) ? region : NULL;
+    if (region->key.size == 0)
         return NULL;
     const struct exposure *exposure = find_exposure(peer, region->id);
     if (!exposure)
@@ -138,7 +155,7 @@ const struct region *regions_lendable(struct peer *peer, const void *bytes, size
 bool regions_take_frame(struct peer *peer, const struct frame *frame, const void *payload)
 {
     struct link *link = peer->link;
-    if (!link->lending)
+    if (!link->lending || !link->lending->map)
         return false;
     if (frame->kind == FRAME_MAPPED) {
         struct exposure *exposure = find_exposure(peer, frame->tag);
@@ -165,6 +182,24 @@ void regions_forget_peer(struct peer *peer)
     list_init(&peer->exposures);
 }
 
+static bool is_let_go(convoy_member *member, struct region *region)
+{
+    list_each (struct transport, transport, &member->networks, node)
+        if (transport->methods->let_go && !transport->methods->let_go(transport, region))
+            return false;
+    return true;
+}
+
+void regions_tend(convoy_member *member)
+{
+    list_each_safe (struct region, region, &member->freed_regions, freed_node) {
+        if (!is_let_go(member, region))
+            continue;
+        list_remove(&region->freed_node);
+        release(member, region);
+    }
+}
+
 /* A peer keeps its mapping until it has passed every frame that refers to it, revoked ones too. */
 static void free_region(convoy_member *member, struct region *region)
 {
@@ -177,7 +212,8 @@ static void free_region(convoy_member *member, struct region *region)
         peer_note(peer, FRAME_UNMAP, 0, region->id, 0);
     }
     tdelete(region, &member->regions, compare);
-    release(member, region);
+    list_append(&member->freed_regions, &region->freed_node);
+    regions_tend(member);
 }
 
 convoy_status regions_free(convoy_member *member, void *memory)
@@ -193,6 +229,7 @@ convoy_status regions_free(convoy_member *member, void *memory)
 
 void regions_destroy(convoy_member *member)
 {
+    regions_tend(member);
     while (member->regions)
         free_region(member, *(struct region **)member->regions);
 }

@@ -17,7 +17,10 @@ bool regions_take_frame(struct peer *peer, const struct frame *frame, const void
 /* Its link has closed. */
 void regions_forget_peer(struct peer *peer);
 
-/* All links are closed first. */
+/* Releases the freed regions that no network reads any more. */
+void regions_tend(convoy_member *member);
+
+/* After the networks have gone, and before the shm path does. */
 void regions_destroy(convoy_member *member);
 
 #endif

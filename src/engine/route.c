@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "control/net.h"
+#include "engine/regions.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -153,6 +154,8 @@ void route_destroy(convoy_member *member)
         free(dead_end);
     if (member->mpi)
         member->mpi->methods->destroy(member->mpi);
+    list_init(&member->networks);
+    regions_destroy(member);
     if (member->shm)
         member->shm->methods->destroy(member->shm);
 }

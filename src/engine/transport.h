@@ -40,6 +40,8 @@ struct transport_methods {
     /* As `prepare`, for a conduit. */
     struct conduit *(*open_conduit)(struct transport *transport, convoy_id peer,
                                     struct writer *offer);
+    /* Undoes a link's `pin`. False while it still reads the region. NULL if its links never pin. */
+    bool (*let_go)(struct transport *transport, struct region *region);
     /* Of the shm path alone: zeroed memory that peers can map. */
     struct region *(*allocate)(struct transport *transport, size_t size);
     void (*release)(struct transport *transport, struct region *region);

@@ -41,6 +41,7 @@ enum frame_kind {
     FRAME_REGION,  /* the key to the sender's region number `tag`, of `count` bytes */
     FRAME_MAPPED,  /* that region can be lent from now on */
     FRAME_UNMAP,   /* it has been freed */
+    FRAME_VERDICT, /* on a loan; it never leaves the link */
 };
 
 struct frame {
@@ -84,6 +85,9 @@ struct lending_methods {
     void (*revoke)(struct link *link, struct lender *lender);
     /* Whether all that has been read of the borrowed frame so far is what was lent. */
     bool (*stands)(struct link *link);
+    /* Readies a region for a loan of `size` bytes; false if they should be copied. A link has
+     * either this or the next two. */
+    bool (*pin)(struct link *link, struct region *region, size_t size);
     /* Makes a region of the peer readable, until `unmap` or the link's end. */
     bool (*map)(struct link *link, uint64_t id, size_t size, struct reader key);
     void (*unmap)(struct link *link, uint64_t id);
@@ -96,7 +100,7 @@ struct link {
      * length, and has done with them on returning. Returns how many, maybe 0. NULL if it cannot. */
     size_t (*send_run)(struct link *link, const struct frame *frame, const void *bytes,
                        size_t size);
-    bool borrowed;     /* the frame last peeked is on loan */
+    bool borrowed;     /* the frame last peeked needs confirming */
     size_t fragment;   /* the payload that best overlaps a sender's copy with a receiver's */
     const char *error; /* set, to a string that is never freed, once the link is broken */
 };

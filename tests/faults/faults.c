@@ -161,8 +161,9 @@ int main(int argc, char **argv)
 {
     /* The slowest come first, so that the quick ones fill the gaps at the end. */
     const rig_case *const tables[] = {
-        survival_cases, collective_cases, transfer_cases, process_cases,  security_cases,
-        joining_cases,  peer_cases,       network_cases,  rdma_cases,     stall_cases,
-        group_cases,    state_cases,      lending_cases,  matching_cases, NULL};
+        survival_cases, collective_cases, transfer_cases, process_cases,
+        security_cases, joining_cases,    peer_cases,     network_cases,
+        rdma_cases,     stall_cases,      group_cases,    state_cases,
+        lending_cases,  registered_cases, matching_cases, NULL};
     return rig_main(argc, argv, tables);
 }

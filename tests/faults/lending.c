@@ -1,19 +1,14 @@
 /* Memory from convoy_alloc, which a local receiver reads in place: it must never take what the
  * sender wrote after getting its buffer back, nor keep the memory alive. */
-#include "faults.h"
+#include "lending.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { SENDER, RECEIVER };
-enum { DATA_TAG = 1, MARKER_TAG, SCRIBBLE = 1 << 30 };
-
-#define LARGE_BYTES (LARGE * sizeof(uint64_t))
-
 static uint64_t inbox[2][LARGE];
 
-static uint64_t *allocate(convoy_member *member, size_t count)
+uint64_t *allocate(convoy_member *member, size_t count)
 {
     void *memory;
     EXPECT_OK(convoy_alloc(member, count * sizeof(uint64_t), &memory));
@@ -43,7 +38,7 @@ static void expect_no_segment_left(void)
               "! { find /dev/shm -mindepth 1; tail -n +2 /proc/sysvipc/shm; } | grep .");
 }
 
-static void send_words(convoy_member *member, uint64_t *words, size_t count, uint64_t number)
+void send_words(convoy_member *member, uint64_t *words, size_t count, uint64_t number)
 {
     convoy_tensor tensor = words_tensor(words, count);
     pattern_fill(words, count, number);
@@ -51,7 +46,7 @@ static void send_words(convoy_member *member, uint64_t *words, size_t count, uin
     pattern_fill(words, count, SCRIBBLE);
 }
 
-static void receive_words(convoy_member *member, size_t count, uint64_t number)
+void receive_words(convoy_member *member, size_t count, uint64_t number)
 {
     convoy_tensor tensor = words_tensor(inbox[0], count);
     EXPECT_OK(convoy_recv(member, SENDER, DATA_TAG, &tensor, NULL, NULL));
@@ -157,7 +152,7 @@ static void allocation_beyond_shared_memory_is_private(void)
 }
 
 /* Lent, strided, private and empty tensors in one message, so that loans and copies alternate. */
-static void send_mixed_message(convoy_member *member)
+void send_mixed_message(convoy_member *member)
 {
     enum { PART = LARGE / 8 + 3 };
     bool sends = rig_self->number == SENDER;
@@ -385,7 +380,7 @@ static void fill_words(uint64_t *words, size_t count, uint64_t factor, uint64_t 
 
 /* Each input is overwritten at once, so a call that returned before its loans would spoil another's
  * result. The last rank of three or more has private memory. */
-static void run_collectives(convoy_member *member)
+void run_collectives(convoy_member *member)
 {
     enum { PART = LARGE / 32 + 5 };
     convoy_group *world = convoy_world(member);

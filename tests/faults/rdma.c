@@ -2,14 +2,12 @@
  * `make check-rdma`, on the devices of tests/rdma/devices.sh. */
 #include "faults.h"
 
+#include "support/rdma.h"
+
 #include <dlfcn.h>
 #include <errno.h>
-#include <linux/capability.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 /* The two members of a case. */
 static struct side {
@@ -53,15 +51,6 @@ void *ibv_create_srq(void *domain, void *attributes)
 }
 
 /* ---- The job ---- */
-
-/* The limit does not bind a process that has CAP_IPC_LOCK. */
-static void limit_locked_memory(rlim_t bytes)
-{
-    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
-    EXPECT(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){bytes, bytes}) == 0);
-    EXPECT(syscall(SYS_capset, &header, none) == 0);
-}
 
 static void take_side(void)
 {
@@ -209,11 +198,6 @@ static void locked_memory_is_just_enough(void)
 
 /* ---- A killed peer ---- */
 
-static void take_cable_end(void)
-{
-    rig_set("interfaces", rig_self->number % 2 ? "rxe3" : "rxe2");
-}
-
 /* Member 1 streams with 0 until it is killed. Member 2 looks on, and then takes its place. */
 static void stream_past_a_death(convoy_member *member)
 {
@@ -234,7 +218,7 @@ static void stream_past_a_death(convoy_member *member)
 static void kill_in_mid_stream(bool sender)
 {
     victim_sends = sender;
-    rig_prepare = take_cable_end;
+    use_rdma_or("tcp");
     rig_found(3, stream_past_a_death);
     WAIT_UNTIL(rig_at(0)->progress >= 2);
     rig_sleep_us(rig_random(50000));

@@ -2,35 +2,19 @@
 #include "cases.h"
 
 #include "support/log.h"
+#include "support/rdma.h"
 
 #include <stdlib.h>
 
 /* In words: more parcels than a message has under way, the last of them short. */
 enum { MANY_PARCELS = 1300001 };
 
-#define MADE_UP_PORT "/sys/class/infiniband/none0/ports/1"
-
-static void take_end_of_cable(void)
-{
-    rig_set("interfaces", my_rank() ? "rxe3" : "rxe2");
-}
-
 /* The sockets get room for all parcels, since UCX cannot close a TCP endpoint while one is full. */
 void use_rdma(void)
 {
-    rig_set("paths", "rdma");
-    if (rig_current_fabric == RIG_RDMA) {
-        rig_prepare = take_end_of_cable;
-        return;
-    }
-    rig_shell(RIG_NO_HOST,
-              "mkdir /run/sys && mount --bind /sys /run/sys && mount -t tmpfs none /sys/class && "
-              "ln -s /run/sys/class/net /sys/class/net && mkdir -p " MADE_UP_PORT " && "
-              "echo '4: ACTIVE' >" MADE_UP_PORT "/state && "
-              "echo 4096 33554432 33554432 >/proc/sys/net/ipv4/tcp_wmem");
-    setenv("UCX_TLS", "tcp,cuda_copy", true);
-    setenv("UCX_NET_DEVICES", "lo", true);
-    setenv("UCX_TCP_CONN_NB", "y", true);
+    use_rdma_or("tcp,cuda_copy");
+    if (rig_current_fabric != RIG_RDMA)
+        rig_shell(RIG_NO_HOST, "echo 4096 33554432 33554432 >/proc/sys/net/ipv4/tcp_wmem");
 }
 
 void expect_way(convoy_member *member, const char *phrase)
