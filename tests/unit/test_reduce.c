@@ -303,10 +303,10 @@ TEST(a_streaming_copy_is_a_copy)
 int main(void)
 {
     for (const struct instruction_set *const *set = reduce_instruction_sets; *set; set++) {
-        if ((*set)->available())
+        if ((*set)->available()) {
             sets[set_count++] = *set;
-        else
-            print_message("skip %s: no hardware with these instructions\n", (*set)->name);
+            print_message("# testing the %s kernels\n", (*set)->name);
+        }
     }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_op_on_every_dtype_at_any_length_and_alignment),
