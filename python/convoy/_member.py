@@ -1,0 +1,206 @@
+"""A process's place in a job."""
+
+import atexit
+import math
+import operator
+import os
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Generic, Literal, Self, TypeVar, cast
+
+import numpy
+from numpy.typing import DTypeLike, NDArray
+
+from convoy import _core, _data
+from convoy._data import Tensor
+from convoy._errors import ArgumentError
+from convoy._group import Group
+from convoy._message import Message
+from convoy._request import Envelope, Operations, Request, milliseconds, to_envelope
+
+Done = TypeVar("Done")
+Received = TypeVar("Received")
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A change in the job's membership."""
+
+    kind: Literal["joined", "left", "lost"]
+    peer: int
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class PathReport:
+    """Only ``path`` is for programs to compare. The rest is for people, and may be empty."""
+
+    path: str
+    transport: str
+    device: str
+    gpu: str
+    passed_over: str
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Suggested devices. ``gpu`` counts in PCI order, which is not always CUDA's."""
+
+    local_rank: int
+    local_size: int
+    oversubscribed: bool
+    gpu: int | None
+    gpu_bus_id: str
+    nic: str
+
+
+class MemberOperations(Operations, Generic[Done, Received]):
+    def send(self, data: object, to: int, *, tag: int = 0) -> Done:
+        """Sends a tensor, or as one message any nest of dicts, lists and tuples that holds tensors,
+        numbers, strings, bytes and None. A large send waits for its receive."""
+        if _data.is_tensor(data):
+            returned = self._handle.send_tensor(self._starts, to, tag, cast(Tensor, data))
+            return cast(Done, self._finish(returned))
+        description, tensors = _data.take_apart(data)
+        return self.send_message(tensors, to, tag=tag, meta=description)
+
+    def send_message(
+        self, tensors: Iterable[Tensor], to: int, *, tag: int = 0, meta: bytes = b""
+    ) -> Done:
+        """Sends tensors with metadata of the caller's own, as a C program would."""
+        returned = self._handle.send_message(self._starts, to, tag, _data.as_tuple(tensors), meta)
+        return cast(Done, self._finish(returned))
+
+    def recv_into(
+        self, tensor: Tensor, source: int | None = None, *, tag: int | None = None
+    ) -> Received:
+        """Receives a lone tensor of this dtype and element count. None is any source or tag."""
+        returned = self._handle.recv_tensor(self._starts, source, tag, tensor)
+        return cast(Received, self._finish(returned, to_envelope))
+
+
+class Member(MemberOperations[None, Envelope]):
+    """From ``init_mpi``, ``init``, ``create`` or ``join``. It stays in its job until ``leave``, the
+    end of its ``with`` block, or the interpreter's exit."""
+
+    def __init__(self, handle: _core.Handle) -> None:
+        super().__init__(handle, False)
+        _present.add(handle)
+        self.id, self.address = handle.identity()
+        self.start: MemberOperations[Request[None], Request[Envelope]]
+        self.start = MemberOperations(handle, True)
+        self._world: Group | None = None
+
+    def __repr__(self) -> str:
+        return f"<convoy.Member {self.id} at {self.address}>"
+
+    def leave(self) -> None:
+        """Delivers what is owed, cancels what is unfinished, also on other threads, and tells the
+        job. A second call does nothing."""
+        self._handle.leave(False)
+        _present.discard(self._handle)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.leave()
+
+    def interrupt(self) -> None:
+        """Makes the calls that are now blocked on this member raise CancelledError."""
+        self._handle.interrupt()
+
+    def recv(
+        self,
+        source: int | None = None,
+        *,
+        tag: int | None = None,
+        timeout: float | None = None,
+        library: ModuleType = numpy,
+        device: object = None,
+    ) -> Any:
+        """Returns what was sent, with tensors that ``library`` allocates on ``device``. It is
+        ``probe`` and then ``Message.recv``, and discards a message that it cannot allocate."""
+        with self.probe(source, tag=tag, timeout=timeout) as message:
+            return message.recv(library=library, device=device)
+
+    def probe(
+        self, source: int | None = None, *, tag: int | None = None, timeout: float | None = None
+    ) -> Message:
+        """Claims the next matching message, or raises TimeoutError after ``timeout`` seconds."""
+        return Message(*self._handle.probe(source, tag, milliseconds(timeout)))
+
+    @property
+    def world(self) -> Group:
+        """The founders in launch order, and whoever entered since."""
+        handle = self._handle.world()
+        if handle is None:
+            raise ArgumentError('this member is not in the world: call enter("world") first')
+        if self._world is None or self._world._handle is not handle:
+            self._world = Group(handle, self)
+        return self._world
+
+    def enter(self, name: str = "world") -> Group:
+        """Waits until a commit of the named group admits this member."""
+        handle = self._handle.enter(name)
+        return self.world if handle is self._handle.world() else Group(handle, self)
+
+    def create_group(self, ids: Iterable[int], *, name: str | None = None) -> Group:
+        """Forms a group of these members, which all call this. Others can enter it by ``name``."""
+        return Group(self._handle.create_group(name, array("Q", ids).tobytes()), self)
+
+    def members(self) -> list[int]:
+        """The ids of the live members, ascending, this one's included."""
+        return array("Q", self._handle.members()).tolist()
+
+    def name_of(self, id: int) -> str:
+        return self._handle.name_of(id)
+
+    def next_event(self, timeout: float | None = None) -> Event:
+        """Takes the oldest change in membership, or raises TimeoutError."""
+        return Event(*self._handle.next_event(milliseconds(timeout)))
+
+    def event_fd(self) -> int:
+        """A descriptor that polls readable while an event waits. Do not read or close it."""
+        return self._handle.event_fd()
+
+    def path_to(self, peer: int) -> str | None:
+        """The path that carries tensors to ``peer``, if one is open."""
+        return self._handle.path_to(peer)
+
+    def path_report(self, peer: int) -> PathReport:
+        """Opens the path to ``peer`` if it is not open, and describes it."""
+        fields = self._handle.path_report(peer)
+        return PathReport(*(field.decode(errors="replace") for field in fields))
+
+    def placement(self) -> Placement:
+        rank, size, oversubscribed, gpu, bus_id, nic = self._handle.placement()
+        return Placement(rank, size, oversubscribed, None if gpu < 0 else gpu, bus_id, nic)
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
+        """An array that members on this host read in place, so large transfers skip a copy.
+
+        Leaving unmaps it, so ``leave`` raises BufferError while the array or a view of it lives.
+        """
+        extents = [operator.index(extent) for extent in numpy.atleast_1d(shape)]
+        if min(extents, default=0) < 0:
+            raise ArgumentError(f"argument `shape` is {shape}, which has a negative extent")
+        count, item = math.prod(extents), numpy.dtype(dtype)
+        block = self._handle.allocate(max(count * item.itemsize, 1))
+        return numpy.frombuffer(block, item, count).reshape(extents)
+
+
+_present: set[_core.Handle] = set()
+os.register_at_fork(after_in_child=_present.clear)
+
+
+@atexit.register
+def _leave_all() -> None:
+    """Without a goodbye, peers would miss what completed sends still owe them."""
+    if _present:
+        try:
+            _present.pop().leave(True)
+        finally:
+            _leave_all()

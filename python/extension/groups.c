@@ -1,0 +1,111 @@
+/* Making groups, asking about them, and changing their membership. */
+#include "core.h"
+
+/* A group has one handle, however often the library returns it. */
+static PyObject *adopt_group(struct handle *member, convoy_group *group)
+{
+    list_each (struct handle, child, &member->children, node)
+        if (group && child->pointer == group)
+            return Py_NewRef((PyObject *)child);
+    struct handle *handle = handle_create(GROUP, member);
+    return handle ? handle_conclude(handle, group, true) : NULL;
+}
+
+METHOD(world, MEMBER)
+{
+    return adopt_group(self, convoy_world(self->pointer));
+}
+
+METHOD(enter, MEMBER)
+{
+    const char *name;
+    convoy_group *group;
+    struct call call;
+    if (!PyArg_ParseTuple(args, "s", &name))
+        return NULL;
+    call_begin(&call, self);
+    return call_end(&call, convoy_enter(self->pointer, name, &group)) ? adopt_group(self, group)
+                                                                      : NULL;
+}
+
+METHOD(create_group, MEMBER)
+{
+    const char *name, *ids;
+    Py_ssize_t size;
+    convoy_group *group;
+    struct call call;
+    if (!PyArg_ParseTuple(args, "zy#", &name, &ids, &size))
+        return NULL;
+    call_begin(&call, self);
+    convoy_status status = convoy_group_create(self->pointer, name, (const void *)ids,
+                                               (size_t)size / sizeof(convoy_id), &group);
+    return call_end(&call, status) ? adopt_group(self, group) : NULL;
+}
+
+METHOD(split, GROUP)
+{
+    const char *name;
+    int color, key;
+    convoy_group *group;
+    struct call call;
+    if (!PyArg_ParseTuple(args, "zii", &name, &color, &key))
+        return NULL;
+    call_begin(&call, self);
+    convoy_status status = convoy_group_split(self->pointer, name, color, key, &group);
+    return call_end(&call, status) ? adopt_group(self->parent, group) : NULL;
+}
+
+METHOD(rank, GROUP)
+{
+    return PyLong_FromLong(convoy_rank(self->pointer));
+}
+
+METHOD(size, GROUP)
+{
+    return PyLong_FromLong(convoy_size(self->pointer));
+}
+
+METHOD(id_of, GROUP)
+{
+    int of;
+    if (!PyArg_ParseTuple(args, "i", &of))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(convoy_id_of(self->pointer, of));
+}
+
+METHOD(commit, GROUP)
+{
+    int ok;
+    convoy_verdict verdict;
+    struct call call;
+    if (!PyArg_ParseTuple(args, "p", &ok))
+        return NULL;
+    call_begin(&call, self);
+    if (!call_end(&call, convoy_commit(self->pointer, ok, &verdict)))
+        return NULL;
+    return Py_BuildValue("NNKii", PyBool_FromLong(verdict.committed),
+                         PyBool_FromLong(verdict.retired), verdict.epoch, verdict.entered,
+                         verdict.removed);
+}
+
+METHOD(retire, GROUP)
+{
+    convoy_retire(self->pointer);
+    Py_RETURN_NONE;
+}
+
+METHOD(sync_needed, GROUP)
+{
+    return PyBool_FromLong(convoy_sync_needed(self->pointer));
+}
+
+METHOD(sync_state, GROUP)
+{
+    PyObject *tensors;
+    struct operation sync;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &tensors) ||
+        !operation_begin_all(&sync, self, false, tensors, WRITE))
+        return NULL;
+    return operation_end(
+        &sync, convoy_sync_state(self->pointer, sync.tensors->items, sync.tensors->count));
+}
