@@ -35,6 +35,7 @@ static convoy_status add_up(const int64_t *counts, int size, convoy_dtype dtype,
 {
     if (!starts)
         return fail_memory();
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the dtype has been checked */
     int64_t limit = LAYOUT_MAX_SIZE / (int64_t)dtype_size(dtype);
     for (int rank = 0; rank < size; rank++) {
         if (counts[rank] < 0 || counts[rank] > limit - starts[rank])
@@ -131,8 +132,8 @@ static convoy_status describe_parts(convoy_request *request, const struct call *
     bool gathers = call->pattern == PATTERN_ALLGATHER || call->pattern == PATTERN_GATHER;
     bool rooted = call->pattern == PATTERN_GATHER || call->pattern == PATTERN_SCATTER;
     struct layout *part = request->tensors;
-    struct layout *whole =
-        !rooted || call->root == request->group->core.exchange.rank ? part + 1 : NULL;
+    bool has_whole = !rooted || call->root == request->group->core.exchange.rank;
+    struct layout *whole = has_whole ? part + 1 : NULL;
     collective_describe(collective, call->pattern, gathers ? part : whole, gathers ? whole : part,
                         1);
     collective->task.root = call->root;
@@ -143,7 +144,7 @@ static convoy_status describe_parts(convoy_request *request, const struct call *
             check_tensor(request, part, call->part, gathers ? LAYOUT_READ : LAYOUT_WRITE, "part");
     if (likely(status == CONVOY_OK))
         status = cut_whole(request, part, call->counts);
-    if (likely(status == CONVOY_OK) && whole)
+    if (likely(status == CONVOY_OK) && has_whole)
         status = check_whole(request, call, gathers ? LAYOUT_WRITE : LAYOUT_READ);
     if (likely(status == CONVOY_OK) && call->pattern == PATTERN_REDUCE_SCATTER)
         status = check_op(part->dtype, call->op);

@@ -148,6 +148,7 @@ static const void *reduce_sources(const struct collective *collective,
     if (places->lent) {
         reduction.output = places->lent;
     } else if (step->store == PLACE_NONE) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): then it has a target */
         reduction.output = places->targets[0];
     } else if (step->store != PLACE_OUTPUT) {
         reduction.output = buffer_at(exchange, step->store, places->to);
@@ -178,6 +179,7 @@ static void compute(struct collective *collective, struct exchange *exchange, st
 {
     const struct step *step = &collective->step;
     find_local_sources(collective, exchange, places);
+    /* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): every step has a source */
     const void *result =
         step->reduce ? reduce_sources(collective, exchange, places) : places->sources[0];
     for (int i = 0; i < step->target_count; i++)

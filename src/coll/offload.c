@@ -216,13 +216,14 @@ static bool end_step(struct collective *collective, struct exchange *exchange)
     collective->awaited = exchange->rank;
     if (!work_passed(offload->work, &step->fence) || work_failed(offload->work))
         return false;
-    for (int i = 0; i < step->target_count; i++) {
+    int target_count = step->target_count;
+    for (int i = 0; i < target_count; i++) {
         collective->awaited = step->targets[i];
         payloads[i] = exchange->methods->reserve(exchange, step->targets[i], step->frame.length);
         if (!payloads[i])
             return false;
     }
-    for (int i = 0; i < step->target_count; i++) {
+    for (int i = 0; i < target_count; i++) {
         if (step->frame.length > 0)
             exchange->methods->fill(exchange, step->targets[i], payloads[i], step->result,
                                     step->frame.length);

@@ -24,6 +24,7 @@ static void plan_tensors(struct collective *collective, const struct exchange *e
     struct task *task = &collective->schedule.task;
     *task = collective->task;
     task->rank = exchange->rank;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it has inputs or outputs */
     task->dtype = tensors->dtype;
     if (!task->atlas)
         task->atlas = &exchange->atlas;

@@ -218,6 +218,7 @@ static uint64_t *buffer_at(int rank, int place, int64_t start, int64_t count, bo
           rank, "goes outside its scratch buffer");
     uint64_t **buffer = &player->buffers[place == PLACE_PACKET];
     if (!*buffer)
+        /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): trials have real dtypes */
         *buffer = allocate(FRAME_MAX / dtype_size(trial->dtype), sizeof **buffer);
     return *buffer + start;
 }

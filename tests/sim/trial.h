@@ -24,7 +24,7 @@ struct costs {
 
 /* Ends the process unless every send meets its receive, no rank is left waiting, each element of
  * each output is written once with each contribution counted once, and all ranks heard from all. */
-struct costs trial_run(const struct trial *trial);
+struct costs trial_run(const struct trial *wanted);
 
 const char *pattern_name(enum pattern pattern);
 
