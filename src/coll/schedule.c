@@ -8,10 +8,12 @@
 enum {
     ANY = 0,
     FEW = 1,      /* up to FEW_RANKS */
-    PAIR = 2,     /* up to two ranks */
-    ONE_HOST = 4, /* so sending to every rank loads no network */
-    ALIKE = 8,    /* one host, or a host for each rank: no pair of ranks is closer than another */
-    UNEVEN = 16,  /* the parts are not all of one size */
+    FOUR = 2,     /* up to four ranks: a link for every pair still fits the cache */
+    PAIR = 4,     /* up to two ranks */
+    ONE_HOST = 8, /* so sending to every rank loads no network */
+    ALIKE = 16,   /* one host, or a host for each rank: no pair of ranks is closer than another */
+    UNEVEN = 32,  /* the parts are not all of one size */
+    NARROW = 64,  /* partial results would be wider than the elements */
 };
 
 /* The tensor, or the whole, may hold this many bytes for each of these. */
@@ -35,40 +37,42 @@ struct rule {
 
 /* clang-format off */
 static const struct rule allreduce[] = {
-    {FEW,            ACROSS_PEERS, 32 * KIB, USE(direct)},
-    {PAIR,           UNLIMITED,    0,        USE(direct)},
-    {FEW | ALIKE,    UNLIMITED,    0,        USE(split)},
-    {ANY,            IN_ALL,       16 * KIB, USE(doubling)},
-    {ANY,            PER_RANK,     32 * KIB, USE(tree)},
-    {ANY,            UNLIMITED,    0,        USE(ring)},
+    {FEW,                  ACROSS_PEERS, 32 * KIB,  USE(direct)},
+    {PAIR,                 UNLIMITED,    0,         USE(direct)},
+    {FEW | ALIKE,          PER_RANK,     32 * KIB,  USE(split)},
+    {FOUR | ALIKE,         UNLIMITED,    0,         USE(split)},
+    {FEW | ALIKE | NARROW, UNLIMITED,    0,         USE(split)},
+    {ANY,                  IN_ALL,       16 * KIB,  USE(doubling)},
+    {ANY,                  PER_RANK,     32 * KIB,  USE(tree)},
+    {ANY,                  UNLIMITED,    0,         USE(ring)},
 }, reduce_or_broadcast[] = {
-    {PAIR,           UNLIMITED,    0,        USE(pairwise)},
-    {FEW | ONE_HOST, UNLIMITED,    0,        USE(pairwise)},
-    {FEW,            ACROSS_PEERS, 32 * KIB, USE(pairwise)},
-    {ANY,            PER_HOST,     64 * KIB, USE(tree)},
-    {ANY,            UNLIMITED,    0,        USE(chain)},
+    {PAIR,                 UNLIMITED,    0,         USE(pairwise)},
+    {FEW | ONE_HOST,       UNLIMITED,    0,         USE(pairwise)},
+    {FEW,                  ACROSS_PEERS, 32 * KIB,  USE(pairwise)},
+    {ANY,                  PER_HOST,     64 * KIB,  USE(tree)},
+    {ANY,                  UNLIMITED,    0,         USE(chain)},
 }, spread[] = {
-    {ANY,            PER_HOST,     64 * KIB, USE(tree)},
-    {ANY,            UNLIMITED,    0,        USE(chain)},
+    {ANY,                  PER_HOST,     64 * KIB,  USE(tree)},
+    {ANY,                  UNLIMITED,    0,         USE(chain)},
 }, allgather[] = {
-    {FEW | ALIKE,    UNLIMITED,    0,        USE(pairwise)},
-    {FEW,            IN_ALL,       32 * KIB, USE(pairwise)},
-    {ANY,            PER_RANK,     2 * KIB,  USE(packed_tree)},
-    {ANY,            UNLIMITED,    0,        USE(ring)},
+    {FEW | ALIKE,          UNLIMITED,    0,         USE(pairwise)},
+    {FEW,                  IN_ALL,       32 * KIB,  USE(pairwise)},
+    {ANY,                  PER_RANK,     2 * KIB,   USE(packed_tree)},
+    {ANY,                  UNLIMITED,    0,         USE(ring)},
 }, reduce_scatter[] = {
-    {FEW | ALIKE,    UNLIMITED,    0,        USE(pairwise)},
-    {FEW,            IN_ALL,       32 * KIB, USE(pairwise)},
-    {ANY,            PER_RANK,     4 * KIB,  USE(tree)},
-    {ANY,            UNLIMITED,    0,        USE(ring)},
+    {FEW | ALIKE,          UNLIMITED,    0,         USE(pairwise)},
+    {FEW,                  IN_ALL,       32 * KIB,  USE(pairwise)},
+    {ANY,                  PER_RANK,     4 * KIB,   USE(tree)},
+    {ANY,                  UNLIMITED,    0,         USE(ring)},
 }, gather_or_scatter[] = {
-    {FEW,            UNLIMITED,    0,        USE(pairwise)},
-    {ANY,            PER_RANK,     8 * KIB,  USE(packed_tree)},
-    {ANY,            UNLIMITED,    0,        USE(pairwise)},
+    {FEW,                  UNLIMITED,    0,         USE(pairwise)},
+    {ANY,                  PER_RANK,     8 * KIB,   USE(packed_tree)},
+    {ANY,                  UNLIMITED,    0,         USE(pairwise)},
 }, alltoall[] = {
-    {FEW,            UNLIMITED,    0,        USE(pairwise)},
-    {UNEVEN,         UNLIMITED,    0,        USE(pairwise)},
-    {ANY,            IN_ALL,       FRAME_MAX, USE(bruck)},
-    {ANY,            UNLIMITED,    0,        USE(pairwise)},
+    {FEW,                  UNLIMITED,    0,         USE(pairwise)},
+    {UNEVEN,               UNLIMITED,    0,         USE(pairwise)},
+    {ANY,                  IN_ALL,       FRAME_MAX, USE(bruck)},
+    {ANY,                  UNLIMITED,    0,         USE(pairwise)},
 };
 /* clang-format on */
 
@@ -86,8 +90,10 @@ static const struct rule *const rules[PATTERNS] = {[PATTERN_ALLREDUCE] = allredu
 static unsigned traits_of(const struct task *task)
 {
     int size = task->atlas->size, hosts = task->atlas->host_count;
-    return (size <= FEW_RANKS ? FEW : 0) | (size <= 2 ? PAIR : 0) | (hosts == 1 ? ONE_HOST : 0) |
-           (hosts == 1 || hosts == size ? ALIKE : 0) | (task->starts ? UNEVEN : 0);
+    return (size <= FEW_RANKS ? FEW : 0) | (size <= 4 ? FOUR : 0) | (size <= 2 ? PAIR : 0) |
+           (hosts == 1 ? ONE_HOST : 0) | (hosts == 1 || hosts == size ? ALIKE : 0) |
+           (task->starts ? UNEVEN : 0) |
+           (dtype_accumulator(task->dtype) != task->dtype ? NARROW : 0);
 }
 
 static bool is_within(const struct rule *rule, const struct atlas *atlas, size_t bytes)
