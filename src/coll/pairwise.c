@@ -141,7 +141,7 @@ static void describe_pairwise(const struct schedule *schedule, int64_t index, st
             send_chunk(schedule, rank_after(schedule, move), turn, step);
     } else if (move == size) {
         if (!reduces(schedule) || !only_sends(schedule))
-            keep_chunk(schedule, reduces(schedule) ? behind : turn, step);
+            keep_chunk(schedule, reduces(schedule) || only_sends(schedule) ? behind : turn, step);
     } else if (!reduces(schedule) && !only_sends(schedule)) {
         receive_chunk(schedule, rank_after(schedule, size - move), behind, step);
     }
@@ -183,5 +183,8 @@ void plan_pairwise(struct schedule *schedule)
     int64_t chunks = chunks_in(schedule, longest);
     schedule->describe = describe_pairwise;
     schedule->lead = one_way ? 0 : lead_for(schedule, chunks);
+    /* Others wait for what the root sends, but not for what it keeps. */
+    if (task->pattern == PATTERN_SCATTER && is_root(schedule))
+        schedule->lead = (int)MIN(chunks - 1, (int64_t)(LINK_CAPACITY / SHORT_CHUNK));
     schedule->steps = (chunks + schedule->lead) * (2 * schedule->size - 1);
 }
