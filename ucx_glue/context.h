@@ -28,6 +28,10 @@ bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *optio
               const struct log *log);
 void ucx_close(struct ucx *ucx);
 
+/* As ucx_open, with the TCP listener within `port_range`. The last option is room for its port. */
+bool ucx_open_in_range(struct ucx *ucx, uint64_t features, struct ucx_option *options, size_t count,
+                       const struct settings *settings);
+
 /* An endpoint in peer-error mode, or NULL. */
 ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader address, ucp_err_handler_t on_failure);
 

@@ -154,11 +154,9 @@ static bool can_trust_with_rdma(const struct settings *settings)
 static bool open_ucx(struct network *network, enum path path, const char *device,
                      const struct settings *settings)
 {
-    char ports[16];
-    text_format(ports, sizeof ports, "%d-%d", settings->port_low, settings->port_high);
     /* A batch fits one segment, where UCX's default of 8 KiB would take a system call for each.
      * Without zero-copy and rendezvous, UCX sends all that fits a segment as a short message. */
-    const struct ucx_option tcp[] = {
+    struct ucx_option tcp[] = {
         {NULL, "TLS", "tcp", true},
         {NULL, "NET_DEVICES", device, true},
         {NULL, "MAX_EAGER_RAILS", "1", true},
@@ -167,7 +165,7 @@ static bool open_ucx(struct network *network, enum path path, const char *device
         {NULL, "ZCOPY_THRESH", "inf", false},
         {NULL, "RNDV_THRESH", "inf", false},
         {"TCP", "CONN_NB", "y", false},
-        {"TCP", "PORT_RANGE", ports, false},
+        {0}, /* for the port */
     };
     const struct ucx_option rdma[] = {
         {NULL, "TLS", "ib", false},
@@ -176,10 +174,11 @@ static bool open_ucx(struct network *network, enum path path, const char *device
     };
     if (path == PATH_RDMA && !(can_trust_with_rdma(settings) && ucx_can_pin_buffers(device)))
         return false;
-    return ucx_open(&network->ucx, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
-                    path == PATH_TCP ? tcp : rdma,
-                    path == PATH_TCP ? COUNT_OF(tcp) - (settings->port_low == 0) : COUNT_OF(rdma),
-                    &settings->log);
+    uint64_t features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+    if (path == PATH_TCP && settings->port_low > 0)
+        return ucx_open_in_range(&network->ucx, features, tcp, COUNT_OF(tcp), settings);
+    return ucx_open(&network->ucx, features, path == PATH_TCP ? tcp : rdma,
+                    path == PATH_TCP ? COUNT_OF(tcp) - 1 : COUNT_OF(rdma), &settings->log);
 }
 
 struct transport *ucx_open_network(enum path path, const char *device,
