@@ -4,13 +4,29 @@
 #include "base/text.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 const char *const log_level_names[LOG_LEVELS] = {"error", "warning", "info", "debug"};
+
+/* Lines are written with locks held, so a reader that has stalled must not stop the member. It is
+ * waited for once, and then loses lines until it reads again. */
+static bool reader_keeps_up(void)
+{
+    enum { PATIENCE_MS = 200 };
+    static atomic_bool stalled;
+    struct pollfd output = {.fd = STDERR_FILENO, .events = POLLOUT};
+    int ready = poll(&output, 1, stalled ? 0 : PATIENCE_MS);
+    if (ready < 0)
+        ready = poll(&output, 1, 0);
+    stalled = ready == 0;
+    return ready != 0;
+}
 
 /* Whoever reads stderr may be gone, and a log line must not be what ends the process. */
 static void write_without_sigpipe(const char *line, size_t length)
@@ -26,7 +42,7 @@ static void write_without_sigpipe(const char *line, size_t length)
 
 void log_line(const struct log *log, enum log_level level, const char *format, ...)
 {
-    if (level > log->level)
+    if (level > log->level || !reader_keeps_up())
         return;
     char text[ERROR_TEXT_SIZE + 256], line[sizeof text + 128];
     va_list arguments;

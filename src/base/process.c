@@ -16,6 +16,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { GROUP_FILE_SIZE = 64 };
+
 unsigned process_generation;
 
 static pthread_mutex_t guard_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -107,12 +109,64 @@ void process_read_file(const char *path, char *text, size_t size)
         close(fd);
 }
 
+static void read_group_file(const char *hierarchy, const char *group, const char *name,
+                            char text[GROUP_FILE_SIZE])
+{
+    char path[PATH_MAX];
+    text_format(path, sizeof path, "/sys/fs/cgroup%s%s/%s", hierarchy, group, name);
+    process_read_file(path, text, GROUP_FILE_SIZE);
+}
+
+/* INT_MAX for no limit. Version 2 has quota and period in one file, and version 1 in two. */
+static int quota_of_group(const char *group, bool version_2)
+{
+    char first[GROUP_FILE_SIZE], second[GROUP_FILE_SIZE], *rest;
+    read_group_file(version_2 ? "" : "/cpu", group, version_2 ? "cpu.max" : "cpu.cfs_quota_us",
+                    first);
+    long quota = strtol(first, &rest, 10);
+    if (quota > 0 && !version_2)
+        read_group_file("/cpu", group, "cpu.cfs_period_us", rest = second);
+    long period = strtol(rest, NULL, 10);
+    return quota > 0 && period > 0 ? (int)CLAMP(quota / period, 1, INT_MAX) : INT_MAX;
+}
+
+/* Every group above this process's limits it too. Going up also finds the group of a container that
+ * is told its path on the host, but has it mounted at the top. */
 int process_quota(void)
 {
-    char text[64], *rest;
-    process_read_file("/sys/fs/cgroup/cpu.max", text, sizeof text);
-    long quota = strtol(text, &rest, 10), period = strtol(rest, NULL, 10);
-    return quota > 0 && period > 0 ? (int)CLAMP(quota / period, 1, INT_MAX) : 0;
+    char lines[4096], *rest;
+    int quota = INT_MAX;
+    process_read_file("/proc/self/cgroup", lines, sizeof lines);
+    for (char *line = strtok_r(lines, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        char *controllers = strchr(line, ':'), *group = strchr(line, '/'), list[128];
+        if (!controllers || !group || group < controllers + 2)
+            continue;
+        text_format(list, sizeof list, ",%.*s,", (int)(group - controllers - 2), controllers + 1);
+        bool version_2 = strcmp(list, ",,") == 0;
+        if (!version_2 && !strstr(list, ",cpu,"))
+            continue;
+        for (char *end = strchr(group, '\0'); end; end = strrchr(group, '/')) {
+            *end = '\0';
+            int limit = quota_of_group(group, version_2);
+            quota = MIN(quota, limit);
+        }
+    }
+    return quota == INT_MAX ? 0 : quota;
+}
+
+/* Each stand-in is open in the direction that its stream is not used in, so using it still fails.
+ */
+void process_reserve_streams(void)
+{
+    process_guard_begin();
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++) {
+        if (fcntl(stream, F_GETFD) >= 0)
+            continue;
+        int fd = open("/dev/null", (stream == STDIN_FILENO ? O_WRONLY : O_RDONLY) | O_CLOEXEC);
+        if (fd > STDERR_FILENO)
+            close(fd);
+    }
+    guard_unlock();
 }
 
 uint64_t process_namespace(const char *kind)

@@ -19,10 +19,14 @@ void process_guard_begin(void);
 int process_guard_end(int fd);
 void process_close_guarded(int fd);
 
+/* Keeps the numbers of closed standard streams from going to sockets, which would send whatever is
+ * printed to a peer. */
+void process_reserve_streams(void);
+
 /* For small files of the kernel. Leaves `text` empty if the file cannot be read. */
 void process_read_file(const char *path, char *text, size_t size);
 
-/* How many processors this control group may keep busy; 0 for no limit. */
+/* How many processors its control groups let this process keep busy; 0 for no limit. */
 int process_quota(void);
 
 /* Whether the limit on locked memory lets RDMA pin this much more. */

@@ -75,6 +75,7 @@ convoy_status member_create(const convoy_config *config, struct transport *mpi,
     convoy_member *member = *created = calloc(1, sizeof *member);
     if (!member)
         return fail_memory();
+    process_reserve_streams();
     pthread_mutex_init(&member->lock, NULL);
     init_lists(member);
     member->generation = process_generation;
