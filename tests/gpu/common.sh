@@ -17,6 +17,13 @@ if [[ ${GPU:-} != real ]]; then
     export UCX_MODULES=^cuda OMPI_MCA_accelerator=null OMPI_MCA_btl=^smcuda,uct,openib,ofi
 fi
 
+# Whether Open MPI has CUDA support, which conda-forge's configuration turns off.
+mpi_has_cuda() {
+    local mpi
+    mpi=$(ldd "$BUILD/lib/libconvoy-mpi.so.0" | awk '$1 ~ /^libmpi\./ { print $3 }')
+    [[ -e ${mpi%/*}/openmpi/mca_accelerator_cuda.so ]]
+}
+
 # The cases of bin/gpu that this driver allows.
 list_cases() {
     "$BUILD/bin/gpu" --list | if [[ ${GPU:-} == real ]]; then grep -v ^standin_; else cat; fi
