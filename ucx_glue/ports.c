@@ -14,15 +14,22 @@
 enum { UNEXPLAINED_FAILURES = 3 };
 
 /* Like UCX, this does without SO_REUSEADDR, so a connection in TIME_WAIT holds its port. */
+static bool is_refused(const struct sockaddr *address, socklen_t size)
+{
+    process_guard_begin();
+    int fd = process_guard_end(socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    bool refused =
+        fd >= 0 && bind(fd, address, size) != 0 && (errno == EADDRINUSE || errno == EACCES);
+    process_close_guarded(fd);
+    return refused;
+}
+
 static bool is_taken(int port)
 {
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
-    process_guard_begin();
-    int fd = process_guard_end(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    bool taken = fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof address) != 0 &&
-                 (errno == EADDRINUSE || errno == EACCES);
-    process_close_guarded(fd);
-    return taken;
+    struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
+    struct sockaddr_in6 v6 = {.sin6_family = AF_INET6, .sin6_port = v4.sin_port};
+    return is_refused((struct sockaddr *)&v4, sizeof v4) ||
+           is_refused((struct sockaddr *)&v6, sizeof v6);
 }
 
 bool ucx_open_in_range(struct ucx *ucx, uint64_t features, struct ucx_option *options, size_t count,

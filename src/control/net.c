@@ -240,25 +240,36 @@ static int listen_on(union endpoint *endpoint, int port)
     return fd;
 }
 
-static void list_interfaces(const struct settings *settings, char address[ADDRESS_SIZE], int port)
+/* Returns whether there are any. `size` is that of the family's addresses. */
+static bool list_interfaces(const struct settings *settings, size_t size,
+                            char address[ADDRESS_SIZE], int port)
 {
     struct interfaces interfaces;
     interfaces_scan(&interfaces, settings->interfaces);
+    address[0] = '\0';
     for (int i = 0, listed = 0; i < interfaces.count && listed < MAX_ENDPOINTS; i++) {
         const struct interface *item = &interfaces.items[i];
-        if (item->allowed && !item->loopback && item->address.size == 4) {
+        if (item->allowed && !item->loopback && item->address.size == size) {
             append_address(address, &item->address, port);
             listed++;
         }
     }
-    if (!address[0])
-        text_format(address, ADDRESS_SIZE, "127.0.0.1:%d", port);
+    return address[0];
+}
+
+/* IPv6 is for hosts that have nothing else. */
+static const char *choose_wildcard(const struct settings *settings)
+{
+    char unused[ADDRESS_SIZE];
+    return !list_interfaces(settings, 4, unused, 0) && list_interfaces(settings, 16, unused, 0)
+               ? "::"
+               : "0.0.0.0";
 }
 
 convoy_status net_listen(const struct settings *settings, bool beyond_host, int *fd,
                          char address[ADDRESS_SIZE])
 {
-    const char *host = beyond_host ? "0.0.0.0" : "127.0.0.1", *error = "";
+    const char *host = beyond_host ? choose_wildcard(settings) : "127.0.0.1", *error = "";
     if (settings->listen_host[0])
         host = settings->listen_host;
     union endpoint endpoints[MAX_ENDPOINTS], *endpoint = &endpoints[0];
@@ -280,9 +291,11 @@ convoy_status net_listen(const struct settings *settings, bool beyond_host, int 
     }
     address[0] = '\0';
     struct ip ip = ip_of(&endpoint->any);
-    if (is_wildcard(endpoint))
-        list_interfaces(settings, address, ntohs(endpoint->v4.sin_port));
-    else
-        append_address(address, &ip, ntohs(endpoint->v4.sin_port));
+    port = ntohs(endpoint->v4.sin_port);
+    if (!is_wildcard(endpoint))
+        append_address(address, &ip, port);
+    else if (!list_interfaces(settings, 4, address, port) &&
+             !list_interfaces(settings, ip.size, address, port))
+        text_format(address, ADDRESS_SIZE, "127.0.0.1:%d", port);
     return CONVOY_OK;
 }

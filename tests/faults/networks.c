@@ -191,6 +191,16 @@ static void firewall_admits_only_a_range_of_ports(void)
     run_job(3, "tcp", "eth0");
 }
 
+static void hosts_have_only_ipv6(void)
+{
+    rig_host_count = 2;
+    rig_set("port_range", "7100-7103");
+    for (int host = 0; host < rig_host_count; host++)
+        rig_shell(host, "ip -4 address flush eth0 && ip address add fd77::%d/64 dev eth0 nodad",
+                  host + 1);
+    run_job(2, "tcp", "eth0");
+}
+
 /* ---- The setting `interfaces` ---- */
 
 static void keep_to_eth1(const char *setting)
@@ -391,6 +401,7 @@ const rig_case network_cases[] = {
     RIG_CASE(every_host_has_the_same_bridge, RIG_HOSTS),
     RIG_CASE(another_member_answers_at_a_peers_address, RIG_HOSTS),
     RIG_CASE(firewall_admits_only_a_range_of_ports, RIG_HOSTS),
+    RIG_CASE(hosts_have_only_ipv6, RIG_HOSTS),
     RIG_CASE(interfaces_are_chosen_by_name, RIG_HOSTS),
     RIG_CASE(interfaces_are_chosen_by_subnet, RIG_HOSTS),
     RIG_CASE(unknown_interface_is_refused_with_those_that_exist, RIG_HOSTS),
