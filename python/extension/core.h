@@ -9,6 +9,7 @@
 #define Py_LIMITED_API 0x030b0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#undef Py_RETURN_NONE /* in the headers of 3.12 it skips a reference that 3.11 counts */
 
 #include "base/list.h"
 

@@ -91,7 +91,7 @@ METHOD(commit, GROUP)
 METHOD(retire, GROUP)
 {
     convoy_retire(self->pointer);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 METHOD(sync_needed, GROUP)

@@ -9,7 +9,7 @@ METHOD(identity, MEMBER)
 METHOD(interrupt, MEMBER)
 {
     convoy_interrupt(self->pointer);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 METHOD(members, MEMBER)

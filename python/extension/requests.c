@@ -6,7 +6,7 @@ static const convoy_envelope no_envelope = {.peer = CONVOY_ANY_PEER};
 static PyObject *describe(const convoy_envelope *envelope)
 {
     if (envelope->peer == CONVOY_ANY_PEER)
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     return Py_BuildValue("KKi", envelope->peer, envelope->tag, envelope->rank);
 }
 
@@ -110,7 +110,7 @@ FUNCTION(wait_any)
     if (index == count && !poll_requests(requests, count, timeout_ms, &index))
         return NULL;
     if (index == count)
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     return handle_close(request_at(requests, index)) ? PyLong_FromSize_t(index) : NULL;
 }
 
