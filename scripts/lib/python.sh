@@ -13,7 +13,7 @@ install_python() {
     else
         install_packages python3-venv python3-dev && python3 -m venv "$PYTHON_ENV" || return
     fi
-    pip_install numpy 'mpi4py>=4.1' 'pytest>=9' 'setuptools>=70.1'
+    pip_install 'numpy>=2.1' 'mpi4py>=4.1' 'pytest>=9' 'setuptools>=70.1'
 }
 
 # pip_install REQUIREMENT...: needs no network if they are met.

@@ -8,7 +8,9 @@ import convoy
 
 torch = pytest.importorskip("torch", reason="no PyTorch")
 
-DTYPES = "bool int8 uint16 int64 float8_e4m3fn float8_e5m2 float16 bfloat16 float32 complex64"
+DTYPES = "bool int8 uint16 int64 float16 bfloat16 float32 complex64"
+if torch.__version__ >= "2.10":  # before that, PyTorch does not export them
+    DTYPES += " float8_e4m3fn float8_e5m2"
 
 
 def test_every_dtype_arrives_as_it_was(member):
