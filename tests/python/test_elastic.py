@@ -1,9 +1,7 @@
 """The elastic helper, against one process that trains on the whole batches."""
 
 import copy
-import os
 import re
-import signal
 import sys
 import time
 
@@ -14,10 +12,10 @@ from support import (
     die,
     found,
     in_processes,
-    in_thread,
     mpirun,
     on_each,
     output_of,
+    python,
     started,
     until,
 )
@@ -230,22 +228,34 @@ def test_misuse_is_an_error_and_the_loop_can_go_on(member):
     assert elastic.step == 1
 
 
+# Runs a program, whose rank 0 is killed in the middle of the second epoch.
+DOOMED = """
+import os, runpy, signal, sys
+from convoy.torch import Elastic
+commit = Elastic.commit
+if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+    Elastic.commit = lambda self, *votes, **named: (
+        os.kill(os.getpid(), signal.SIGKILL) if self.step == 17 else commit(self, *votes, **named)
+    )
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
 def test_the_digits_example_loses_rank_0_and_gains_a_newcomer(tmp_path):
-    digits = [sys.executable, SOURCE / "examples/digits.py", "--epochs=10"]
-    in_twos = [*digits, "--least-members=2"]
-    ending = r"ended after 120 steps with accuracy (\S+) and weights (\w+)"
-    with started(mpirun(2, surviving=True) + in_twos, CONVOY_ADDRESS_FILE=tmp_path / "job") as job:
+    """It pauses while a member is missing, so even the bits are those of an undisturbed run."""
+    digits = [SOURCE / "examples/digits.py", "--epochs=10", "--least-members=2"]
+    founders = mpirun(2, surviving=True) + python(DOOMED) + digits
+    with started(founders, CONVOY_ADDRESS_FILE=tmp_path / "job") as job:
         output = ""
-        while "epoch 1:" not in output:
+        while "step 17: 1 gone, 1 left" not in output:
             output += (line := job.stdout.readline())
             assert line, output
-        os.kill(int(re.findall(r"rank 0 starts as process (\d+)", output)[0]), signal.SIGKILL)
-        undisturbed = in_thread(output_of, mpirun(1) + digits)
-        output += output_of([*in_twos, "--join", f"file:{tmp_path}/job"])
+        output += output_of([sys.executable, *digits, "--join", f"file:{tmp_path}/job"])
         output += job.stdout.read()
-    shaken, calm = re.findall(ending, output), re.findall(ending, undisturbed.result())
+    undisturbed = output_of([*mpirun(2), sys.executable, *digits])
 
+    ending = r"ended after 120 steps with accuracy (\S+) and weights (\w+)"
+    calm = re.findall(ending, undisturbed)
     assert "rank 1 joins" in output
-    assert len(shaken) == 2 and shaken[0] == shaken[1], output
-    assert float(shaken[0][0]) == pytest.approx(float(calm[0][0]), abs=0.003)  # one image
+    assert re.findall(ending, output) == calm == [calm[0]] * 2, output
     assert float(calm[0][0]) > 0.95
