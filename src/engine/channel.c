@@ -100,9 +100,9 @@ static void *reserve(struct exchange *exchange, int rank, size_t length)
 
 static void fill(struct exchange *exchange, int rank, void *room, const void *bytes, size_t length)
 {
-    struct peer *peer = group_of(exchange)->channels[rank]->peer;
-    if (peer->path == PATH_SHM)
-        stores_copy(&peer->out.stores, room, bytes, length);
+    struct stores *stores = stores_of(group_of(exchange)->channels[rank]->peer);
+    if (stores)
+        stores_copy(stores, room, bytes, length);
     else
         memcpy(room, bytes, length);
 }

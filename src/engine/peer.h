@@ -84,6 +84,12 @@ struct peer {
     struct fault fault; /* set once it is gone or unreachable */
 };
 
+/* NULL unless the peer's link is a shared ring. */
+static inline struct stores *stores_of(struct peer *peer)
+{
+    return peer->path == PATH_SHM ? &peer->out.stores : NULL;
+}
+
 /* ---- peer.c ---- */
 
 /* Creates a record if there is none. NULL if memory ran out. */

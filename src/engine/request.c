@@ -168,10 +168,7 @@ void cursor_read(struct cursor *cursor, void *to, size_t size, struct stores *st
 {
     for (size_t done = 0, part, offset; done < size; done += part) {
         part = cursor_step(cursor, size - done, &offset);
-        if (stores && cursor->tensor->contiguous)
-            stores_copy(stores, (char *)to + done, cursor->tensor->data + offset, part);
-        else
-            layout_read(cursor->tensor, offset, part, (char *)to + done);
+        stores_read(stores, cursor->tensor, offset, part, (char *)to + done);
     }
 }
 

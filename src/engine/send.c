@@ -66,8 +66,7 @@ static bool write_piece(convoy_request *request, struct frame *frame, bool tenso
     } else if (unlikely(request->staging)) {
         staged_send_read(request->staging, payload, length);
     } else {
-        cursor_read(&send->cursor, payload, length,
-                    send->peer->path == PATH_SHM ? &send->peer->out.stores : NULL);
+        cursor_read(&send->cursor, payload, length, stores_of(send->peer));
     }
     frame->length = (uint32_t)length;
     link->methods->commit(link, frame);
@@ -252,10 +251,7 @@ bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struc
     void *payload = link->methods->reserve(link, vector->size);
     if (!payload)
         return false;
-    if (vector->contiguous && peer->path == PATH_SHM)
-        stores_copy(&peer->out.stores, payload, vector->data, vector->size);
-    else
-        layout_read(vector, 0, vector->size, payload);
+    stores_read(stores_of(peer), vector, 0, vector->size, payload);
     link->methods->commit(link, &(struct frame){.kind = FRAME_MESSAGE,
                                                 .dtype = (uint8_t)vector->dtype,
                                                 .length = (uint32_t)vector->size,

@@ -38,11 +38,16 @@ static void take_sample(struct stores *stores, char *to, const void *from)
     stores_vote(stores, middle - start, finish_stores() - middle);
 }
 
+static bool begins_lap(const struct stores *stores, const void *to)
+{
+    return (uintptr_t)to <= stores->last;
+}
+
 void stores_copy(struct stores *stores, void *to, const void *from, size_t size)
 {
     size_t done = 0;
     if (size >= 2 * SAMPLE) {
-        if ((uintptr_t)to <= stores->last) {
+        if (begins_lap(stores, to)) {
             take_sample(stores, to, from);
             done = 2 * SAMPLE;
         }
@@ -50,4 +55,32 @@ void stores_copy(struct stores *stores, void *to, const void *from, size_t size)
     }
     reduce_copy((char *)to + done, (const char *)from + done, size - done,
                 size >= 2 * SAMPLE && stores_stream(stores));
+}
+
+/* Scattered elements cannot be streamed, so they are packed in the cache first. */
+__attribute__((noinline)) static void pack_and_copy(struct stores *stores,
+                                                    const struct layout *layout, size_t offset,
+                                                    size_t size, char *to)
+{
+    _Alignas(CACHE_LINE) char packed[8 * SAMPLE];
+    for (size_t done = 0, part; done < size; done += part) {
+        part = MIN(size - done, sizeof packed);
+        layout_read(layout, offset + done, part, packed);
+        stores_copy(stores, to + done, packed, part);
+    }
+}
+
+void stores_read(struct stores *stores, const struct layout *layout, size_t offset, size_t size,
+                 void *to)
+{
+    if (!stores || size < 2 * SAMPLE) {
+        layout_read(layout, offset, size, to);
+    } else if (layout->contiguous) {
+        stores_copy(stores, to, layout->data + offset, size);
+    } else if (stores_stream(stores) || begins_lap(stores, to)) {
+        pack_and_copy(stores, layout, offset, size, to);
+    } else {
+        stores->last = (uintptr_t)to;
+        layout_read(layout, offset, size, to);
+    }
 }

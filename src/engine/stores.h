@@ -7,6 +7,8 @@
 #ifndef CONVOY_ENGINE_STORES_H
 #define CONVOY_ENGINE_STORES_H
 
+#include "tensor/layout.h"
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -27,5 +29,9 @@ static inline bool stores_stream(const struct stores *stores)
 
 /* `to` is in the ring. */
 void stores_copy(struct stores *stores, void *to, const void *from, size_t size);
+
+/* As layout_read. `stores` is NULL unless `to` is in a ring. */
+void stores_read(struct stores *stores, const struct layout *layout, size_t offset, size_t size,
+                 void *to);
 
 #endif
