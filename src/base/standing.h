@@ -19,6 +19,12 @@ static inline bool standing_is_final(enum standing standing)
     return standing >= STANDING_EXITED;
 }
 
+/* Whether the member counts as lost but may still act, so that nothing it says is believed. */
+static inline bool standing_is_in_doubt(enum standing standing)
+{
+    return standing == STANDING_CUT || standing == STANDING_SILENT;
+}
+
 /* Completes "member 3 ...". */
 static inline const char *standing_text(enum standing standing)
 {

@@ -84,7 +84,7 @@ void directory_gossip(struct control *control, struct connection *connection)
         const struct contact *about = container_of(node, struct contact, news_node);
         /* A member that is itself cut off suspects everybody. Were that left in its sockets, it
          * would tear the others apart when the network heals. */
-        if (about->standing != STANDING_LIVE && !standing_is_final(about->standing) &&
+        if (standing_is_in_doubt(about->standing) &&
             !is_recent(control, connection->contact->heard))
             return;
         if (about != connection->contact)

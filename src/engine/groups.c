@@ -1,17 +1,10 @@
 /* Hosts src/group in the engine. */
 #include "engine/groups.h"
 
-#include "base/text.h"
 #include "engine/transfer.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-#define WARN_AFTER (60 * SECOND)
-
-/* A member that quits a group says so over the control plane, which may overtake its messages. */
-#define QUIT_GRACE SECOND
 
 enum { MAX_ORPHANS = 65536 };
 
@@ -20,16 +13,11 @@ static convoy_group *host_of(struct group *core)
     return container_of(core, convoy_group, core);
 }
 
-static bool is_out(const convoy_group *group)
-{
-    return group->core.exchange.rank < 0;
-}
-
 /* `current` is the group's own space. One that is out has no more use for that either. */
 static bool is_past(const convoy_group *group, uint64_t space, uint64_t current)
 {
     int64_t ahead = (int64_t)((space - current) << GROUP_ID_BITS);
-    return ahead < 0 || (ahead == 0 && is_out(group));
+    return ahead < 0 || (ahead == 0 && groups_is_out(group));
 }
 
 bool groups_epoch_is_past(const convoy_member *member, uint64_t space)
@@ -92,8 +80,8 @@ static void drop_messages(convoy_group *group, uint64_t space)
     convoy_member *member = group->member;
     struct fault fault;
     fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,
-              is_out(group) ? "this member has left the group"
-                            : "the group's membership has changed");
+              groups_is_out(group) ? "this member has left the group"
+                                   : "the group's membership has changed");
     match_fail(&member->posted, &space, &fault);
     list_each (struct peer, peer, &member->all_peers, node) {
         send_fail(peer, &space, &fault);
@@ -113,7 +101,7 @@ static void port_renewed(struct group *core)
     convoy_member *member = group->member;
     uint64_t old_space = group->message_space;
     adopt_spaces(group);
-    if (old_space != group->message_space || is_out(group))
+    if (old_space != group->message_space || groups_is_out(group))
         drop_messages(group, old_space);
     free(group->channels);
     group->channels = NULL;
@@ -178,8 +166,7 @@ static void adopt_orphans(convoy_group *group)
         group_address_of(body_of(event), &address);
         if (address.id != group->core.id)
             continue;
-        enum standing standing = port_standing(&group->core, event->peer, &fault);
-        if (standing == STANDING_LIVE || standing_is_final(standing))
+        if (!standing_is_in_doubt(port_standing(&group->core, event->peer, &fault)))
             group_receive(&group->core, event->peer, body_of(event));
         drop_orphan(member, event);
     }
@@ -216,6 +203,12 @@ convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
     return group ? install(group, group_found(&group->core, id, name, members, hosts, size)) : NULL;
 }
 
+convoy_group *groups_welcomed(convoy_member *member, struct reader welcome)
+{
+    convoy_group *group = create(member);
+    return group ? install(group, group_enter(&group->core, welcome)) : NULL;
+}
+
 void groups_confirm(convoy_group *group)
 {
     convoy_member *member = group->member;
@@ -227,88 +220,10 @@ void groups_confirm(convoy_group *group)
     request->group = group;
     group_confirm(&group->core, &request->collective);
     groups_run(group);
-    while (!request->done)
-        if (member_wait(member, request_has_ended, request, NEVER) == WAIT_INTERRUPTED)
-            request_cancel(request);
+    request_await(request);
     if (request->status == CONVOY_ERR_MISMATCH)
         member->untold = group->core.fault;
     request_free(request);
-}
-
-static void set_wish(convoy_member *member, const char *name)
-{
-    member->wish.number++;
-    text_copy(member->wish.group, sizeof member->wish.group, name);
-    control_wish(member->control, &member->wish);
-}
-
-static void take_welcome(convoy_member *member, const convoy_group *former,
-                         const struct group_address *address, struct reader welcome)
-{
-    if (former && (!is_out(former) || former->core.instance >= address->instance))
-        return;
-    convoy_group *group = create(member);
-    if (group)
-        group = install(group, group_enter(&group->core, welcome));
-    if (!group) {
-        member_starve(member);
-    } else if (address->wish == member->wish.number && member->wish.group[0] && !member->entered) {
-        member->entered = group;
-    } else {
-        struct fault fault;
-        fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "the wish to enter was withdrawn");
-        group_quit(&group->core, &fault);
-    }
-}
-
-/* Nobody is left who could admit it. One that never had company may still get some. */
-static bool is_deserted(const convoy_member *member)
-{
-    return member->live_count == 1 && member->last_gone;
-}
-
-static bool has_entered(const void *argument)
-{
-    const convoy_member *member = argument;
-    return member->entered || member->abandoned || is_deserted(member);
-}
-
-convoy_status groups_enter(convoy_member *member, const char *name, convoy_group **group)
-{
-    if (member->wish.group[0])
-        return fail(CONVOY_ERR_ARGUMENT, "argument `member` is already entering a group");
-    list_each (convoy_group, own, &member->all_groups, node)
-        if (!is_out(own) && strcmp(own->core.name, name) == 0)
-            return fail(CONVOY_ERR_ARGUMENT, "argument `name`: this member is already in \"%s\"%s",
-                        name, own == member->world ? ", which convoy_world gives" : "");
-    set_wish(member, name);
-    int64_t began = clock_now(), timeout = member->settings.timeout;
-    enum wait_result result =
-        member_wait(member, has_entered, member, began + MIN(timeout, WARN_AFTER));
-    if (result == WAIT_TIMED_OUT && timeout > WARN_AFTER) {
-        log_line(&member->settings.log, LOG_WARNING,
-                 "no commit of a group \"%s\" has admitted this member yet", name);
-        result = member_wait(member, has_entered, member, began + timeout);
-    }
-    set_wish(member, "");
-    *group = member->entered;
-    member->entered = NULL;
-    if (*group && (*group)->core.id == WORLD_ID)
-        member->world = *group;
-    if (*group)
-        return CONVOY_OK;
-    if (member->abandoned)
-        return fail_memory();
-    if (result == WAIT_DONE)
-        return fail_peer(CONVOY_ERR_PEER_LOST, member->last_gone->id,
-                         "cannot enter \"%s\": no other member is left; the last, %s", name,
-                         member->last_gone->fault.text);
-    if (result == WAIT_INTERRUPTED)
-        return fail(CONVOY_ERR_CANCELLED, "entering \"%s\" was interrupted", name);
-    return fail(CONVOY_ERR_TIMEOUT,
-                "no commit of a group \"%s\" admitted this member within %.3g s (setting "
-                "`timeout`); does the group exist, and do its members call convoy_commit?",
-                name, clock_seconds(timeout));
 }
 
 void groups_receive(convoy_member *member, struct control_event *event)
@@ -320,11 +235,11 @@ void groups_receive(convoy_member *member, struct control_event *event)
     }
     convoy_group *group = table_get(&member->groups, address.id);
     if (address.is_welcome)
-        take_welcome(member, group, &address, body_of(event));
+        groups_take_welcome(member, group, &address, body_of(event));
     else if (group)
         group_receive(&group->core, event->peer, body_of(event));
     /* Others may have formed a group, or admitted this member to one, before it knows. */
-    if (address.is_welcome || (group && !(is_out(group) && member->wish.group[0]))) {
+    if (address.is_welcome || (group && !(groups_is_out(group) && member->wish.group[0]))) {
         free(event);
         return;
     }
@@ -357,86 +272,6 @@ bool groups_poll(convoy_member *member)
             list_remove(&group->busy_node);
     }
     return moved;
-}
-
-/* A warning or timeout that is due at `due` waits for the answers to a roll call. */
-static bool roll_is_taken(convoy_group *group, int64_t now, int64_t due)
-{
-    int64_t allowance = MIN(group->member->settings.timeout / 4, SECOND);
-    if (group->roll_number != group->core.roll.call)
-        group->roll_heard = now;
-    if (!group->roll_called && now >= due - allowance) {
-        group_call_roll(&group->core, now - group->roll_heard < allowance / 2);
-        group->roll_called = now;
-    }
-    group->roll_number = group->core.roll.call;
-    if (!group->roll_called || now < group->roll_called + allowance)
-        return false;
-    group->roll_called = 0;
-    return true;
-}
-
-static void warn_of_stall(convoy_group *group, int64_t waited)
-{
-    char how_long[32], text[ERROR_TEXT_SIZE];
-    text_format(how_long, sizeof how_long, "after %.3g s", clock_seconds(waited));
-    group_explain_stall(&group->core, how_long, text);
-    log_line(&group->member->settings.log, LOG_WARNING, "still waiting: %s", text);
-    group->warned = true;
-}
-
-static void tend_group(convoy_group *group, int64_t now)
-{
-    convoy_member *member = group->member;
-    if (group->moved) {
-        group->moved = group->warned = false;
-        group->stalled_since = group->next_nudge = now;
-        group->roll_called = group->roll_heard = 0;
-        group->roll_number = group->core.roll.call;
-        return;
-    }
-    int64_t waited = now - group->stalled_since, timeout = member->settings.timeout;
-    int64_t limit = group->warned ? timeout : MIN(WARN_AFTER, timeout / 2);
-    if (roll_is_taken(group, now, group->stalled_since + limit)) {
-        if (waited >= timeout) {
-            group_time_out(&group->core, timeout);
-            return;
-        }
-        warn_of_stall(group, limit);
-    }
-    if (now >= group->next_nudge) {
-        group_nudge(&group->core);
-        group->next_nudge = now + MIN(waited / 4, SECOND);
-    }
-}
-
-static void tend_receive(convoy_request *request, int64_t now)
-{
-    struct transfer *receive = &request->transfer;
-    const struct group *core = &request->group->core;
-    int rank = group_rank_of(core, receive->peer->id);
-    if (rank < 0 || !core->seats[rank].quit)
-        return;
-    if (!receive->doomed)
-        receive->doomed = now;
-    if (now - receive->doomed < QUIT_GRACE)
-        return;
-    struct fault fault;
-    fault_set(&fault, CONVOY_ERR_PEER_LOST, receive->peer->id,
-              "rank %d (member %" PRIu64 ", %s) has left the group", rank, receive->peer->id,
-              receive->peer->card.name);
-    receive_finish(request, &fault);
-}
-
-void groups_tend(convoy_member *member, int64_t now)
-{
-    list_each (convoy_group, group, &member->busy_groups, busy_node)
-        if (group_is_busy(&group->core))
-            tend_group(group, now);
-    list_each (convoy_request, request, &member->requests, node)
-        if (request->kind == REQUEST_RECEIVE && request->group && !request->done &&
-            request->transfer.peer && !request->transfer.message)
-            tend_receive(request, now);
 }
 
 void groups_destroy(convoy_member *member)

@@ -8,6 +8,8 @@
 #define WORLD_ID 1
 #define WORLD_NAME "world"
 
+#define WARN_AFTER (60 * SECOND) /* of waiting for a live member */
+
 /* A group stays in memory until its member leaves, to answer others that lag or have not heard. */
 struct convoy_group {
     struct group core;
@@ -31,12 +33,18 @@ static inline uint64_t space_of(uint64_t group_id, uint64_t round_or_epoch)
     return group_id << GROUP_ROUND_BITS | (round_or_epoch & ((1U << GROUP_ROUND_BITS) - 1));
 }
 
+static inline bool groups_is_out(const convoy_group *group)
+{
+    return group->core.exchange.rank < 0;
+}
+
 /* ---- groups.c ---- */
 
 /* An id for a new group, the same on all its members, who pass the same seed. */
 uint64_t groups_choose_id(const convoy_member *member, uint64_t seed);
 
-/* NULL if memory ran out. */
+/* Both return NULL if memory ran out. */
+convoy_group *groups_welcomed(convoy_member *member, struct reader welcome);
 convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
                            const convoy_id *members, const uint64_t *hosts, int size);
 
@@ -44,14 +52,10 @@ convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
  * succeeded without them. A mismatch is kept for convoy_leave to report. */
 void groups_confirm(convoy_group *group);
 
-/* Asks to enter, and waits. */
-convoy_status groups_enter(convoy_member *member, const char *name, convoy_group **group);
-
 /* Call after giving a group something to do. */
 void groups_run(convoy_group *group);
 
 bool groups_poll(convoy_member *member);
-void groups_tend(convoy_member *member, int64_t now);
 
 /* Takes over the event. */
 void groups_receive(convoy_member *member, struct control_event *event);
@@ -65,6 +69,19 @@ bool groups_round_is_past(const convoy_member *member, uint64_t space);
 
 /* Whether this member gave up its place in the space's group without retiring. */
 bool groups_has_quit(const convoy_member *member, uint64_t space);
+
+/* ---- entering.c ---- */
+
+/* Asks to enter, and waits. */
+convoy_status groups_enter(convoy_member *member, const char *name, convoy_group **group);
+
+/* `former` is what this member has of that group already, or NULL. */
+void groups_take_welcome(convoy_member *member, const convoy_group *former,
+                         const struct group_address *address, struct reader welcome);
+
+/* ---- stalls.c ---- */
+
+void groups_tend(convoy_member *member, int64_t now);
 
 /* ---- channel.c ---- */
 

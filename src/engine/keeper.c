@@ -11,7 +11,7 @@ void keeper_note_change(convoy_member *member, enum standing standing)
     int64_t now = clock_now();
     if (now - member->doubt_since > 3 * member->settings.peer_timeout)
         member->doubts = 0;
-    if (standing != STANDING_LIVE && !standing_is_final(standing)) {
+    if (standing_is_in_doubt(standing)) {
         member->doubts++;
         member->doubt_since = now;
     }

@@ -124,6 +124,13 @@ convoy_status member_start(convoy_member *member);
 convoy_status member_leave(convoy_member *member);
 void member_destroy(convoy_member *member);
 
+/* ---- founding.c ---- */
+
+/* Starts the member with its world. If `creation` is no success, it only tells the other founders
+ * so, and `member` may be NULL. */
+convoy_status member_found(convoy_member *member, convoy_status creation,
+                           const convoy_launcher *launcher);
+
 /* ---- poll.c ---- */
 
 /* Moves whatever can move, without blocking. Returns whether anything did. A thorough poll also

@@ -112,11 +112,16 @@ bool request_has_ended(const void *request)
     return ((const convoy_request *)request)->done;
 }
 
-convoy_status request_wait(convoy_request *request)
+void request_await(convoy_request *request)
 {
     while (!request->done)
         if (member_wait(request->member, request_has_ended, request, NEVER) == WAIT_INTERRUPTED)
             request_cancel(request);
+}
+
+convoy_status request_wait(convoy_request *request)
+{
+    request_await(request);
     return request_collect(request);
 }
 

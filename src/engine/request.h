@@ -90,7 +90,10 @@ convoy_status request_collect(convoy_request *request);
 
 wait_condition request_has_ended;
 
-/* Waits and collects. An interrupt cancels. */
+/* Waits until it has ended. An interrupt cancels it. */
+void request_await(convoy_request *request);
+
+/* Awaits and collects. */
 convoy_status request_wait(convoy_request *request);
 
 void request_cancel(convoy_request *request);

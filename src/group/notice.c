@@ -135,8 +135,7 @@ void notice_replay(struct group *group)
         convoy_id from = get_u64(&all);
         struct reader message = get_block(&all);
         const struct fault *fault;
-        enum standing standing = group->port->standing(group, from, &fault);
-        if (standing == STANDING_LIVE || standing_is_final(standing))
+        if (!standing_is_in_doubt(group->port->standing(group, from, &fault)))
             group_receive(group, from, message);
     }
     writer_free(&deferred);

@@ -1,0 +1,80 @@
+/* Entering a group: the wish that its members see, and the welcome that their commit sends. */
+#include "engine/groups.h"
+
+#include "base/text.h"
+
+#include <string.h>
+
+static void set_wish(convoy_member *member, const char *name)
+{
+    member->wish.number++;
+    text_copy(member->wish.group, sizeof member->wish.group, name);
+    control_wish(member->control, &member->wish);
+}
+
+void groups_take_welcome(convoy_member *member, const convoy_group *former,
+                         const struct group_address *address, struct reader welcome)
+{
+    if (former && (!groups_is_out(former) || former->core.instance >= address->instance))
+        return;
+    convoy_group *group = groups_welcomed(member, welcome);
+    if (!group) {
+        member_starve(member);
+    } else if (address->wish == member->wish.number && member->wish.group[0] && !member->entered) {
+        member->entered = group;
+    } else {
+        struct fault fault;
+        fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "the wish to enter was withdrawn");
+        group_quit(&group->core, &fault);
+    }
+}
+
+/* Nobody is left who could admit it. One that never had company may still get some. */
+static bool is_deserted(const convoy_member *member)
+{
+    return member->live_count == 1 && member->last_gone;
+}
+
+static bool has_entered(const void *argument)
+{
+    const convoy_member *member = argument;
+    return member->entered || member->abandoned || is_deserted(member);
+}
+
+convoy_status groups_enter(convoy_member *member, const char *name, convoy_group **group)
+{
+    if (member->wish.group[0])
+        return fail(CONVOY_ERR_ARGUMENT, "argument `member` is already entering a group");
+    list_each (convoy_group, own, &member->all_groups, node)
+        if (!groups_is_out(own) && strcmp(own->core.name, name) == 0)
+            return fail(CONVOY_ERR_ARGUMENT, "argument `name`: this member is already in \"%s\"%s",
+                        name, own == member->world ? ", which convoy_world gives" : "");
+    set_wish(member, name);
+    int64_t began = clock_now(), timeout = member->settings.timeout;
+    enum wait_result result =
+        member_wait(member, has_entered, member, began + MIN(timeout, WARN_AFTER));
+    if (result == WAIT_TIMED_OUT && timeout > WARN_AFTER) {
+        log_line(&member->settings.log, LOG_WARNING,
+                 "no commit of a group \"%s\" has admitted this member yet", name);
+        result = member_wait(member, has_entered, member, began + timeout);
+    }
+    set_wish(member, "");
+    *group = member->entered;
+    member->entered = NULL;
+    if (*group && (*group)->core.id == WORLD_ID)
+        member->world = *group;
+    if (*group)
+        return CONVOY_OK;
+    if (member->abandoned)
+        return fail_memory();
+    if (result == WAIT_DONE)
+        return fail_peer(CONVOY_ERR_PEER_LOST, member->last_gone->id,
+                         "cannot enter \"%s\": no other member is left; the last, %s", name,
+                         member->last_gone->fault.text);
+    if (result == WAIT_INTERRUPTED)
+        return fail(CONVOY_ERR_CANCELLED, "entering \"%s\" was interrupted", name);
+    return fail(CONVOY_ERR_TIMEOUT,
+                "no commit of a group \"%s\" admitted this member within %.3g s (setting "
+                "`timeout`); does the group exist, and do its members call convoy_commit?",
+                name, clock_seconds(timeout));
+}
