@@ -100,10 +100,37 @@ convoy_status process_start_thread(pthread_t *thread, const char *name, void *(*
     return CONVOY_OK;
 }
 
+bool process_is_shortage(int error)
+{
+    return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS;
+}
+
+static _Thread_local int shortage;
+
+void process_note_failure(int error)
+{
+    if (process_is_shortage(error))
+        shortage = error;
+}
+
+void process_forget_shortage(void)
+{
+    shortage = 0;
+}
+
+convoy_status process_check_shortage(void)
+{
+    return shortage
+               ? fail(CONVOY_ERR_RESOURCE, "cannot examine this host: %s", text_errno(shortage))
+               : CONVOY_OK;
+}
+
 void process_read_file(const char *path, char *text, size_t size)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t length = fd < 0 ? 0 : read(fd, text, size - 1);
+    ssize_t length = fd < 0 ? -1 : read(fd, text, size - 1);
+    if (length < 0)
+        process_note_failure(errno);
     text[MAX(length, 0)] = '\0';
     if (fd >= 0)
         close(fd);
@@ -178,8 +205,10 @@ uint64_t process_namespace(const char *kind)
     if (!kind)
         return hash_text(0, kernel);
     text_format(path, sizeof path, "/proc/thread-self/ns/%s", kind);
-    struct stat status;
-    return hash_text(stat(path, &status) == 0 ? status.st_ino : 0, kernel);
+    struct stat status = {0};
+    if (stat(path, &status) != 0)
+        process_note_failure(errno);
+    return hash_text(status.st_ino, kernel);
 }
 
 /* The kernel is asked, since it alone knows whether a capability lifts the limit. It applies the

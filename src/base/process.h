@@ -45,4 +45,14 @@ static inline void process_pause(void)
 #endif
 }
 
+/* Whether an errno value means that this process or its host has run out of something. */
+bool process_is_shortage(int error);
+
+/* What examines the host takes a failed call for an absence: of a file, a device or an interface.
+ * It notes the call's errno, so that a shortage on this thread since process_forget_shortage can be
+ * told from that. */
+void process_note_failure(int error);
+void process_forget_shortage(void);
+convoy_status process_check_shortage(void);
+
 #endif

@@ -14,7 +14,7 @@ const char *const path_names[PATH_COUNT] = {"shm", "rdma", "mpi", "tcp"};
 static int find_word(const char *const *words, int count, const char *text, size_t length)
 {
     for (int i = 0; i < count; i++)
-        if (strlen(words[i]) == length && memcmp(words[i], text, length) == 0)
+        if (text_is_word(text, length, words[i]))
             return i;
     return -1;
 }
@@ -22,6 +22,7 @@ static int find_word(const char *const *words, int count, const char *text, size
 static bool parse_port(const char *text, size_t length, int *port)
 {
     *port = 0;
+    length = text_trim(&text, length);
     for (size_t i = 0; i < length; i++) {
         if (i == 5 || text[i] < '0' || text[i] > '9')
             return false;
@@ -32,6 +33,7 @@ static bool parse_port(const char *text, size_t length, int *port)
 
 bool settings_split_address(const char *text, size_t length, char host[HOST_SIZE], int *port)
 {
+    length = text_trim(&text, length);
     const char *end = text + length, *host_end, *rest;
     if (length > 0 && text[0] == '[') {
         host_end = memchr(++text, ']', length - 1);
@@ -103,8 +105,8 @@ static bool set_interfaces(struct settings *settings, const char *value)
 
 static bool set_quorum(struct settings *settings, const char *value)
 {
-    settings->quorum = strcmp(value, "majority") == 0;
-    return settings->quorum || strcmp(value, "none") == 0;
+    settings->quorum = text_is_word(value, strlen(value), "majority");
+    return settings->quorum || text_is_word(value, strlen(value), "none");
 }
 
 static bool set_listen(struct settings *settings, const char *value)
@@ -154,7 +156,7 @@ static bool set_name(struct settings *settings, const char *value)
     return text_is_name(value) && parse_text(settings->log.name, sizeof settings->log.name, value);
 }
 
-#define DURATION "a duration from 1ms to 10000h, such as 500ms, 2.5s, 10min or 1h"
+#define DURATION "a number and a unit, from 1ms to 10000h, such as 500ms, 2.5s, 10min or 1h"
 
 static const struct key {
     const char *name, *variable;
@@ -163,12 +165,12 @@ static const struct key {
 } keys[] = {
     {"paths", "CONVOY_PATHS", set_paths, "a comma-separated list of shm, rdma, mpi and tcp"},
     {"interfaces", "CONVOY_INTERFACES", set_interfaces,
-     "a comma-separated list of interfaces, subnets and RDMA devices"},
+     "a comma-separated list of interfaces, subnets and RDMA devices, of up to 511 bytes"},
     {"quorum", "CONVOY_QUORUM", set_quorum, "majority or none"},
     {"listen", "CONVOY_LISTEN", set_listen, "HOST or HOST:PORT, with an IPv6 host in brackets"},
     {"port_range", "CONVOY_PORT_RANGE", set_port_range, "LOW-HIGH, within 1-65535"},
     {"secret", "CONVOY_SECRET", set_secret, "1 to 1023 bytes"},
-    {"address_file", "CONVOY_ADDRESS_FILE", set_address_file, "a path"},
+    {"address_file", "CONVOY_ADDRESS_FILE", set_address_file, "a path of up to 4095 bytes"},
     {"peer_timeout", "CONVOY_PEER_TIMEOUT", set_peer_timeout, DURATION},
     {"timeout", "CONVOY_TIMEOUT", set_timeout, DURATION},
     {"log", "CONVOY_LOG", set_log, "error, warning, info or debug"},
@@ -182,7 +184,12 @@ struct convoy_config {
 static convoy_status apply(struct settings *settings, const struct key *key, const char *value,
                            bool from_environment)
 {
-    if (key->set(settings, value))
+    char trimmed[PATH_MAX];
+    const char *start = value;
+    size_t length = text_trim(&start, strlen(value));
+    text_copy(trimmed, MIN(length + 1, sizeof trimmed), start);
+    if ((from_environment && length == 0) ||
+        (length < sizeof trimmed && key->set(settings, trimmed)))
         return CONVOY_OK;
     return fail(CONVOY_ERR_ARGUMENT, "setting `%s` (%s) is %s, but must be %s", key->name,
                 from_environment ? key->variable : "argument `value`",
@@ -210,7 +217,7 @@ convoy_status settings_load(struct settings *settings, const convoy_config *conf
         bool from_environment = !config || !config->values[i];
         const char *value = from_environment ? getenv(keys[i].variable) : config->values[i];
         convoy_status status =
-            value && value[0] ? apply(settings, &keys[i], value, from_environment) : CONVOY_OK;
+            value ? apply(settings, &keys[i], value, from_environment) : CONVOY_OK;
         if (status != CONVOY_OK)
             return status;
     }
@@ -239,7 +246,7 @@ convoy_status convoy_config_set(convoy_config *config, const char *key, const ch
     if (!config || !key || !value)
         return fail_null(!config ? "config" : !key ? "key" : "value");
     size_t index = 0;
-    while (index < COUNT_OF(keys) && strcmp(keys[index].name, key) != 0)
+    while (index < COUNT_OF(keys) && !text_is_word(key, strlen(key), keys[index].name))
         index++;
     if (index == COUNT_OF(keys))
         return fail_unknown_key(key);

@@ -58,6 +58,30 @@ struct quoted text_quote(const char *text)
     return quoted;
 }
 
+static bool is_blank(char character)
+{
+    return character == ' ' || (character >= '\t' && character <= '\r');
+}
+
+size_t text_trim(const char **text, size_t length)
+{
+    for (; length > 0 && is_blank(**text); length--)
+        ++*text;
+    while (length > 0 && is_blank((*text)[length - 1]))
+        length--;
+    return length;
+}
+
+bool text_is_word(const char *text, size_t length, const char *word)
+{
+    if (text_trim(&text, length) != strlen(word))
+        return false;
+    for (; *word; text++, word++)
+        if (*word != (*text >= 'A' && *text <= 'Z' ? *text - 'A' + 'a' : *text))
+            return false;
+    return true;
+}
+
 bool text_is_name(const char *text)
 {
     size_t length = 0;

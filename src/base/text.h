@@ -19,6 +19,14 @@ struct quoted {
 };
 struct quoted text_quote(const char *text);
 
+/* These are for what people type, and ignore the application's locale. */
+
+/* Takes blanks and line ends off both ends of `length` bytes, and returns the new length. */
+size_t text_trim(const char **text, size_t length);
+
+/* Whether `length` bytes are the lower-case `word`, in any case and with any blanks around. */
+bool text_is_word(const char *text, size_t length, const char *word);
+
 /* Whether `text` is 1 to CONVOY_MAX_NAME - 1 bytes of printable ASCII. */
 bool text_is_name(const char *text);
 

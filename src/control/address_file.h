@@ -5,7 +5,7 @@
  *   secret HEX
  *   member HOST:PORT[,HOST:PORT...]     one or more
  *
- * Readers skip blank lines, comments (#) and keys that they do not know. */
+ * Readers skip blank lines, comments (#) and keys that they do not know, and ignore case. */
 #ifndef CONVOY_CONTROL_ADDRESS_FILE_H
 #define CONVOY_CONTROL_ADDRESS_FILE_H
 

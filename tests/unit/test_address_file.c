@@ -51,6 +51,10 @@ TEST(a_file_may_have_been_through_an_editor)
     assert_whole(parse_bytes(WHOLE, sizeof WHOLE - 2));
     assert_whole(parse("\xef\xbb\xbf# note\r\n\r\nconvoy-address-file\t1 \r\n" MEMBERS "  " SECRET
                        "colour blue\n" JOB));
+    assert_whole(parse("Convoy-Address-File 1\rJOB 000102030405060708090A0B0C0D0E0F # ours\r" SECRET
+                       "Member  127.0.0.1:7000#login\nMEMBER [::1]:1,localhost:65535\t"));
+    assert_int_equal(parse(WHOLE "member a:1, b:2\n"), CONVOY_OK);
+    assert_string_equal(file.members[2], "a:1, b:2");
 }
 
 TEST(each_kind_of_damage_is_named)
@@ -71,6 +75,8 @@ TEST(each_kind_of_damage_is_named)
         {TITLE JOB MEMBERS, CONVOY_ERR_ARGUMENT, "`secret`"},
         {TITLE JOB "secret " ID "\n" MEMBERS, CONVOY_ERR_ARGUMENT, "`secret`"},
         {TITLE JOB SECRET, CONVOY_ERR_ARGUMENT, "no member"},
+        {WHOLE WHOLE, CONVOY_ERR_ARGUMENT, "line 7: `job` comes twice"},
+        {WHOLE "\r\n\r\nmember a:1 b:2\n", CONVOY_ERR_ARGUMENT, "line 8: `member`"},
         {WHOLE "member\n", CONVOY_ERR_ARGUMENT, "`member`"},
         {WHOLE "member localhost\n", CONVOY_ERR_ARGUMENT, "`member`"},
         {WHOLE "member localhost:65536\n", CONVOY_ERR_ARGUMENT, "`member`"},
@@ -109,7 +115,7 @@ TEST(random_damage_yields_only_printable_text)
             CONVOY_OK;
         for (const char *at = parsed ? file.members[file.count - 1] : convoy_last_error(); *at;
              at++)
-            assert_in_range(*at, ' ', '~');
+            assert_true((*at >= ' ' && *at <= '~') || (parsed && *at >= '\t' && *at <= '\r'));
     }
 }
 

@@ -77,8 +77,8 @@ TEST(durations)
     assert_int_equal(loaded_with("timeout", "0.3s").timeout, 300 * MILLISECOND);
     assert_int_equal(loaded_with("timeout", "10min").timeout, 600 * SECOND);
     assert_int_equal(loaded_with("peer_timeout", "10000h").peer_timeout, 36000000 * SECOND);
-    REFUSED("timeout", "", "10", "s", ".s", "0s", "0.9ms", "-1s", "1 s", "1S", "1e3s", "1,5s",
-            "1.2.3s", "1sec", "10001h", "99999999999999999999999999s", "infs", "1s\n");
+    REFUSED("timeout", "", "10", "s", ".s", "0s", "0.9ms", "-1s", "1 0s", "10m", "1e3s", "1,5s",
+            "1.2.3s", "1sec", "10001h", "99999999999999999999999999s", "infs", "1s\n2s");
 }
 
 TEST(paths_and_words)
@@ -88,7 +88,7 @@ TEST(paths_and_words)
     REFUSED("paths", "", ",", "tcp,", ",tcp", "shm,,tcp", "sh", "shmem", "shm tcp");
     assert_false(loaded_with("quorum", "none").quorum);
     assert_true(loaded_with("quorum", "majority").quorum);
-    REFUSED("quorum", "", "all", "None");
+    REFUSED("quorum", "", "all", "no ne");
     assert_int_equal(loaded_with("log", "error").log.level, LOG_ERROR);
     assert_int_equal(loaded_with("log", "debug").log.level, LOG_DEBUG);
     REFUSED("log", "", "warn", "3");
@@ -109,13 +109,34 @@ TEST(addresses_and_ports)
         assert_int_equal(settings.listen_port, cases[i].port);
     }
     REFUSED("listen", "", ":80", "a:", "a:65536", "a:-1", "a:4294967376", "a:80x", "::1", "[", "[]",
-            "[::1", "[::1]80", "a b", "a,b", "a\n", text_of_length(HOST_SIZE));
+            "[::1", "[::1]80", "a b", "a,b", "a\nb", text_of_length(HOST_SIZE));
 
     struct settings settings = loaded_with("port_range", "1-65535");
     assert_int_equal(settings.port_low, 1);
     assert_int_equal(settings.port_high, 65535);
     assert_int_equal(loaded_with("port_range", "7-7").port_high, 7);
     REFUSED("port_range", "", "7", "-", "7-", "-7", "0-7", "8-7", "1-65536", "1-2-3");
+}
+
+TEST(values_may_be_as_people_type_them)
+{
+    const char *const two_seconds[] = {"2s",      "2000ms",    "2 s",  "2S",
+                                       "2000 MS", " 2.0s\r\n", "\t2.s"};
+    for (size_t i = 0; i < COUNT_OF(two_seconds); i++)
+        assert_int_equal(loaded_with("timeout", two_seconds[i]).timeout, 2 * SECOND);
+    assert_int_equal(loaded_with("PEER_TIMEOUT", "1Min").peer_timeout, 60 * SECOND);
+    assert_int_equal(loaded_with("paths", "SHM , Tcp\r").paths, 1 << PATH_SHM | 1 << PATH_TCP);
+    assert_false(loaded_with("quorum", " None").quorum);
+    assert_int_equal(loaded_with("log", "INFO\r").log.level, LOG_INFO);
+    assert_int_equal(loaded_with("port_range", "4000 - 4100 ").port_high, 4100);
+    assert_int_equal(loaded_with("listen", " [::1]:80\r").listen_port, 80);
+    assert_string_equal(loaded_with("interfaces", "Eth0\r").interfaces, "Eth0");
+    assert_string_equal(loaded_with("secret", " Two Words\r\n").secret, "Two Words");
+    assert_string_equal(loaded_with("address_file", "/My Jobs/a\r").address_file, "/My Jobs/a");
+    assert_string_equal(loaded_with("name", "Learner 1\r").log.name, "Learner 1");
+    REFUSED("secret", " \r\n");
+    REFUSED("timeout", "2");
+    assert_contains(convoy_last_error(), "a unit");
 }
 
 TEST(an_address_is_read_no_further_than_its_length)
@@ -158,7 +179,8 @@ TEST(the_program_wins_over_the_environment)
     struct settings settings;
     setenv("CONVOY_TIMEOUT", "3s", true);
     setenv("CONVOY_PEER_TIMEOUT", "4s", true);
-    setenv("CONVOY_PATHS", "", true); /* counts as unset */
+    setenv("CONVOY_PATHS", "", true); /* these count as unset */
+    setenv("CONVOY_LOG", " \r", true);
     settings = loaded_with("timeout", "5s");
     assert_int_equal(settings.timeout, 5 * SECOND);
     assert_int_equal(settings.peer_timeout, 4 * SECOND);
@@ -179,6 +201,7 @@ int main(void)
         cmocka_unit_test(durations),
         cmocka_unit_test(paths_and_words),
         cmocka_unit_test(addresses_and_ports),
+        cmocka_unit_test(values_may_be_as_people_type_them),
         cmocka_unit_test(an_address_is_read_no_further_than_its_length),
         cmocka_unit_test(texts_are_refused_rather_than_cut),
         cmocka_unit_test(a_refusal_keeps_the_earlier_value),
