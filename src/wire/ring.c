@@ -34,7 +34,7 @@ _Static_assert(sizeof(struct cell) == CACHE_LINE, "a cell is one cache line");
 struct window {
     _Atomic uint64_t cells_read, bytes_read; /* of the other window */
     char gap[2 * CACHE_LINE - 16];
-    _Atomic bool starved; /* this window is full, and its writer wants to hear of room */
+    _Atomic uint8_t starved; /* this window is full, and its writer wants to hear of room */
     char second_gap[2 * CACHE_LINE - 1];
     struct cell cells[CELLS];
     char bulk[];
