@@ -284,7 +284,7 @@ ucs_status_t batches_arrive(void *argument, const void *header, size_t header_si
     if (!link || (void *)link == network)
         return UCS_OK;
     if (run.header.number != link->received)
-        link->link.error = "frames arrived out of order";
+        link->link.error = link->link.error ? link->link.error : "frames arrived out of order";
     else if (header_size == sizeof run ? take_run(link, run.frame, data, length)
                                        : take_batch(link, data, length))
         link->received++;

@@ -34,7 +34,7 @@ static bool grow(struct table *table)
 
 bool table_put(struct table *table, uint64_t key, void *value)
 {
-    if (2 * table->count >= table->capacity && !grow(table))
+    if (2 * table->count >= table->capacity && !table_get(table, key) && !grow(table))
         return false;
     struct table_slot *slot = find_slot(table, key);
     table->count += !slot->value;

@@ -18,7 +18,7 @@ struct table {
 /* NULL if the key is absent. */
 void *table_get(const struct table *table, uint64_t key);
 
-/* `value` is not NULL. False if memory ran out. */
+/* `value` is not NULL. False if memory ran out, which replacing a value never needs. */
 bool table_put(struct table *table, uint64_t key, void *value);
 
 void table_free(struct table *table);

@@ -27,8 +27,9 @@ static enum answer judge(const struct control *control, const uint8_t job[JOB_ID
         return ANSWER_OTHER_JOB;
     /* A member that the others have expelled must not gather a second job around itself. */
     if (joins)
-        return control->phase != PHASE_RUNNING || control->cut_off ? ANSWER_GOING_AWAY
-                                                                   : ANSWER_WELCOME;
+        return control->phase != PHASE_RUNNING || control->cut_off || control->starved
+                   ? ANSWER_GOING_AWAY
+                   : ANSWER_WELCOME;
     if (expected != control->self->card.id || card->id == expected || card->id == CONVOY_ANY_PEER)
         return ANSWER_OTHER_MEMBER;
     const struct contact *contact = table_get(&control->contacts, card->id);
@@ -106,7 +107,7 @@ struct contact *admit(struct control *control, struct connection *connection, st
     if (answer == ANSWER_WELCOME && joins)
         card.id = choose_id(control);
     struct contact *contact = answer == ANSWER_WELCOME ? directory_learn(control, &card) : NULL;
-    put_u8(&reply, answer);
+    put_u8(&reply, answer == ANSWER_WELCOME && !contact ? ANSWER_GOING_AWAY : answer);
     if (contact && joins) {
         put_directory(control, card.id, &reply);
         contact->vouched = connection->opened;

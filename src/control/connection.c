@@ -48,6 +48,8 @@ void connection_flush(struct control *control, struct connection *connection)
 {
     if (connection->state == CONNECTION_CLOSED)
         return;
+    if (connection->stream.out.failed && is_open(connection))
+        control_starve(control);
     bool more = stream_flush(&connection->stream);
     if (more == connection->wants_output)
         return;

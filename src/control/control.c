@@ -44,6 +44,12 @@ struct control *control_create(const struct settings *settings, struct control_l
     return control;
 }
 
+void control_starve(struct control *control)
+{
+    control->starved = true;
+    control->listener->events_wait(control->listener);
+}
+
 struct control_event *control_emit(struct control *control, enum control_event_kind kind,
                                    convoy_id peer, size_t size)
 {
@@ -51,7 +57,7 @@ struct control_event *control_emit(struct control *control, enum control_event_k
     if (list_empty(&control->events))
         control->listener->events_wait(control->listener);
     if (!event) {
-        control->events_lost = true;
+        control_starve(control);
         return NULL;
     }
     event->kind = kind;
@@ -103,13 +109,24 @@ static int64_t drop_strangers(struct control *control)
     return next;
 }
 
+static void warn_of_accepting(struct control *control, int error)
+{
+    if (!control->warned_of_accepting)
+        log_line(&control->settings->log, LOG_WARNING, "cannot accept a connection: %s",
+                 text_errno(error));
+    control->warned_of_accepting = true;
+}
+
 static void accept_some(struct control *control)
 {
     for (int i = 0; i < EVENTS_PER_TURN; i++) {
         int fd = net_accept(control->listen_fd, control->settings);
         if (fd < 0) {
+            int error = errno;
+            if (process_is_shortage(error))
+                warn_of_accepting(control, error);
             /* Without descriptors the listener stays readable, and the thread would spin. */
-            set_accepting(control, errno == EAGAIN || errno == ECONNABORTED);
+            set_accepting(control, error == EAGAIN || error == ECONNABORTED);
             return;
         }
         connection_open(control, fd, NULL);
@@ -148,8 +165,10 @@ static void excuse_silence(struct control *control, int64_t expected)
     int64_t late = control->now - expected;
     if (late < ping_interval(control))
         return;
-    list_each (struct contact, contact, &control->active, active_node)
+    list_each (struct contact, contact, &control->active, active_node) {
         contact->heard = MIN(contact->heard + late, control->now);
+        contact->queued = MIN(contact->queued + late, control->now);
+    }
 }
 
 static void *run(void *argument)
@@ -196,7 +215,7 @@ convoy_status control_start(struct control *control)
         !poll_for(control, EPOLL_CTL_ADD, control->wake_fd, EPOLLIN, &control->wake_fd) ||
         !poll_for(control, EPOLL_CTL_ADD, control->listen_fd, EPOLLIN, &control->listen_fd))
         return fail(CONVOY_ERR_RESOURCE, "cannot poll sockets: %s", text_errno(errno));
-    if (!control->self || control->events_lost)
+    if (!control->self || control->starved)
         return fail_memory();
     control->accepting = true;
     control->phase = PHASE_RUNNING;
@@ -246,8 +265,9 @@ static void wait_until(struct control *control, bool (*condition)(struct control
 {
     struct timespec deadline = clock_timespec(clock_now() + timeout);
     control_wake(control);
-    while (!condition(control) && pthread_cond_clockwait(&control->turned, &control->lock,
-                                                         CLOCK_MONOTONIC, &deadline) == 0)
+    while (!condition(control) && !control->starved &&
+           pthread_cond_clockwait(&control->turned, &control->lock, CLOCK_MONOTONIC, &deadline) ==
+               0)
         continue;
 }
 
@@ -311,7 +331,7 @@ bool control_take_events(struct control *control, struct list *events)
 {
     lock(control);
     list_splice(events, &control->events);
-    bool complete = !control->events_lost;
+    bool complete = !control->starved;
     unlock(control);
     return complete;
 }
@@ -335,12 +355,16 @@ void control_send(struct control *control, convoy_id to, unsigned channel,
     if (contact) {
         bool open = is_open(contact->dialled);
         struct writer *out = open ? &contact->dialled->stream.out : &contact->outbox;
+        if (contact->outbox.size == 0)
+            contact->queued = control->now;
         put_u32(out, (uint32_t)message->size + 2);
         put_u8(out, PACKET_MESSAGE);
         put_u8(out, channel);
         put_bytes(out, message->data, message->size);
         out->failed |= message->failed;
         contact->sent = control->now;
+        if (out->failed)
+            control_starve(control);
         if (open)
             connection_flush(control, contact->dialled);
     }

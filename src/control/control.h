@@ -72,7 +72,8 @@ void control_leave(struct control *control);
 void control_stop(struct control *control);
 void control_destroy(struct control *control);
 
-/* Appends the events since the last call to `events`. False if one was lost for lack of memory. */
+/* Appends the events since the last call to `events`. False once memory or descriptors have
+ * run out, after which this member must drop out of the job. */
 bool control_take_events(struct control *control, struct list *events);
 
 /* `channel` becomes the message's first byte. A message that cannot be delivered ends with one of

@@ -15,8 +15,7 @@ struct contact *directory_contact(struct control *control, convoy_id id)
     contact = calloc(1, sizeof *contact);
     if (!contact || !table_put(&control->contacts, id, contact)) {
         free(contact);
-        control->events_lost = true;
-        control->listener->events_wait(control->listener);
+        control_starve(control);
         return NULL;
     }
     contact->card.id = id;
@@ -31,7 +30,7 @@ static void ring_insert(struct control *control, struct contact *contact)
         size_t capacity = 2 * control->ring_capacity + 16;
         struct contact **ring = reallocarray(control->ring, capacity, sizeof(struct contact *));
         if (!ring) {
-            control->events_lost = true;
+            control_starve(control);
             return;
         }
         control->ring = ring;

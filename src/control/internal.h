@@ -32,12 +32,14 @@ struct contact {
     bool neighbour;
     struct connection *dialled;
     struct writer outbox; /* what waits for the handshake */
+    int64_t queued;       /* when the first of that was sent */
     int64_t heard;        /* when something last came from it */
     int64_t vouched;      /* it answered something that was sent at this time */
     int64_t confirmed;    /* it has read all that was sent before this time */
     int64_t used, sent, pinged, next_dial, first_refusal;
     int attempts, refusals;
     bool hung_up, may_have_missed;
+    int shortage; /* the errno value of the last dial, if that failed for this process's lack */
     union endpoint endpoint; /* the last one dialled */
     bool endpoint_works;
     int candidates;
@@ -67,7 +69,7 @@ struct control {
     pthread_t thread;
     enum control_phase phase;
     int epoll_fd, listen_fd, wake_fd;
-    bool accepting;
+    bool accepting, warned_of_accepting;
     int64_t now, planned_wake;
 
     struct job job;
@@ -84,7 +86,7 @@ struct control {
     struct list news; /* contacts, by news_number */
     uint64_t news_count;
     struct list events;
-    bool events_lost;
+    bool starved; /* see control_starve */
 };
 
 static inline int64_t ping_interval(const struct control *control)
@@ -114,6 +116,10 @@ convoy_status control_start(struct control *control);
 
 /* Makes the thread look at its timers again. */
 void control_wake(struct control *control);
+
+/* For a lack of memory or descriptors that leaves a gap in what this member knows or has said. It
+ * then judges nobody, and its engine takes it out of the job. */
+void control_starve(struct control *control);
 
 /* Returns the event, already queued, for the caller to fill. NULL if memory ran out. */
 struct control_event *control_emit(struct control *control, enum control_event_kind kind,

@@ -289,6 +289,7 @@ convoy_status net_listen(const struct settings *settings, bool beyond_host, int 
                     "cannot listen on %s:%s (settings `listen` and `port_range`): %s", host, ports,
                     text_errno(errno));
     }
+    process_forget_shortage();
     address[0] = '\0';
     struct ip ip = ip_of(&endpoint->any);
     port = ntohs(endpoint->v4.sin_port);
@@ -297,5 +298,5 @@ convoy_status net_listen(const struct settings *settings, bool beyond_host, int 
     else if (!list_interfaces(settings, 4, address, port) &&
              !list_interfaces(settings, ip.size, address, port))
         text_format(address, ADDRESS_SIZE, "127.0.0.1:%d", port);
-    return CONVOY_OK;
+    return process_check_shortage();
 }

@@ -7,6 +7,11 @@
 #include <errno.h>
 #include <sys/socket.h>
 
+static bool may_pass(int error)
+{
+    return error == EAGAIN || error == EINTR || error == ENOBUFS || error == ENOMEM;
+}
+
 void stream_put(struct stream *stream, struct writer *message)
 {
     put_block(&stream->out, message->data, message->size);
@@ -22,7 +27,7 @@ bool stream_flush(struct stream *stream)
     if (stream->out.size == 0 || stream->out.failed)
         return false;
     ssize_t sent = send(stream->fd, stream->out.data, stream->out.size, MSG_NOSIGNAL);
-    if (sent < 0 && (errno == EAGAIN || errno == EINTR))
+    if (sent < 0 && may_pass(errno))
         return true;
     /* Only reading ends a stream, since the peer's last words may still wait to be read. */
     writer_drop(&stream->out, sent < 0 ? stream->out.size : (size_t)sent);
@@ -43,7 +48,7 @@ bool stream_fill(struct stream *stream)
         stream->error = ENOMEM;
     else if (size == 0)
         stream->error = EPIPE;
-    else if (size < 0 && errno != EAGAIN && errno != EINTR)
+    else if (size < 0 && !may_pass(errno))
         stream->error = errno;
     return size > 0;
 }

@@ -4,7 +4,11 @@
  * anyone that it has business with. Gossip tells it of the rest. */
 #include "control/internal.h"
 
+#include "base/process.h"
+#include "base/text.h"
+
 #include <errno.h>
+#include <inttypes.h>
 
 /* A member that refuses without having hung up may have left, with the news still on its way. */
 #define REFUSAL_GRACE (50 * MILLISECOND)
@@ -64,7 +68,10 @@ static void dial(struct control *control, struct contact *contact)
     }
     int fd = net_dial(&contact->endpoint);
     bool refused = fd < 0 && errno == ECONNREFUSED;
-    if (fd < 0 || !connection_open(control, fd, contact))
+    contact->shortage = fd < 0 && process_is_shortage(errno) ? errno : 0;
+    if (fd >= 0 && !connection_open(control, fd, contact))
+        contact->shortage = ENOMEM;
+    if (!contact->dialled)
         watch_dial_ended(control, contact, false, refused);
 }
 
@@ -121,12 +128,33 @@ void watch_dial_ended(struct control *control, struct contact *contact, bool was
         conclude_exit(control, contact);
 }
 
-/* When two members lose touch only with each other, the senior one's finding spreads first. */
+/* When two members lose touch only with each other, the senior one's finding spreads first. One
+ * that can be heard but not reached gets twice the time. */
 static int64_t silence_deadline(const struct control *control, const struct contact *contact)
 {
     int64_t timeout = control->settings->peer_timeout;
-    return contact->heard + timeout +
-           (contact->card.id < control->self->card.id ? timeout / 20 : 0);
+    int64_t since = contact->heard;
+    if (contact->outbox.size > 0)
+        since = MIN(since, contact->queued + timeout);
+    return since + timeout + (contact->card.id < control->self->card.id ? timeout / 20 : 0);
+}
+
+/* Others adopt a finding, so a member must not make one that comes of its own lack. */
+static void give_up_on(struct control *control, struct contact *contact)
+{
+    const struct log *log = &control->settings->log;
+    if (contact->shortage) {
+        log_line(log, LOG_ERROR, "cannot connect to member %" PRIu64 " (%s): %s", contact->card.id,
+                 contact->card.name, text_errno(contact->shortage));
+        control_starve(control);
+        return;
+    }
+    if (is_recent(control, contact->heard))
+        log_line(log, LOG_WARNING,
+                 "member %" PRIu64 " (%s) can be heard, but takes no connection at %s (a firewall, "
+                 "or is it out of file descriptors?)",
+                 contact->card.id, contact->card.name, contact->card.address);
+    directory_condemn(control, contact, STANDING_SILENT);
 }
 
 static void stop_watching(struct control *control, struct contact *contact)
@@ -183,7 +211,7 @@ static int64_t tend(struct control *control, struct contact *contact)
         return tend_gone(control, contact);
     int64_t deadline = silence_deadline(control, contact);
     if (control->now >= deadline) {
-        directory_condemn(control, contact, STANDING_SILENT);
+        give_up_on(control, contact);
         return control->now;
     }
     int64_t next =
@@ -194,7 +222,7 @@ static int64_t tend(struct control *control, struct contact *contact)
 int64_t watch_tick(struct control *control)
 {
     int64_t next = NEVER;
-    if (control->phase == PHASE_LEFT)
+    if (control->phase == PHASE_LEFT || control->starved)
         return next;
     if (control->ring_changed)
         choose_neighbours(control);

@@ -32,14 +32,21 @@ static bool has_event(const void *member)
     return !list_empty(&((const convoy_member *)member)->events);
 }
 
+static bool has_event_or_never_will(const void *member)
+{
+    return has_event(member) || ((const convoy_member *)member)->abandoned;
+}
+
 convoy_status events_take(convoy_member *member, int timeout_ms, convoy_event *event)
 {
     if (timeout_ms == 0)
         member_poll_once(member);
-    else if (member_wait(member, has_event, member, clock_deadline_ms(timeout_ms)) ==
+    else if (member_wait(member, has_event_or_never_will, member, clock_deadline_ms(timeout_ms)) ==
              WAIT_INTERRUPTED)
         return fail(CONVOY_ERR_CANCELLED, "the wait for an event was interrupted");
     struct queued_event *queued = list_first(&member->events, struct queued_event, node);
+    if (!queued && member->abandoned)
+        return fault_raise(&member->self->fault);
     if (!queued)
         return fail(CONVOY_ERR_TIMEOUT, "no event within %d ms", timeout_ms);
     *event = queued->event;

@@ -156,6 +156,10 @@ void match_again(convoy_request *request)
         request_finish(request, &receive->peer->fault);
         return;
     }
+    if (unlikely(request->member->abandoned)) {
+        request_finish(request, &request->member->self->fault);
+        return;
+    }
     struct queue *posted = receive->peer ? &receive->peer->in.posted : &request->member->posted;
     struct list *next = &posted->items;
     while (next->previous != &posted->items &&

@@ -48,6 +48,8 @@ static convoy_status plan_paths(convoy_member *member, struct transport *mpi)
     struct interfaces interfaces;
     fabric_scan(&fabric, FABRIC_SYSFS);
     interfaces_scan(&interfaces, member->settings.interfaces);
+    if (process_check_shortage() != CONVOY_OK)
+        return CONVOY_ERR_RESOURCE;
     member->mpi = mpi && strcmp(mpi->version, CONVOY_VERSION) == 0 ? mpi : NULL;
     struct fabric_software software = {.ucx_has_srd = fabric.count > 0 && transport_has_srd(),
                                        .has_mpi = member->mpi != NULL,
@@ -81,6 +83,7 @@ convoy_status member_create(const convoy_config *config, struct transport *mpi,
     member->generation = process_generation;
     member->bell = &member->own_bell;
     member->event_fd = -1;
+    process_forget_shortage();
     member->quota = process_quota();
     member->listener = (struct control_listener){member_events_wait, member_descriptor_ready};
     convoy_status status = settings_load(&member->settings, config);
@@ -92,6 +95,8 @@ convoy_status member_create(const convoy_config *config, struct transport *mpi,
         return status;
     locate_prepare();
     fill_card(member);
+    if (process_check_shortage() != CONVOY_OK)
+        return CONVOY_ERR_RESOURCE;
     open_shm(member);
     member->control = control_create(&member->settings, &member->listener);
     return member->control ? CONVOY_OK : fail_memory();

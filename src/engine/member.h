@@ -155,6 +155,7 @@ void member_drain(convoy_member *member, struct peer *peer);
 static inline void member_starve(convoy_member *member)
 {
     member->out_of_memory = true;
+    member->events_wait = true; /* which the next poll looks at anyway */
 }
 
 /* ---- wait.c ---- */

@@ -198,7 +198,7 @@ void peer_take_events(convoy_member *member)
     struct list events;
     list_init(&events);
     member->events_wait = false;
-    if (!control_take_events(member->control, &events))
+    if (!control_take_events(member->control, &events) && !member->out_of_memory)
         member_starve(member);
     list_each_safe (struct control_event, event, &events, node)
         take_event(member, event);

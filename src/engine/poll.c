@@ -64,6 +64,14 @@ static bool stays_parked(struct peer *peer)
     return ++peer->parked < (alone ? PARK_POLLS_ALONE : PARK_POLLS_SHARED);
 }
 
+static void refuse_link(struct peer *peer)
+{
+    if (peer->member->out_of_memory)
+        path_close(peer); /* the fault is not the peer's, and this member is about to drop out */
+    else
+        path_break(peer, "it sent a frame that makes no sense");
+}
+
 static bool poll_link(struct peer *peer, bool thorough)
 {
     struct link *link = peer->link;
@@ -77,7 +85,7 @@ static bool poll_link(struct peer *peer, bool thorough)
         if (frame.kind == FRAME_DATA && unlikely(peer->member->devices) && !receive_has_room(peer))
             return frames > 0;
         if (unlikely(!take_frame(peer, &frame, payload))) {
-            path_break(peer, "it sent a frame that makes no sense");
+            refuse_link(peer);
             return true;
         }
         link->methods->consume(link);
@@ -120,11 +128,31 @@ void member_drain(convoy_member *member, struct peer *peer)
     channel_settle(peer);
 }
 
+/* Going on with a gap in some protocol could hang others, or worse. An exit they can handle. */
+static void abandon_job(convoy_member *member)
+{
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_RESOURCE, member->card.id,
+              "this member ran out of memory or file descriptors, and has dropped out of the job");
+    log_line(&member->settings.log, LOG_ERROR, "%s", fault.text);
+    member->abandoned = true;
+    control_stop(member->control);
+    list_each (convoy_group, group, &member->all_groups, node)
+        group_quit(&group->core, &fault);
+    list_each (struct peer, peer, &member->all_peers, node) {
+        peer->fault = fault;
+        peer_fail(peer);
+    }
+    match_fail(&member->posted, NULL, &fault);
+}
+
 bool member_poll(convoy_member *member, bool thorough)
 {
     bool moved = false;
     if (unlikely(atomic_load_explicit(&member->events_wait, memory_order_relaxed))) {
         peer_take_events(member);
+        if (member->out_of_memory && !member->abandoned)
+            abandon_job(member);
         moved = true;
     }
     moved |= progress_networks(member);
@@ -152,24 +180,6 @@ bool member_poll(convoy_member *member, bool thorough)
     return moved;
 }
 
-/* Going on with a gap in some protocol could hang others, or worse. An exit they can handle. */
-static void abandon_job(convoy_member *member)
-{
-    struct fault fault;
-    fault_set(&fault, CONVOY_ERR_RESOURCE, member->card.id,
-              "this member ran out of memory, and has dropped out of the job");
-    log_line(&member->settings.log, LOG_ERROR, "%s", fault.text);
-    member->abandoned = true;
-    control_stop(member->control);
-    list_each (convoy_group, group, &member->all_groups, node)
-        group_quit(&group->core, &fault);
-    list_each (struct peer, peer, &member->all_peers, node) {
-        peer->fault = fault;
-        peer_fail(peer);
-    }
-    match_fail(&member->posted, NULL, &fault);
-}
-
 static bool is_awaited(const struct peer *peer)
 {
     return !list_empty(&peer->flushing_node) || !queue_empty(&peer->out.held) ||
@@ -181,8 +191,6 @@ void member_tend(convoy_member *member, int64_t now)
 {
     size_t running = member->running;
     bool had_busy_group = !list_empty(&member->busy_groups);
-    if (member->out_of_memory && !member->abandoned)
-        abandon_job(member);
     list_each_safe (struct peer, peer, &member->negotiating, negotiation.node)
         path_tend(peer);
     list_each_safe (struct peer, peer, &member->linked, linked_node) {
@@ -199,6 +207,6 @@ void member_tend(convoy_member *member, int64_t now)
     activity_tend(&member->activity, now);
     gauges_tend(member, now);
     member_flush(member);
-    if (member->running != running || had_busy_group || member->abandoned)
+    if (member->running != running || had_busy_group)
         bell_ring(member->bell);
 }

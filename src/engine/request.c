@@ -102,7 +102,8 @@ convoy_status request_collect(convoy_request *request)
     convoy_status status = request->status;
     if (unlikely(status != CONVOY_OK))
         error_record(request->error_peer, "%s",
-                     request->error ? request->error : convoy_status_name(status));
+                     request->error ? request->error
+                                    : "the operation failed, and no memory was left to say why");
     request_free(request);
     return status;
 }

@@ -69,18 +69,6 @@ static void proposal_set(struct proposal *proposal, uint32_t ballot, struct read
     proposal->ballot = ballot;
 }
 
-/* An empty decision means something, so one that could not be stored must not be used. */
-static bool quit_without_memory(struct group *group)
-{
-    const struct commit *commit = &group->commit;
-    if (!commit->accepted.decision.failed && !commit->highest.decision.failed)
-        return false;
-    struct fault fault;
-    fault_set(&fault, CONVOY_ERR_RESOURCE, CONVOY_ANY_PEER, "out of memory");
-    group_quit(group, &fault);
-    return true;
-}
-
 static bool lists(struct reader entrants, const struct entrant *entrant)
 {
     for (const void *other; (other = get_span(&entrants, sizeof *entrant));)
@@ -143,6 +131,7 @@ static void put_report(struct group *group, struct writer *message)
     put_block(message, entrants.data, entrants.size);
     put_u32(message, commit->accepted.ballot);
     put_block(message, commit->accepted.decision.data, commit->accepted.decision.size);
+    message->failed |= entrants.failed;
     writer_free(&entrants);
 }
 
@@ -169,6 +158,7 @@ static void report(struct group *group, int leader)
     struct writer body = {0};
     put_report(group, &body);
     take_report(group, leader, reader_of(body.data, body.size));
+    group->commit.entrants.failed |= body.failed;
     writer_free(&body);
     /* Others may have seen this value chosen, and gone on without reporting. */
     if (group->commit.accepted.ballot > 0)
@@ -214,7 +204,7 @@ static bool propose(struct group *group)
         decision_make(group, &commit->highest.decision);
     proposal_set(&commit->accepted, BALLOT_FAST + 1 + (uint32_t)group->exchange.rank,
                  reader_of(commit->highest.decision.data, commit->highest.decision.size));
-    if (quit_without_memory(group))
+    if (roster_quit_without_memory(group))
         return false;
     send_proposal(group);
     return true;
@@ -228,7 +218,8 @@ void agreement_advance(struct group *group)
     int leader = find_leader(group);
     if (leader != commit->leader)
         report(group, leader);
-    if (leader != group->exchange.rank || find_missing(group) >= 0)
+    if (roster_quit_without_memory(group) || leader != group->exchange.rank ||
+        find_missing(group) >= 0)
         return;
     if (commit->attempt == 0 && (!propose(group) || find_missing(group) >= 0))
         return;
@@ -296,7 +287,7 @@ static void receive_proposal(struct group *group, int leader, struct reader body
     if (body.failed || leader != group->commit.leader || !adopt_losses(group, gone))
         return;
     proposal_set(&group->commit.accepted, BALLOT_FAST + 1 + (uint32_t)leader, decision);
-    if (quit_without_memory(group))
+    if (roster_quit_without_memory(group))
         return;
     struct writer message = notice_begin(group, NOTICE_ACCEPT);
     put_u32(&message, attempt);

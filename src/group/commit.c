@@ -36,6 +36,10 @@ static bool wants_change(struct group *group)
 void group_commit(struct group *group, bool vote)
 {
     struct commit *commit = &group->commit;
+    if (group_is_out(group) && group->fault.status == CONVOY_ERR_RESOURCE) {
+        commit->result = group->fault;
+        return;
+    }
     if (group_is_out(group)) {
         fault_set(&commit->result, CONVOY_ERR_EXPELLED, CONVOY_ANY_PEER,
                   "this member is no longer in %s", roster_title(group).text);

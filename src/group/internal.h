@@ -80,6 +80,10 @@ void roster_begin_round(struct group *group);
 void roster_refresh_seat(struct group *group, int rank);
 void roster_send_welcomes(struct group *group, bool decided_here);
 
+/* Quits if a message or a decision could not be stored, and returns whether it did. An empty
+ * decision means something, so such a one must not be used. */
+bool roster_quit_without_memory(struct group *group);
+
 /* ---- queue.c ---- */
 
 /* The first collective that has not ended here. */

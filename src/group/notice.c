@@ -119,6 +119,7 @@ void group_receive(struct group *group, convoy_id from, struct reader message)
                                         : notice.round > group->round) {
         put_u64(&group->deferred, from);
         put_block(&group->deferred, message.data, message.left);
+        roster_quit_without_memory(group);
     } else if (is_about_commit(&notice)) {
         agreement_receive(group, &notice);
     } else {

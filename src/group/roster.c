@@ -184,7 +184,7 @@ bool group_enter(struct group *group, struct reader welcome)
     group->seeded = get_u8(body);
     size_t size = get_count(body, WELCOME_ENTRANT_SIZE) * WELCOME_ENTRANT_SIZE;
     put_bytes(&group->newcomers, get_span(body, size), size);
-    if (body->failed || !take_seat(group))
+    if (body->failed || group->newcomers.failed || !take_seat(group))
         return false;
     roster_send_welcomes(group, false);
     return true;
@@ -226,6 +226,18 @@ void group_quit(struct group *group, const struct fault *why)
     queue_send_quit(group, CONVOY_ANY_PEER);
     group->exchange.rank = -1;
     group->port->renewed(group);
+}
+
+bool roster_quit_without_memory(struct group *group)
+{
+    const struct commit *commit = &group->commit;
+    if (!commit->accepted.decision.failed && !commit->highest.decision.failed &&
+        !commit->entrants.failed && !group->deferred.failed)
+        return false;
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_RESOURCE, CONVOY_ANY_PEER, "out of memory");
+    group_quit(group, &fault);
+    return true;
 }
 
 void group_destroy(struct group *group)

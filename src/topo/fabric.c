@@ -9,6 +9,7 @@
 #include "base/text.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,8 +33,10 @@ static int list_folder(const char *parent, const char *name, struct dirent ***en
     char path[PATH_MAX];
     text_format(path, sizeof path, "%s/%s", parent, name);
     int count = scandir(path, entries, is_visible, versionsort);
-    if (count < 0)
+    if (count < 0) {
+        process_note_failure(errno);
         *entries = NULL;
+    }
     return MAX(count, 0);
 }
 

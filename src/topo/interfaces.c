@@ -2,17 +2,19 @@
 #include "topo/interfaces.h"
 
 #include "base/macros.h"
+#include "base/process.h"
 #include "base/text.h"
 
 #include <arpa/inet.h>
+#include <errno.h>
 #include <ifaddrs.h>
 #include <stdlib.h>
 #include <string.h>
 
 bool list_next_entry(const char **list, char entry[ENTRY_SIZE])
 {
-    *list += strspn(*list, ", ");
-    size_t length = strcspn(*list, ", ");
+    *list += strspn(*list, ", \t");
+    size_t length = strcspn(*list, ", \t");
     text_copy(entry, MIN(length + 1, ENTRY_SIZE), *list);
     *list += length;
     return length > 0;
@@ -73,8 +75,10 @@ void interfaces_scan(struct interfaces *interfaces, const char *setting)
     struct ifaddrs *all = NULL;
     interfaces->count = 0;
     interfaces->restricted = false;
-    if (getifaddrs(&all) != 0)
+    if (getifaddrs(&all) != 0) {
+        process_note_failure(errno);
         all = NULL;
+    }
     for (struct ifaddrs *one = all; one && interfaces->count < MAX_INTERFACES;
          one = one->ifa_next) {
         struct interface item = {.address = ip_of(one->ifa_addr),

@@ -94,6 +94,18 @@ static uint64_t key_of(uint64_t index)
     return index % 3 == 0 ? index : index % 3 == 1 ? index << 48 : UINT64_MAX - (index - 2);
 }
 
+TEST(replacing_a_value_takes_no_memory)
+{
+    struct table table = {0};
+    for (uint64_t key = 0; key < 100; key++) {
+        assert_true(table_put(&table, key, &table));
+        size_t capacity = table.capacity;
+        assert_true(table_put(&table, key, &table.count));
+        assert_int_equal(table.capacity, capacity);
+    }
+    table_free(&table);
+}
+
 TEST(a_table_agrees_with_an_array)
 {
     enum { KEYS = 3000 };
@@ -124,6 +136,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lists_keep_their_order),
         cmocka_unit_test(a_queue_finds_what_a_scan_finds),
+        cmocka_unit_test(replacing_a_value_takes_no_memory),
         cmocka_unit_test(a_table_agrees_with_an_array),
         cmocka_unit_test(a_hash_tells_order_and_boundaries),
     };
