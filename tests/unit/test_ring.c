@@ -261,6 +261,45 @@ TEST(both_ends_can_run_at_once)
     assert_delivered();
 }
 
+enum { LOANS = 2000, LOAN_SIZE = 4096 };
+
+/* Returns non-NULL if a loan held anything but its number. */
+static void *borrow_frames(void *argument)
+{
+    struct link *link = argument;
+    bool intact = true;
+    for (int i = 0; i < LOANS; i++) {
+        struct frame frame;
+        const uint8_t *payload;
+        while (!(payload = ring_peek(link, &frame)))
+            sched_yield();
+        intact &=
+            payload[0] == (uint8_t)i && payload[LOAN_SIZE - 1] == (uint8_t)i && ring_stands(link);
+        ring_consume(link);
+    }
+    return intact ? NULL : link;
+}
+
+TEST(a_lender_may_write_as_soon_as_its_loan_is_back)
+{
+    struct link *link = &ends[0].ring.link;
+    struct lender lenders[8] = {{0}};
+    pthread_t thread;
+    void *damage;
+    map_pattern();
+    assert_int_equal(pthread_create(&thread, NULL, borrow_frames, &ends[1].ring.link), 0);
+    for (size_t i = 0; i < LOANS; i++) {
+        size_t slot = i % COUNT_OF(lenders);
+        while (!ring_returned(link, &lenders[slot]))
+            sched_yield();
+        void *payload = memset(pattern + slot * LOAN_SIZE, (uint8_t)i, LOAN_SIZE);
+        assert_true(ring_lend(link, &(struct frame){.length = LOAN_SIZE}, &region, payload,
+                              &lenders[slot]));
+    }
+    assert_int_equal(pthread_join(thread, &damage), 0);
+    assert_null(damage);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -280,6 +319,8 @@ int main(void)
         cmocka_unit_test_setup_teardown(a_loan_from_outside_the_mappings_breaks_the_link, open_ends,
                                         close_ends),
         cmocka_unit_test_setup_teardown(both_ends_can_run_at_once, open_ends, close_ends),
+        cmocka_unit_test_setup_teardown(a_lender_may_write_as_soon_as_its_loan_is_back, open_ends,
+                                        close_ends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
