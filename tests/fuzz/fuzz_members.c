@@ -19,6 +19,25 @@ static struct started {
 } requests[MAX_REQUESTS];
 static int request_count;
 
+/* Examining the host would take most of each input's time. */
+STAND_IN(void, interfaces_scan, (struct interfaces * interfaces, const char *setting))
+{
+    (void)setting;
+    interfaces->count = 0;
+    interfaces->restricted = false;
+}
+
+STAND_IN(int, process_quota, (void))
+{
+    return 0;
+}
+
+STAND_IN(uint64_t, process_namespace, (const char *kind))
+{
+    (void)kind;
+    return 0;
+}
+
 static unsigned choose(unsigned limit)
 {
     return get_u8(&input) % limit;
@@ -59,9 +78,7 @@ static void take_claimed(convoy_message *message, convoy_request **request)
             tensors[i].data = requests[request_count].memory[i] =
                 malloc((size_t)elements * convoy_dtype_size(tensors[i].dtype) + !elements);
     }
-    if (!fits)
-        convoy_message_discard(message);
-    else if (convoy_message_recv(message, tensors, count, request) == CONVOY_ERR_ARGUMENT)
+    if (!fits || convoy_message_recv(message, tensors, count, request) == CONVOY_ERR_ARGUMENT)
         convoy_message_discard(message);
 }
 

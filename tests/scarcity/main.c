@@ -133,7 +133,7 @@ static bool run_trial(scene *play, struct sweep *sweep, struct trial *trial)
 {
     char own_folder[sizeof trial->address_file - 8];
     pid_t pids[2];
-    int statuses[2];
+    int statuses[2] = {0};
     memset(trial, 0, sizeof *trial);
     text_format(own_folder, sizeof own_folder, "%s/XXXXXX", folder);
     insist(mkdtemp(own_folder), own_folder);
