@@ -256,6 +256,18 @@ static void lists(struct job *job)
     }
 }
 
+/* It makes calls meanwhile: on the mpi path below MPI_THREAD_MULTIPLE, a leave waits for them. */
+static void leave_after_the_others(convoy_member *member)
+{
+    MPI_Request request;
+    MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    for (int done = 0; !done; MPI_Test(&request, &done, MPI_STATUS_IGNORE)) {
+        convoy_message *message;
+        EXPECT_STATUS(convoy_probe(member, CONVOY_ANY_PEER, 0, 1, &message), CONVOY_ERR_TIMEOUT);
+    }
+    convoy_leave(member);
+}
+
 /* A rank that got through the call has only its leave left to learn from. With two roots, and two
  * ranks, both may get through. */
 static void leave(struct job *parent)
@@ -274,9 +286,10 @@ static void leave(struct job *parent)
         convoy_status status = make_call(job.world, &table[trial][job.rank == 1].outline, job.seed);
         bool through = status == CONVOY_OK;
         expect_both_sides(through ? convoy_leave(job.member) : status, &dispute);
-        side_barrier();
-        if (!through)
-            convoy_leave(job.member);
+        if (through)
+            side_barrier();
+        else
+            leave_after_the_others(job.member);
     }
 }
 
