@@ -48,8 +48,10 @@ static convoy_status take_directory(struct search *search, struct reader body, i
     struct control *control = search->control;
     control->now = clock_now();
     get_bytes(&body, control->job.id, JOB_ID_SIZE);
-    control->job.born = control->now - (int64_t)(get_u64(&body) & INT64_MAX);
+    uint64_t age = get_u64(&body);
     search->card->id = get_u64(&body);
+    body.failed |= age > INT64_MAX / 2 || search->card->id >= HANDSHAKE_OBSERVER;
+    control->job.born = control->now - (body.failed ? 0 : (int64_t)age);
     struct contact *host = directory_contact(control, get_u64(&body));
     control->self = directory_contact(control, search->card->id);
     while (body.left > 0 && !body.failed)
