@@ -235,9 +235,11 @@ static struct letter *choose_letter(enum medium medium)
     return chosen;
 }
 
+/* It may first let an exchange run on, to get at its later letters. */
 static void step_alter(int index)
 {
-    (void)index;
+    for (unsigned turns = index > 0 ? choose(16) : 0; turns > 0; turns--)
+        trio_poll((int)(turns % TRIO));
     enum medium medium = (enum medium)choose(MEDIA);
     struct letter *letter = choose_letter(medium);
     unsigned kind = choose(6);
@@ -278,6 +280,8 @@ static void step_forge_message(int index)
     }
     struct reader body = next_piece(&input);
     put_bytes(&message, body.data, body.left);
+    if (topic % 2 == 0) /* so that fields are seldom cut short */
+        put_bytes(&message, (uint8_t[64]){0}, 64);
     trio_post(BY_CONTROL, from, index, message.data, message.size);
     writer_free(&message);
 }

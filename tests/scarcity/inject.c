@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-enum { MAX_HELD = 1024, OWN_FRAMES = 2 };
+enum { MAX_HELD = 1024, MAX_OWN_FRAMES = 4 };
 
 static struct sweep *sweep;
 static struct trial *trial;
@@ -31,10 +31,23 @@ void inject_begin(struct sweep *new_sweep, struct trial *new_trial, int new_side
     active = true;
 }
 
+/* Up to `depth` callers of the wrapper. A sanitizer adds frames of its own below that. */
+static struct stack trace(const char *function, const void *wrapper, int depth)
+{
+    void *frames[MAX_OWN_FRAMES + MAX_DEPTH];
+    struct stack stack = {.function = function};
+    int count = backtrace(frames, MAX_OWN_FRAMES + depth), next = 0;
+    while (next < count && frames[next++] != wrapper)
+        continue;
+    while (next < count && stack.depth < depth)
+        stack.frames[stack.depth++] = frames[next++];
+    return stack;
+}
+
 void stack_print(const struct stack *stack)
 {
     fprintf(stderr, "%s, called from\n", stack->function);
-    backtrace_symbols_fd(stack->frames + OWN_FRAMES, stack->depth - OWN_FRAMES, STDERR_FILENO);
+    backtrace_symbols_fd(stack->frames, stack->depth, STDERR_FILENO);
 }
 
 bool inject_end(void)
@@ -60,10 +73,9 @@ bool inject_fails(const char *function, enum resource resource)
 {
     if (!active || trial->injected || (sweep->lasts && resource == OTHER))
         return active && exhausted[resource];
-    struct stack call = {.function = function};
-    call.depth = backtrace(call.frames, MAX_DEPTH);
+    struct stack call = trace(function, __builtin_return_address(0), MAX_DEPTH);
     uint64_t hash = 0;
-    for (int i = 0; i < MIN(call.depth, OWN_FRAMES + sweep->depth); i++)
+    for (int i = 0; i < MIN(call.depth, sweep->depth); i++)
         hash = hash_mix(hash, (uintptr_t)call.frames[i]);
     _Atomic uint64_t *slot = find_stack(hash);
     if (*slot || atomic_exchange(&trial->injected, true))
@@ -79,8 +91,7 @@ void *inject_hold(const char *function, void *thing)
 {
     if (!active || !thing)
         return thing;
-    struct held entry = {thing, {.function = function}};
-    entry.call.depth = backtrace(entry.call.frames, OWN_FRAMES + 3);
+    struct held entry = {thing, trace(function, __builtin_return_address(0), 3)};
     pthread_mutex_lock(&held_lock);
     if (held_count == MAX_HELD) {
         fprintf(stderr, "the library holds more than %d things\n", MAX_HELD);

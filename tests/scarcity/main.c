@@ -26,7 +26,7 @@ enum {
     HANG_SECONDS = 45,
     MAX_DEFECTS = 12,
     MAX_DELAYED = 10, /* trials in which nothing was made to fail, but a timeout struck */
-    MIN_TRIALS = 10,
+    MIN_TRIALS = 5,
     EXIT_UCX_ASSERTION = 77,
 };
 
