@@ -154,6 +154,15 @@ static void spawned_program_does_not_hide_its_parents_death(void)
     rig_kill(victim);
 }
 
+static bool exits_without_leaving;
+
+/* LeakSanitizer asks this. What a member holds if it never leaves is no leak. */
+int __lsan_is_turned_off(void);
+int __lsan_is_turned_off(void)
+{
+    return exits_without_leaving;
+}
+
 /* The library's threads still move data while exit runs the destructors of UCX. */
 static void exit_amid_sends(convoy_member *member)
 {
@@ -165,6 +174,7 @@ static void exit_amid_sends(convoy_member *member)
         for (int i = 0; i < 64; i++)
             EXPECT_OK(convoy_send(member, 1 - victim->id, 0, &tensor, &request));
         rig_await("receiving", 1);
+        exits_without_leaving = true;
         exit(0);
     }
     convoy_status status;
