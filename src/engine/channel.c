@@ -95,7 +95,10 @@ static void *reserve(struct exchange *exchange, int rank, size_t length)
     /* The frame that opens the window may be behind one that no step is about to read. */
     if (link)
         channel->peer->parked = PARKED_TOO_LONG;
-    return NULL;
+    /* A rank that only sent may have left with its part done. The empty frame that it is owed then
+     * goes nowhere, so that what it sent can still be received. */
+    bool is_dropped = channel && !link && length == 0 && channel->peer->standing == STANDING_LEFT;
+    return is_dropped ? channel : NULL;
 }
 
 static void fill(struct exchange *exchange, int rank, void *room, const void *bytes, size_t length)
@@ -122,7 +125,8 @@ static void commit(struct exchange *exchange, int rank, const struct frame *fram
     struct channel *channel = group_of(exchange)->channels[rank];
     struct link *link = channel->peer->link;
     struct frame addressed = address(channel, frame);
-    link->methods->commit(link, &addressed);
+    if (likely(link))
+        link->methods->commit(link, &addressed);
 }
 
 static const void *peek(struct exchange *exchange, int rank, struct frame *frame)

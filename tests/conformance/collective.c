@@ -134,6 +134,31 @@ static void stalled(struct job *job)
     free_together(group);
 }
 
+/* The root abandons its next collective, so its leave does not wait for the others' calls. */
+static void root_leaves(struct job *parent)
+{
+    struct job job = job_found(parent, NULL, NULL);
+    int64_t value = job.rank == 0 ? 42 : 0;
+    convoy_tensor tensor = convoy_vector(&value, CONVOY_INT64, 1);
+    side_barrier();
+    if (job.rank == 0) {
+        convoy_request *abandoned;
+        EXPECT_OK(convoy_broadcast(job.world, &tensor, 0, NULL));
+        EXPECT_OK(convoy_barrier(job.world, &abandoned));
+        EXPECT_OK(convoy_leave(job.member));
+        side_barrier();
+        return;
+    }
+    convoy_event event;
+    EXPECT_OK(convoy_next_event(job.member, -1, &event));
+    EXPECT(event.kind == CONVOY_EVENT_LEFT && event.peer == 0);
+    EXPECT_OK(convoy_broadcast(job.world, &tensor, 0, NULL));
+    EXPECT_EQUAL(value, 42);
+    EXPECT_STATUS(convoy_barrier(job.world, NULL), CONVOY_ERR_PEER_LOST);
+    expect_blame(0);
+    job_leave(&job);
+}
+
 const struct test_case collective_cases[] = {
     {"broadcast.roots", broadcast_roots, 1, MANY},
     {"broadcast.sizes", broadcast_sizes, 2, MANY},
@@ -142,5 +167,6 @@ const struct test_case collective_cases[] = {
     {"collective.outstanding", outstanding, 1, MANY},
     {"collective.several_groups", several_groups, 1, MANY},
     {"collective.stalled", stalled, 2, 4},
+    {"broadcast.root_leaves", root_leaves, 2, 4},
     {0},
 };
