@@ -50,10 +50,18 @@ struct exchange {
 /* What is left of a collective that ended with PROOF_LATER: an empty frame with its signature, from
  * each other rank. The next collective reads them before it begins. */
 struct debt {
-    struct frame signature;
+    struct frame signature; /* zeros until there has been a debt; it stays once no rank is left */
     uint64_t sequence;
     int ranks_left;
 };
+
+/* Whether another rank's collective is the debt's by its number, but not by its signature. */
+static inline bool debt_contradicts(const struct debt *debt, uint64_t sequence,
+                                    const struct frame *signature)
+{
+    return debt->signature.variant && sequence == debt->sequence &&
+           !signature_equal(&debt->signature, signature);
+}
 
 struct collective {
     struct frame signature;

@@ -92,6 +92,22 @@ static void intersect_entrants(struct commit *commit, struct reader listed)
     commit->entrants.size = kept * sizeof *entrants;
 }
 
+/* If all ranks only sent, and a vote of no then ends the step, nobody reads another's signature. */
+static void compare_debt(struct group *group, convoy_id debtor, const struct debt *debt)
+{
+    struct commit *commit = &group->commit;
+    if (!debt->signature.variant || debt->sequence < commit->debt.sequence || commit->mismatch[0])
+        return;
+    if (debt_contradicts(&commit->debt, debt->sequence, &debt->signature)) {
+        struct fault fault;
+        queue_describe_mismatch(group, debtor, &debt->signature, commit->debtor,
+                                &commit->debt.signature, &fault);
+        text_copy(commit->mismatch, sizeof commit->mismatch, fault.text);
+    }
+    commit->debt = *debt;
+    commit->debtor = debtor;
+}
+
 static void take_report(struct group *group, int rank, struct reader body)
 {
     struct commit *commit = &group->commit;
@@ -99,6 +115,8 @@ static void take_report(struct group *group, int rank, struct reader body)
     unsigned flags = get_u8(&body);
     convoy_id unreachable = get_u64(&body);
     get_text(&body, mismatch, sizeof mismatch);
+    struct debt debt = {.sequence = get_u64(&body)};
+    debt.signature = signature_get(&body);
     struct reader entrants = get_block(&body);
     uint32_t ballot = get_u32(&body);
     struct reader decision = get_block(&body);
@@ -111,6 +129,7 @@ static void take_report(struct group *group, int rank, struct reader body)
         group->seats[MAX(rank, other)].cut_off = true;
     if (!commit->mismatch[0])
         text_copy(commit->mismatch, sizeof commit->mismatch, mismatch);
+    compare_debt(group, group->seats[rank].id, &debt);
     intersect_entrants(commit, entrants);
     if (ballot > commit->highest.ballot)
         proposal_set(&commit->highest, ballot, decision);
@@ -128,6 +147,8 @@ static void put_report(struct group *group, struct writer *message)
                         (group->synced ? REPORT_SYNCED : 0) | (group->torn ? REPORT_TORN : 0));
     put_u64(message, group->unreachable);
     put_text(message, group->mismatch);
+    put_u64(message, group->debt.sequence);
+    signature_put(message, &group->debt.signature);
     put_block(message, entrants.data, entrants.size);
     put_u32(message, commit->accepted.ballot);
     put_block(message, commit->accepted.decision.data, commit->accepted.decision.size);

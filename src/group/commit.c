@@ -88,6 +88,7 @@ void commit_reset(struct commit *commit)
     commit->leader = -1;
     commit->any_report = false;
     commit->mismatch[0] = '\0';
+    commit->debt = (struct debt){0};
 }
 
 static void clear_notes(struct group *group)

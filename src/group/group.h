@@ -102,6 +102,8 @@ struct commit {
     struct writer entrants; /* that every report lists */
     bool any_report, any_waits;
     char mismatch[ERROR_TEXT_SIZE];
+    struct debt debt; /* the latest of any member */
+    convoy_id debtor;
     uint32_t attempt; /* 0 until this member proposes */
 };
 

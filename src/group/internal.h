@@ -93,6 +93,9 @@ uint64_t queue_front(const struct group *group);
 bool queue_break(struct group *group, uint64_t sequence, const struct fault *fault);
 void queue_break_all(struct group *group, uint64_t sequence, const struct fault *fault);
 
+void queue_describe_mismatch(struct group *group, convoy_id one, const struct frame *ones,
+                             convoy_id other, const struct frame *others, struct fault *fault);
+
 void queue_receive(struct group *group, struct notice *notice);
 void queue_send_quit(struct group *group, convoy_id to);
 void queue_put_quit(struct writer *message, convoy_id id, uint64_t sequence);

@@ -49,14 +49,20 @@ void queue_break_all(struct group *group, uint64_t sequence, const struct fault 
     notice_flood(group, &message);
 }
 
+void queue_describe_mismatch(struct group *group, convoy_id one, const struct frame *ones,
+                             convoy_id other, const struct frame *others, struct fault *fault)
+{
+    fault_set(fault, CONVOY_ERR_MISMATCH, one,
+              "members of %s disagree: %s called %s, but %s called %s", roster_title(group).text,
+              roster_label(group, one).text, signature_describe(ones).text,
+              roster_label(group, other).text, signature_describe(others).text);
+}
+
 static void break_on_mismatch(struct group *group, uint64_t sequence, const struct frame *mine,
                               convoy_id other, const struct frame *theirs)
 {
     struct fault fault;
-    fault_set(&fault, CONVOY_ERR_MISMATCH, other,
-              "members of %s disagree: %s called %s, but %s called %s", roster_title(group).text,
-              roster_label(group, other).text, signature_describe(theirs).text,
-              roster_label(group, group->self).text, signature_describe(mine).text);
+    queue_describe_mismatch(group, other, theirs, group->self, mine, &fault);
     queue_break_all(group, sequence, &fault);
 }
 
@@ -273,6 +279,9 @@ static void receive_check(struct group *group, struct notice *notice)
         answer_with_break(group, notice->from);
         return;
     }
+    /* This rank only sent and went on, while the other waits for it to read. */
+    if (debt_contradicts(&group->debt, sequence, &theirs))
+        break_on_mismatch(group, sequence, &group->debt.signature, notice->from, &theirs);
     if (sequence < queue_front(group))
         return;
     if (mine && mine->sequence == sequence && !signature_equal(&mine->signature, &theirs)) {

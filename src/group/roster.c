@@ -81,7 +81,7 @@ bool group_locate(struct group *group, const uint64_t *hosts)
 
 void roster_begin_round(struct group *group)
 {
-    group->debt.ranks_left = 0;
+    group->debt = (struct debt){0};
     group->next_sequence = 0;
     group->broken_from = UINT64_MAX;
     group->straggler = group->unreachable = CONVOY_ANY_PEER;

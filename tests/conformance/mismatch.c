@@ -293,6 +293,41 @@ static void leave(struct job *parent)
     }
 }
 
+/* Each rank takes itself for the root, so none reads a frame. Nor does a vote of no. */
+static void senders(struct job *job)
+{
+    convoy_group *group = copy_of_world(job);
+    struct outline outline = {BROADCAST, CONVOY_INT32, .count = 4, .root = job->rank};
+    EXPECT_OK(make_call(group, &outline, job->seed));
+    side_barrier();
+    EXPECT_STATUS(convoy_commit(group, false, &(convoy_verdict){0}), CONVOY_ERR_MISMATCH);
+    EXPECT_MENTION("broadcast(4 int32, root ");
+    expect_first_members(group, (convoy_id)job->rank, job->size);
+    expect_commit(group, false, false);
+    free_together(group);
+}
+
+/* Rank 0 is through, and stays away or votes no. Rank 1 has more to send than it will ever take. */
+static void unread(struct job *job)
+{
+    struct dispute dispute = {{"root 0", "root 1"}, 1};
+    for (int votes = 0; votes < 2; votes++) {
+        describe_trial("rank 0 %s", votes ? "votes no" : "stays away");
+        convoy_group *group = copy_of_world(job);
+        struct outline outline = {BROADCAST, CONVOY_UINT8, .count = job->rank == 0 ? 4 : LARGE,
+                                  .root = job->rank};
+        if (job->rank == 0)
+            EXPECT_OK(make_call(group, &outline, job->seed));
+        side_barrier();
+        if (job->rank == 1)
+            expect_both_sides(make_call(group, &outline, job->seed), &dispute);
+        if (!votes)
+            side_barrier();
+        expect_both_sides(convoy_commit(group, false, &(convoy_verdict){0}), &dispute);
+        free_together(group);
+    }
+}
+
 /* The same two collectives, which one rank issues in the other order. */
 static void order(struct job *job)
 {
@@ -336,6 +371,8 @@ const struct test_case mismatch_cases[] = {
     {"mismatch.counts", counts, 3, MANY},
     {"mismatch.lists", lists, 2, MANY},
     {"mismatch.leave", leave, 2, 4},
+    {"mismatch.senders", senders, 2, 8},
+    {"mismatch.unread", unread, 2, 2},
     {"mismatch.order", order, 2, MANY},
     {"mismatch.absent", absent, 7, 7},
     {0},
