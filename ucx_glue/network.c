@@ -7,6 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* UCX 1.13 aborts, at either end, if a TCP connection is cut while it is being set up. So a worker
+ * outlives a link that has yet to carry anything by this long. */
+#define SETUP_TIME (100 * MILLISECOND)
+
 static void close_endpoint(struct network_link *link)
 {
     ucp_request_param_t parameters = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
@@ -24,6 +28,8 @@ static void close_link(struct link *base)
     struct network_link *link = link_of(base);
     struct network *network = link->network;
     table_put(&network->links, link->token, network);
+    if (network->is_tcp && link->received == 0)
+        network->busy_until = clock_now() + SETUP_TIME;
     loans_revoke(base, NULL);
     batches_close(link);
     list_append(&network->closed, &link->node);
@@ -121,6 +127,9 @@ static int arm(struct transport *transport)
 static void destroy(struct transport *transport)
 {
     struct network *network = container_of(transport, struct network, transport);
+    while (clock_now() < network->busy_until)
+        if (!progress(transport))
+            nanosleep(&(struct timespec){.tv_nsec = 100 * MICROSECOND}, NULL);
     if (!network->closes_safely && !list_empty(&network->closed))
         ucx_cut_connections(network->event_fd);
     network->closes_safely = true;

@@ -40,6 +40,7 @@ struct network {
     int event_fd;
     bool is_tcp;
     bool closes_safely; /* see close_link */
+    int64_t busy_until; /* see SETUP_TIME */
     struct table links; /* by token; a closed one maps to the network itself */
     uint64_t tokens;
     struct list filling;   /* links whose batch holds frames */
