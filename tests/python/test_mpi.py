@@ -33,6 +33,18 @@ def test_mpi_carries_tensors_when_asked():
     assert output_of(mpirun(2) + program).splitlines() == ["200000.0 by mpi"] * 2
 
 
+def test_a_rank_exits_without_waiting_for_the_others():
+    program = python("""
+        import convoy, os, time
+        with convoy.init_mpi() as member:
+            pid = member.recv() if member.id else member.send(os.getpid(), 1)
+        while pid and os.path.exists(f"/proc/{pid}"):
+            time.sleep(0.01)
+        print("done")
+        """)
+    assert output_of(mpirun(2) + program).count("done") == 2
+
+
 def test_an_exception_on_one_rank_ends_the_job():
     program = python("""
         import convoy

@@ -8,8 +8,7 @@
 
 static pid_t starter;
 
-/* MPI_Finalize waits for all ranks. A rank that has failed skips it, so that mpirun ends the job.
- */
+/* A rank that has failed skips MPI_Finalize, so that mpirun ends the job. */
 static void finalize(int exit_status, void *unused)
 {
     (void)unused;
@@ -31,6 +30,8 @@ static convoy_status init(const int *comm, const convoy_config *config, convoy_m
                                 "argument `comm` is not of the MPI that Convoy was built with, or "
                                 "that MPI is not initialised");
     if (!initialized) {
+        /* Otherwise Open MPI's MPI_Finalize waits for all ranks, and at times for a dead one. */
+        setenv("OMPI_MCA_async_mpi_finalize", "1", 0);
         if (MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &level) != MPI_SUCCESS)
             return convoy_set_error(CONVOY_ERR_RESOURCE, "MPI_Init_thread failed");
         starter = getpid();
