@@ -3,7 +3,7 @@
     CONVOY_ADDRESS_FILE=job mpirun --enable-recovery -x CONVOY_ADDRESS_FILE -n 2 python digits.py
     python digits.py --join file:job
 
-Kill any member, or retire it with SIGTERM. docs/failures.md has the flags for Open MPI 5.
+Kill any member, or retire it with SIGTERM. docs/elastic.md has the flags for Open MPI 5.
 """
 
 import argparse
