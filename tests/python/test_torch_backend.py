@@ -188,7 +188,8 @@ def futures(group, rank):
     works = [dist.all_reduce(draw(size), group=group, async_op=True) for size in (200_000, 1, 70)]
     chained = [work.get_future().then(lambda future: future.value()[0] * 2) for work in works]
     results = torch.futures.wait_all(chained)
-    assert all(work.is_completed() for work in works)
+    if dist.get_backend(group) == "convoy":  # Gloo completes a future before its work
+        assert all(work.is_completed() for work in works)
     return results
 
 
