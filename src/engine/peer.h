@@ -51,6 +51,7 @@ struct inbound {
     convoy_message *opening;
     uint64_t opened;
     size_t grant, freed; /* the credit that the peer has in all, and what is owed back to it */
+    size_t kept;         /* what its messages here cost */
     struct list stalled_node;
     bool cannot_borrow; /* its GPU memory */
 };

@@ -18,12 +18,19 @@ static void return_credit(struct peer *peer, size_t cost)
     peer->in.freed = 0;
 }
 
+static void charge(convoy_message *message, size_t cost)
+{
+    message->cost += cost;
+    message->peer->in.kept += cost;
+}
+
 static void free_message(convoy_message *message)
 {
     struct peer *peer = message->peer;
     if (peer->in.opening == message)
         peer->in.opening = NULL;
     message_unlist(message);
+    peer->in.kept -= message->cost;
     return_credit(peer, message->cost);
     free(message->preamble);
     free(message->descriptors);
@@ -144,7 +151,7 @@ static bool introduce(convoy_message *message)
     struct peer *peer = message->peer;
     if (!message->rendezvous && message->size > EAGER_MAX)
         return false;
-    message->cost += message->rendezvous ? 0 : message->size;
+    charge(message, message->rendezvous ? 0 : message->size);
     if (message->rendezvous || message->size == 0)
         peer->in.opening = NULL;
     if (message->space && groups_epoch_is_past(peer->member, message->space))
@@ -221,11 +228,11 @@ static convoy_message *create_message(struct peer *peer, const struct frame *fra
                                 .tag = frame->tag,
                                 .preamble = preamble,
                                 .preamble_size = preamble_size,
-                                .cost = FRAME_OVERHEAD + preamble_size,
                                 .rendezvous = frame->variant & MESSAGE_RENDEZVOUS,
                                 .wanted = frame->variant & MESSAGE_WANTED};
     queue_item_init(&message->peer_item);
     queue_item_init(&message->member_item);
+    charge(message, FRAME_OVERHEAD + preamble_size);
     peer->in.opening = message;
     return message;
 }
@@ -255,6 +262,9 @@ static bool take_message(struct peer *peer, const struct frame *frame, const voi
         return false;
     if (frame->variant == 0 && deliver_at_once(peer, frame, payload))
         return true;
+    /* A sender opens a message only while it has credit, unless a receive has asked for it. */
+    if (unlikely(peer->in.kept >= peer->in.grant && !(frame->variant & MESSAGE_WANTED)))
+        return false;
     if (!(frame->variant & MESSAGE_DESCRIBED))
         return take_vector(peer, frame, payload);
     return frame->count > 0 && frame->count <= PREAMBLE_MAX && create_message(peer, frame) &&

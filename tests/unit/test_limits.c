@@ -104,6 +104,24 @@ TEST(a_count_in_a_description_is_not_believed)
     assert_false(preamble_survives((uint32_t[]){0, UINT32_MAX}, 8));
 }
 
+TEST(a_sender_that_ignores_its_credit_is_cut_off)
+{
+    static const char bytes[FRAME_MAX];
+    trio_begin();
+    struct peer *peer = peer_get(trio.members[0], 1);
+    path_open(peer);
+    trio_settle();
+    size_t sent = 0, allowed = DIVIDE_UP(peer->in.grant, FRAME_OVERHEAD + sizeof bytes);
+    for (; peer->link && sent < 1000; sent++) {
+        trio_post(BY_LINK, 1, 0, bytes, sizeof bytes)->frame =
+            (struct frame){.kind = FRAME_MESSAGE, .dtype = CONVOY_UINT8, .count = sizeof bytes};
+        trio_settle();
+    }
+    assert_int_equal(sent, allowed + 1);
+    assert_contains(peer->fault.text, "makes no sense");
+    trio_end();
+}
+
 static enum preamble_result parse_preamble(size_t tensors, size_t meta_size)
 {
     struct writer preamble = {0};
@@ -133,6 +151,7 @@ int main(void)
         cmocka_unit_test(a_control_message_is_judged_by_its_length),
         cmocka_unit_test(a_message_is_judged_by_its_first_frame),
         cmocka_unit_test(a_count_in_a_description_is_not_believed),
+        cmocka_unit_test(a_sender_that_ignores_its_credit_is_cut_off),
         cmocka_unit_test(a_description_ends_at_the_public_limits),
     };
     return cmocka_run_group_tests(tests, cap_memory, NULL);
