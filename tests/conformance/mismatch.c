@@ -293,6 +293,23 @@ static void leave(struct job *parent)
     }
 }
 
+/* Each leaves as soon as it can, while links to it are still opening. That must crash nobody. Word
+ * of a leave may overtake that of the mismatch. */
+static void hasty_leave(struct job *parent)
+{
+    for (int trial = 0; trial < 24; trial++) {
+        struct job job = job_found(parent, NULL, NULL);
+        struct outline outline = {trial % 2 ? GATHER : BROADCAST, CONVOY_INT32, .count = 4,
+                                  .root = job.rank == 1};
+        describe_trial("trial %d", trial);
+        convoy_status status = make_call(job.world, &outline, job.seed);
+        EXPECT(status == CONVOY_OK || status == CONVOY_ERR_MISMATCH ||
+               status == CONVOY_ERR_PEER_LOST);
+        convoy_leave(job.member);
+        side_barrier();
+    }
+}
+
 /* Each rank takes itself for the root, so none reads a frame. Nor does a vote of no. */
 static void senders(struct job *job)
 {
@@ -371,6 +388,7 @@ const struct test_case mismatch_cases[] = {
     {"mismatch.counts", counts, 3, MANY},
     {"mismatch.lists", lists, 2, MANY},
     {"mismatch.leave", leave, 2, 4},
+    {"mismatch.hasty_leave", hasty_leave, 7, 7},
     {"mismatch.senders", senders, 2, 8},
     {"mismatch.unread", unread, 2, 2},
     {"mismatch.order", order, 2, MANY},
