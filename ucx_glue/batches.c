@@ -141,23 +141,8 @@ static bool fits(const struct packet *batch, size_t length)
     return RECORD_SIZE(length) <= batch->pool->capacity - batch->size;
 }
 
-static bool is_open(struct network_link *link)
-{
-    if (likely(!link->opening))
-        return true;
-    ucs_status_t status = ucp_request_check_status(link->opening);
-    if (status == UCS_INPROGRESS)
-        return false;
-    note_error(link, status);
-    ucp_request_free(link->opening);
-    link->opening = NULL;
-    return true;
-}
-
 static void *make_room(struct network_link *link, size_t length)
 {
-    if (unlikely(!is_open(link)))
-        return NULL;
     if (link->batch && !fits(link->batch, length))
         send_batch(link);
     if (!link->batch)
@@ -204,7 +189,7 @@ size_t batches_send_run(struct link *base, const struct frame *frame, const void
     struct network_link *link = link_of(base);
     if (list_empty(&link->in_flight))
         batches_push(link);
-    if (!list_empty(&link->in_flight) || !is_open(link) || base->error)
+    if (!list_empty(&link->in_flight) || base->error)
         return 0;
     size = MIN(size, TCP_BATCH_FRAMES * FRAME_MAX);
     struct run_header run = {{link->their_token, link->sent}, *frame};
@@ -340,9 +325,6 @@ void batches_close(struct network_link *link)
 {
     batches_push(link);
     set_unsettled(link, false);
-    if (link->opening)
-        ucp_request_free(link->opening);
-    link->opening = NULL;
     if (link->batch)
         drop_packet(link->batch);
     list_each_safe (struct packet, packet, &link->arrived, node)

@@ -87,35 +87,12 @@ static void endpoint_failed(void *argument, ucp_ep_h endpoint, ucs_status_t stat
     note_error(link, status);
 }
 
-static bool has_old_ucx(void)
-{
-    unsigned major, minor, release;
-    ucp_get_version(&major, &minor, &release);
-    return major == 1 && minor <= 13;
-}
-
-/* A send on a TCP endpoint that is still connecting makes UCX queue a wire-up message of its own.
- * If the peer has gone by the time that is written, UCX 1.13 aborts. A flush ends once the
- * connection is made, and queues no such message. */
-static void await_connection(struct network_link *link)
-{
-    ucx_capture(link->network->ucx.log);
-    void *request = ucp_ep_flush_nbx(link->endpoint, &(ucp_request_param_t){0});
-    ucx_capture(NULL);
-    if (UCS_PTR_IS_PTR(request))
-        link->opening = request;
-    else
-        note_error(link, UCS_PTR_STATUS(request));
-}
-
 static bool connect_link(struct link *base, struct reader offer)
 {
     struct network_link *link = link_of(base);
     link->their_token = get_u64(&offer);
     link->endpoint = ucx_connect(&link->network->ucx, get_block(&offer),
                                  (ucp_err_handler_t){endpoint_failed, link});
-    if (link->endpoint && link->network->is_tcp && has_old_ucx())
-        await_connection(link);
     return link->endpoint;
 }
 
@@ -156,11 +133,6 @@ static void destroy(struct transport *transport)
     if (!network->closes_safely && !list_empty(&network->closed))
         ucx_cut_connections(network->event_fd);
     network->closes_safely = true;
-    /* Before any progress: an endpoint that was cut while connecting would dial again, and a peer
-     * with UCX 1.13 aborts on that second call. */
-    ucx_capture(network->ucx.log);
-    free_closed(network);
-    ucx_capture(NULL);
     for (int64_t deadline = clock_now() + SECOND;
          !list_empty(&network->closed) && clock_now() < deadline;)
         progress(transport);
@@ -179,7 +151,7 @@ static bool can_trust_with_rdma(const struct settings *settings)
 {
     unsigned major, minor, release;
     ucp_get_version(&major, &minor, &release);
-    if (!has_old_ucx() || settings->paths_given)
+    if (major > 1 || minor > 13 || settings->paths_given)
         return true;
     error_record(CONVOY_ANY_PEER,
                  "UCX %u.%u can abort when an RDMA connection fails; use UCX 1.22, or name rdma in "

@@ -57,7 +57,7 @@ struct network_link {
     struct list node;
     ucp_ep_h endpoint;
     bool endpoint_failed, closed;
-    void *opening, *closing; /* UCX's requests; nothing is sent while it is opening */
+    void *closing; /* UCX's request */
     uint64_t token, their_token, sent, received;
     struct packet *batch;
     struct list arrived, in_flight;
