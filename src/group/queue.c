@@ -7,6 +7,8 @@
 
 #include <inttypes.h>
 
+enum { TELLS_ALL_UP_TO = 8 }; /* ranks: those of a group in which a sender may succeed early */
+
 static struct collective *first(const struct group *group)
 {
     return list_first(&group->queue, struct collective, node);
@@ -46,7 +48,11 @@ void queue_break_all(struct group *group, uint64_t sequence, const struct fault 
     if (!queue_break(group, sequence, fault))
         return;
     struct writer message = break_notice(group, sequence, fault);
-    notice_flood(group, &message);
+    /* Word that this member has left could overtake a flood, but not what it said itself. */
+    if (fault->status == CONVOY_ERR_MISMATCH && group->exchange.size <= TELLS_ALL_UP_TO)
+        notice_send_all(group, &message);
+    else
+        notice_flood(group, &message);
 }
 
 void queue_describe_mismatch(struct group *group, convoy_id one, const struct frame *ones,

@@ -293,8 +293,8 @@ static void leave(struct job *parent)
     }
 }
 
-/* Each leaves as soon as it can, while links to it are still opening. That must crash nobody. Word
- * of a leave may overtake that of the mismatch. */
+/* Each leaves as soon as it can, while links to it are still opening. That must crash nobody, and
+ * word of a leave must not overtake that of the mismatch. */
 static void hasty_leave(struct job *parent)
 {
     for (int trial = 0; trial < 24; trial++) {
@@ -303,9 +303,8 @@ static void hasty_leave(struct job *parent)
                                   .root = job.rank == 1};
         describe_trial("trial %d", trial);
         convoy_status status = make_call(job.world, &outline, job.seed);
-        EXPECT(status == CONVOY_OK || status == CONVOY_ERR_MISMATCH ||
-               status == CONVOY_ERR_PEER_LOST);
-        convoy_leave(job.member);
+        convoy_status at_leave = convoy_leave(job.member);
+        EXPECT_STATUS(status == CONVOY_OK ? at_leave : status, CONVOY_ERR_MISMATCH);
         side_barrier();
     }
 }
