@@ -27,7 +27,7 @@ static enum answer judge(const struct control *control, const uint8_t job[JOB_ID
         return ANSWER_OTHER_JOB;
     /* A member that the others have expelled must not gather a second job around itself. */
     if (joins)
-        return control->phase != PHASE_RUNNING || control->cut_off || control->starved
+        return control->phase != PHASE_RUNNING || directory_is_cut_off(control) || control->starved
                    ? ANSWER_GOING_AWAY
                    : ANSWER_WELCOME;
     if (expected != control->self->card.id || card->id == expected || card->id == CONVOY_ANY_PEER)

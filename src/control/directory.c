@@ -123,12 +123,35 @@ struct contact *directory_learn(struct control *control, const struct card *card
         return contact;
     contact->card = *card;
     ring_insert(control, contact);
-    control->cut_off = false;
+    control->accusers.count = 0;
     struct control_event *event = control_emit(control, CONTROL_JOINED, card->id, 0);
     if (event)
         event->card = *card;
     directory_publish(control, contact);
     return contact;
+}
+
+/* More accusations may follow the last for a while. After that, sides are judged as in a commit. */
+bool directory_is_cut_off(const struct control *control)
+{
+    const struct accusers *accusers = &control->accusers;
+    if (accusers->count == 0)
+        return false;
+    return control->now - accusers->last_time < control->settings->peer_timeout ||
+           accusers->count > control->ring_size ||
+           (accusers->count == control->ring_size && accusers->senior < control->ring[0]->card.id);
+}
+
+static void note_accuser(struct control *control, const struct contact *gone)
+{
+    struct accusers *accusers = &control->accusers;
+    if (gone->standing != STANDING_CUT || !directory_is_cut_off(control))
+        *accusers = (struct accusers){.senior = CONVOY_ANY_PEER};
+    if (gone->standing != STANDING_CUT)
+        return;
+    accusers->count++;
+    accusers->senior = MIN(accusers->senior, gone->card.id);
+    accusers->last_time = control->now;
 }
 
 /* The member is told before anything else happens here. Otherwise this one might go on without it,
@@ -146,8 +169,8 @@ void directory_condemn(struct control *control, struct contact *contact, enum st
         connection_close(control, connection);
     }
     writer_free(&contact->outbox);
+    note_accuser(control, contact);
     ring_remove(control, contact);
-    control->cut_off = standing == STANDING_CUT;
     list_remove(&contact->news_node);
     if (standing == STANDING_CUT) {
         /* Its finding came first, and gets a head start: see watch.c. */

@@ -61,6 +61,13 @@ struct connection {
 
 enum control_phase { PHASE_NEW, PHASE_RUNNING, PHASE_LEAVING, PHASE_LEFT, PHASE_STOPPED };
 
+/* The members that have declared this one lost, in a row and since anybody else came or went. */
+struct accusers {
+    size_t count;
+    convoy_id senior;
+    int64_t last_time;
+};
+
 struct control {
     const struct settings *settings;
     struct control_listener *listener;
@@ -78,7 +85,7 @@ struct control {
     struct contact **ring; /* the live members, by id */
     size_t ring_size, ring_capacity;
     bool ring_changed;
-    bool cut_off; /* the last member to go had declared this one lost */
+    struct accusers accusers;
     struct list active, connections, closed;
     int strangers;
     uint64_t tickets;
@@ -130,6 +137,9 @@ struct control_event *control_emit(struct control *control, enum control_event_k
 /* These create what they do not find, and return NULL if memory ran out. */
 struct contact *directory_contact(struct control *control, convoy_id id);
 struct contact *directory_learn(struct control *control, const struct card *card);
+
+/* Whether the job has gone on without this member, or may be about to. */
+bool directory_is_cut_off(const struct control *control);
 
 void directory_condemn(struct control *control, struct contact *contact, enum standing standing);
 void directory_publish(struct control *control, struct contact *contact);

@@ -138,6 +138,8 @@ static void dev_shm_is_lent_where_system_v_is_forbidden(void)
 static void send_and_warn(convoy_member *member)
 {
     keep_log();
+    rig_mark("ready");
+    rig_await("shrunk", 1);
     send_from_fresh_memory(member);
     const char *log = expect_warnings(rig_self->number == SENDER);
     if (rig_self->number == SENDER)
@@ -146,9 +148,12 @@ static void send_and_warn(convoy_member *member)
 
 static void allocation_beyond_shared_memory_is_private(void)
 {
-    rig_shell(RIG_NO_HOST, "echo 0 >/proc/sys/kernel/shmall && mount -o remount,size=12m /dev/shm");
+    rig_shell(RIG_NO_HOST, "echo 0 >/proc/sys/kernel/shmall");
     expects_mapping = false;
     rig_found(2, send_and_warn);
+    rig_await("ready", 2); /* UCX 1.22 does not start with less than 16 MiB */
+    rig_shell(RIG_NO_HOST, "mount -o remount,size=12m /dev/shm");
+    rig_mark("shrunk");
 }
 
 /* Lent, strided, private and empty tensors in one message, so that loans and copies alternate. */

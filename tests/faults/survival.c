@@ -183,6 +183,30 @@ static void frozen_member_wakes_just_as_the_others_give_up(void)
     stop_after_a_close_call();
 }
 
+/* Being declared lost by a member that cannot go on is no reason to turn joiners away. */
+static void wake_accused_and_admit_the_accuser(int size)
+{
+    rig_notice_silence();
+    start_training(size);
+    training_orders_of(rig_at(size - 1))->rejoin = true;
+    for (int number = 0; number < size - 1; number++)
+        rig_freeze(rig_at(number));
+    rig_sleep_ms(RIG_PEER_TIMEOUT_MS * 3 / 2);
+    for (int number = 0; number < size - 1; number++)
+        rig_thaw(rig_at(number));
+    stop_after_a_close_call();
+}
+
+static void majority_admits_the_member_that_gave_it_up(void)
+{
+    wake_accused_and_admit_the_accuser(3);
+}
+
+static void senior_of_two_admits_the_junior_that_gave_it_up(void)
+{
+    wake_accused_and_admit_the_accuser(2);
+}
+
 /* As when a scheduler suspends a job. */
 static void freezing_everybody_expels_nobody(void)
 {
@@ -371,6 +395,8 @@ const rig_case survival_cases[] = {
     RIG_CASE(partition_heals_just_as_both_sides_give_up, RIG_HOSTS),
     RIG_CASE(twelve_members_lose_a_host_of_four, RIG_HOSTS),
     RIG_CASE(frozen_member_wakes_just_as_the_others_give_up, RIG_SHM | RIG_HOSTS),
+    RIG_CASE(majority_admits_the_member_that_gave_it_up, RIG_SHM),
+    RIG_CASE(senior_of_two_admits_the_junior_that_gave_it_up, RIG_SHM),
     RIG_CASE(freezing_everybody_expels_nobody, RIG_SHM),
     RIG_CASE(junior_of_two_members_with_no_link_is_removed, RIG_HOSTS),
     RIG_CASE(both_sides_of_a_partition_go_on_without_a_quorum, RIG_HOSTS),
