@@ -24,7 +24,9 @@ void quit(int status, const char *format, ...)
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
     fprintf(stderr, "convoy-bench: %s\n", line);
-    exit(status);
+    /* The job may be running, and exit handlers would tear its libraries down under it. */
+    fflush(stdout);
+    _Exit(status);
 }
 
 void *allocate(size_t bytes)
