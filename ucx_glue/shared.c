@@ -12,7 +12,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
+
+#ifndef MADV_POPULATE_READ /* glibc before 2.35 */
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
 
 /* A segment begins with a stamp, so that the peer can tell that it has mapped the right one. */
 enum { STAMP_SIZE = 2 * CACHE_LINE };
@@ -219,6 +225,14 @@ static struct link *prepare(struct transport *transport, convoy_id peer, struct 
     return NULL;
 }
 
+/* Otherwise each page of a ring would fault at both ends in its first lap, which makes operations
+ * of a few KiB several times slower. Linux before 5.14 refuses, and has those faults. */
+static void populate(void *start, size_t size, int advice)
+{
+    size_t before = (uintptr_t)start % (size_t)sysconf(_SC_PAGESIZE);
+    (void)madvise((char *)start - before, before + size, advice);
+}
+
 static bool map_peer(struct shared_link *link, struct reader offer)
 {
     size_t their_bulk_size = get_u32(&offer);
@@ -236,6 +250,8 @@ static bool map_peer(struct shared_link *link, struct reader offer)
     if (!map_segment(link, &offer, sizeof(struct bell), &link->their_bell, &bell) ||
         !map_segment(link, &offer, ring_window_size(their_bulk_size), &link->their_window, &window))
         return false;
+    populate(link->window.base, ring_window_size(LINK_CAPACITY), MADV_POPULATE_WRITE);
+    populate(window, ring_window_size(their_bulk_size), MADV_POPULATE_READ);
     ring_init(&link->ring, link->window.base + STAMP_SIZE, LINK_CAPACITY, window, their_bulk_size,
               bell);
     return true;
