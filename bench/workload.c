@@ -205,19 +205,28 @@ static void end_round(const struct workload *workload)
     workload->work->check(workload);
 }
 
-/* The first iteration may open a path or touch pages, so only a long one is believed. */
+static double try_iterations(struct workload *workload, int count)
+{
+    double start = now();
+    run(workload, count);
+    barrier(workload);
+    return max_over_ranks(now() - start);
+}
+
+/* A trial may open a path, touch pages or be preempted, and rounds sized by it would be too short
+ * to time. So one that seems long enough is repeated, and the fastest counts. */
 static int count_iterations(struct workload *workload)
 {
     double wanted = workload->options->round_ms / 1e3;
-    for (int count = 1, tries = 1;; tries++) {
-        double start = now();
-        run(workload, count);
-        barrier(workload);
-        double seconds = max_over_ranks(now() - start);
-        bool believed = tries > 1 || workload->size >= UNCACHED_BYTES;
-        if (believed && (seconds >= wanted / 4 || count >= MOST_ITERATIONS))
+    int trials = workload->size >= UNCACHED_BYTES        ? 1
+                 : workload->size >= UNCACHED_BYTES / 16 ? 2
+                                                         : 4;
+    for (int count = 1;; count *= 4) {
+        double seconds = INFINITY;
+        for (int trial = 0; trial < trials && seconds >= wanted / 4; trial++)
+            seconds = fmin(seconds, try_iterations(workload, count));
+        if (seconds >= wanted / 4 || count >= MOST_ITERATIONS)
             return (int)fmin(ceil(count * wanted / seconds), MOST_ITERATIONS);
-        count *= believed ? 4 : 1;
     }
 }
 
