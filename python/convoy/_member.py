@@ -4,6 +4,7 @@ import atexit
 import math
 import operator
 import os
+import threading
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from convoy import _core, _data
 from convoy._data import Tensor
-from convoy._errors import ArgumentError
+from convoy._errors import ArgumentError, Error
 from convoy._group import Group
 from convoy._message import Message
 from convoy._request import Envelope, Operations, Request, milliseconds, to_envelope
@@ -196,11 +197,26 @@ _present: set[_core.Handle] = set()
 os.register_at_fork(after_in_child=_present.clear)
 
 
-@atexit.register
 def _leave_all() -> None:
-    """Without a goodbye, peers would miss what completed sends still owe them."""
     if _present:
         try:
             _present.pop().leave(True)
         finally:
             _leave_all()
+
+
+@atexit.register
+def _exit() -> None:
+    """Without a goodbye, peers would miss what completed sends still owe them."""
+    if not _present:
+        return
+    report = threading.excepthook
+
+    # Leaving ends the calls of daemon threads. One that printed its traceback while Python shuts
+    # down would abort the process.
+    def report_others(failure: threading.ExceptHookArgs) -> None:
+        if not isinstance(failure.exc_value, Error):
+            report(failure)
+
+    threading.excepthook = report_others
+    _leave_all()

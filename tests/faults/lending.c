@@ -138,6 +138,7 @@ static void dev_shm_is_lent_where_system_v_is_forbidden(void)
 static void send_and_warn(convoy_member *member)
 {
     keep_log();
+    EXPECT_OK(convoy_path_report(member, convoy_self(member) ^ 1, &(convoy_path_info){0}));
     rig_mark("ready");
     rig_await("shrunk", 1);
     send_from_fresh_memory(member);
@@ -151,8 +152,9 @@ static void allocation_beyond_shared_memory_is_private(void)
     rig_shell(RIG_NO_HOST, "echo 0 >/proc/sys/kernel/shmall");
     expects_mapping = false;
     rig_found(2, send_and_warn);
-    rig_await("ready", 2); /* UCX 1.22 does not start with less than 16 MiB */
-    rig_shell(RIG_NO_HOST, "mount -o remount,size=12m /dev/shm");
+    rig_await("ready", 2); /* UCX's own needs differ from version to version */
+    rig_shell(RIG_NO_HOST, "used=$(df -k --output=used /dev/shm | tail -n 1) && "
+                           "mount -o remount,size=$((used + 2048))k /dev/shm");
     rig_mark("shrunk");
 }
 

@@ -254,7 +254,7 @@ def test_a_forked_child_gets_errors_and_harms_nothing():
 
 def test_an_exit_delivers_what_is_owed_and_loads_neither_mpi_nor_torch(tmp_path):
     with convoy.create(address_file=tmp_path / "job") as founder:
-        output_of(
+        output = output_of(
             python(f"""
             import sys, threading, convoy
             member = convoy.join("file:{tmp_path}/job")
@@ -262,5 +262,6 @@ def test_an_exit_delivers_what_is_owed_and_loads_neither_mpi_nor_torch(tmp_path)
             member.send(["torch" in sys.modules, "libmpi" in open("/proc/self/maps").read()], 0)
             """)
         )
+        assert output == ""
         assert founder.recv() == [False, False]
         assert [founder.next_event().kind for _ in range(2)] == ["joined", "left"]

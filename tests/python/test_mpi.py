@@ -29,6 +29,7 @@ def test_mpi_carries_tensors_when_asked():
             total = numpy.ones(100_000)
             member.world.allreduce(total)
             print(f"{total.sum()} by {member.path_to(1 - member.id)}\\n", end="")
+            member.world.barrier()  # a path closes when its peer leaves
         """)
     assert output_of(mpirun(2) + program).splitlines() == ["200000.0 by mpi"] * 2
 
