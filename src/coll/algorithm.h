@@ -15,9 +15,6 @@ algorithm plan_doubling, plan_tree, plan_chain; /* tree.c */
 algorithm plan_packed_tree, plan_bruck;         /* packed.c */
 algorithm plan_ring;                            /* ring.c */
 
-/* With no more ranks than this, one step can take a frame from every rank. */
-enum { FEW_RANKS = STEP_MAX_PEERS };
-
 struct range {
     int64_t start, count;
 };

@@ -38,6 +38,9 @@ struct task {
 
 enum { STEP_MAX_PEERS = TREE_MAX_CHILDREN + 1 };
 
+/* With no more ranks than this, one step can take a frame from every rank. */
+enum { FEW_RANKS = STEP_MAX_PEERS };
+
 /* A place is a rank, or one of these. The last two are buffers of one frame's size. */
 enum {
     PLACE_INPUT = -1,

@@ -7,8 +7,6 @@
 
 #include <inttypes.h>
 
-enum { TELLS_ALL_UP_TO = 8 }; /* ranks: those of a group in which a sender may succeed early */
-
 static struct collective *first(const struct group *group)
 {
     return list_first(&group->queue, struct collective, node);
@@ -49,7 +47,7 @@ void queue_break_all(struct group *group, uint64_t sequence, const struct fault 
         return;
     struct writer message = break_notice(group, sequence, fault);
     /* Word that this member has left could overtake a flood, but not what it said itself. */
-    if (fault->status == CONVOY_ERR_MISMATCH && group->exchange.size <= TELLS_ALL_UP_TO)
+    if (fault->status == CONVOY_ERR_MISMATCH && group->exchange.size <= FEW_RANKS)
         notice_send_all(group, &message);
     else
         notice_flood(group, &message);
