@@ -129,9 +129,8 @@ bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *optio
               const struct log *log)
 {
     /* UCX may start a thread, which must not take the application's signals either. */
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    sigset_t previous;
+    process_block_signals(&previous);
     *ucx = (struct ucx){.log = log};
     ucx_capture(log);
     bool opened = open_context(ucx, features, options, count) && open_worker(ucx);

@@ -4,9 +4,13 @@
 
 #include <convoy.h>
 #include <pthread.h>
+#include <signal.h>
 
 /* Grows by one in the child of each fork. */
 extern unsigned process_generation;
+
+/* Gives the calling thread the mask that threads of the library are to inherit. */
+void process_block_signals(sigset_t *previous);
 
 /* Starts a thread that takes none of the application's signals. */
 convoy_status process_start_thread(pthread_t *thread, const char *name, void *(*run)(void *),

@@ -2,10 +2,9 @@
 #include "faults.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { PATTERN_TAG = 7 };
 
 rig_process *victim;
 
@@ -129,6 +128,24 @@ void expect_event(convoy_member *member, convoy_event_kind kind, const rig_proce
     char name[CONVOY_MAX_NAME];
     EXPECT_OK(convoy_name_of(member, event.peer, name));
     EXPECT(strcmp(event.name, name) == 0);
+}
+
+const char *read_address_file(void)
+{
+    static char text[4096];
+    FILE *file = fopen(RIG_ADDRESS_FILE, "r");
+    if (file == NULL)
+        rig_fail("the address file is missing");
+    text[fread(text, 1, sizeof text - 1, file)] = '\0';
+    (void)fclose(file);
+    return text;
+}
+
+bool file_lists(const rig_process *process)
+{
+    char line[160];
+    (void)snprintf(line, sizeof line, "member %s\n", process->address);
+    return strstr(read_address_file(), line) != NULL;
 }
 
 void expect_no_event(convoy_member *member)

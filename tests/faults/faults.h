@@ -20,6 +20,7 @@ void pattern_check(const uint64_t *words, size_t count, uint64_t number);
 convoy_tensor words_tensor(uint64_t *words, size_t count);
 
 /* Block, and check what arrives. */
+enum { PATTERN_TAG = 7 };
 convoy_status pattern_send(convoy_member *member, convoy_id to, size_t count, uint64_t number);
 convoy_status pattern_receive(convoy_member *member, convoy_id from, size_t count, uint64_t number);
 
@@ -42,6 +43,10 @@ void expect_event(convoy_member *member, convoy_event_kind kind, const rig_proce
 void expect_no_event(convoy_member *member);
 
 size_t count_members(convoy_member *member);
+
+/* The address file, which must exist. */
+const char *read_address_file(void);
+bool file_lists(const rig_process *process);
 
 /* Roles: one that stays until the mark "done", and one that waits to be killed. */
 void stay_until_done(convoy_member *member);

@@ -8,24 +8,6 @@
 
 #define OLD_FILE RIG_SCRATCH "/old"
 
-static const char *read_address_file(void)
-{
-    static char text[4096];
-    FILE *file = fopen(RIG_ADDRESS_FILE, "r");
-    if (file == NULL)
-        rig_fail("the address file is missing");
-    text[fread(text, 1, sizeof text - 1, file)] = '\0';
-    (void)fclose(file);
-    return text;
-}
-
-static bool file_lists(const rig_process *process)
-{
-    char line[160];
-    (void)snprintf(line, sizeof line, "member %s\n", process->address);
-    return strstr(read_address_file(), line) != NULL;
-}
-
 /* A pair that proves a join: the greeter talks to the next member that comes in. */
 static rig_process *greeter;
 

@@ -96,6 +96,7 @@ static void address_file_that_was_cleaned_away_returns_with_a_loss(void)
 {
     choose_victim(2);
     rig_found(2, meet_replacement);
+    WAIT_UNTIL(file_lists(rig_at(1))); /* or the founding itself may yet bring it back */
     EXPECT(unlink(RIG_ADDRESS_FILE) == 0);
     rig_kill(victim);
     rig_join(RIG_WHERE, stay_until_done);

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -185,6 +186,40 @@ static void signal_handlers_stay_the_applications(void)
     rig_found(2, keep_own_handlers);
 }
 
+/* A write barrier, as some garbage collectors have. */
+static uint64_t *guarded_words;
+
+static void lift_guard(int signal_number)
+{
+    (void)signal_number;
+    mprotect(guarded_words, LARGE * sizeof *guarded_words, PROT_READ | PROT_WRITE);
+    rig_mark("lifted");
+}
+
+static void receive_into_guarded_memory(convoy_member *member)
+{
+    if (convoy_self(member) == 1) {
+        rig_await("posted", 1);
+        EXPECT_OK(pattern_send(member, 0, LARGE, 1));
+        return;
+    }
+    guarded_words = rig_shared(LARGE * sizeof *guarded_words);
+    EXPECT(mprotect(guarded_words, LARGE * sizeof *guarded_words, PROT_READ) == 0);
+    EXPECT(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = lift_guard}, NULL) == 0);
+    convoy_tensor tensor = words_tensor(guarded_words, LARGE);
+    convoy_request *request;
+    EXPECT_OK(convoy_recv(member, 1, PATTERN_TAG, &tensor, NULL, &request));
+    rig_mark("posted");
+    rig_await("lifted", 1);
+    EXPECT_OK(convoy_wait(request));
+    pattern_check(guarded_words, LARGE, 1);
+}
+
+static void fault_on_a_thread_of_the_library_reaches_the_applications_handler(void)
+{
+    rig_found(2, receive_into_guarded_memory);
+}
+
 static void send_until_it_fails(convoy_member *member)
 {
     exchange_with(member, 1 - convoy_self(member));
@@ -239,6 +274,7 @@ const rig_case process_cases[] = {
     RIG_CASE(forked_children_get_errors_and_harm_nothing, RIG_ALL),
     RIG_CASE(living_child_does_not_hide_its_parents_death, RIG_ALL),
     RIG_CASE(signal_handlers_stay_the_applications, RIG_SHM | RIG_TCP),
+    RIG_CASE(fault_on_a_thread_of_the_library_reaches_the_applications_handler, RIG_SHM | RIG_TCP),
     RIG_CASE(hangup_ends_a_member_and_its_peer_gets_no_sigpipe, RIG_SHM | RIG_TCP),
     RIG_CASE(killed_members_leave_no_segment_or_file, RIG_SHM | RIG_TCP),
     {0},

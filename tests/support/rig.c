@@ -3,6 +3,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <execinfo.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -125,6 +126,27 @@ static void report_hang(int signal_number)
                     process->frozen ? " (frozen)" : "", process->progress, process->doing);
     }
     rig_fail("hang: no further after %u s, at %s", deadline_seconds(), rig_self->doing);
+}
+
+/* A rare crash may never be seen again. `addr2line -f -e FILE OFFSET` turns its report to names. */
+static void report_crash(int signal_number)
+{
+    void *stack[64];
+    backtrace_symbols_fd(stack, backtrace(stack, sizeof stack / sizeof *stack), rig_complaints);
+    (void)raise(signal_number);
+}
+
+static void report_crashes(void)
+{
+    void *frame;
+    backtrace(&frame, 1); /* the first call loads a library, which a handler must not */
+    const int crashes[] = {SIGSEGV, SIGBUS, SIGABRT};
+    const struct sigaction report = {.sa_handler = report_crash, .sa_flags = SA_RESETHAND};
+    for (size_t index = 0; index < sizeof crashes / sizeof *crashes; index++) {
+        struct sigaction present; /* a sanitizer's handler says more */
+        if (sigaction(crashes[index], NULL, &present) == 0 && present.sa_handler == SIG_DFL)
+            EXPECT(sigaction(crashes[index], &report, NULL) == 0);
+    }
 }
 
 /* ---- Time, chance and marks ---- */
@@ -261,6 +283,7 @@ void rig_begin(rig_fabric fabric, uint64_t seed)
     members_stdout = memfd_create("stdout", MFD_CLOEXEC);
     EXPECT(members_stdout >= 0);
     EXPECT(sigaction(SIGALRM, &(struct sigaction){.sa_handler = report_hang}, NULL) == 0);
+    report_crashes();
     rig_renew_deadline();
 
     rig_set("paths", fabric == RIG_HOSTS ? NULL : rig_fabric_name(fabric));
