@@ -330,8 +330,11 @@ static void use_any_path(convoy_member *member)
 {
     for (int round = 0; round < 3; round++)
         EXPECT_OK(checked_allreduce(convoy_world(member), LARGE));
-    for (convoy_id peer = 0; peer < 4; peer++)
-        rig_mark(convoy_path_to(member, peer) ? convoy_path_to(member, peer) : "self");
+    for (convoy_id peer = 0; peer < 4; peer++) {
+        const char *path = convoy_path_to(member, peer);
+        rig_mark(path ? path : "none");
+    }
+    leave_together(4);
 }
 
 static void shared_memory_runs_out(void)
