@@ -22,4 +22,7 @@ extern const struct instruction_set reduce_portable, reduce_avx2, reduce_avx512;
 /* Those of this architecture, best first, and then NULL. */
 extern const struct instruction_set *const reduce_instruction_sets[];
 
+/* The first of them that this processor has. */
+extern const struct instruction_set *reduce_best;
+
 #endif

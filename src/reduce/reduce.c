@@ -4,10 +4,6 @@
 #include "base/macros.h"
 #include "reduce/instruction_set.h"
 
-#include <string.h>
-
-#define VECTOR_COPY_MIN (2 * KIB)
-
 const struct instruction_set *const reduce_instruction_sets[] = {
 #ifdef __x86_64__
     &reduce_avx512,
@@ -17,13 +13,13 @@ const struct instruction_set *const reduce_instruction_sets[] = {
     NULL,
 };
 
-static const struct instruction_set *best = &reduce_portable;
+const struct instruction_set *reduce_best = &reduce_portable;
 
 __attribute__((constructor)) static void choose_instruction_set(void)
 {
     for (const struct instruction_set *const *set = reduce_instruction_sets; *set; set++) {
         if ((*set)->available()) {
-            best = *set;
+            reduce_best = *set;
             return;
         }
     }
@@ -68,7 +64,7 @@ enum { DEFAULT_MODE = 0, STATUS_FLAGS = 0 };
 
 void reduce_run(const struct reduction *reduction)
 {
-    reduce_kernel *kernel = best->kernels[reduction->dtype][reduction->op];
+    reduce_kernel *kernel = reduce_best->kernels[reduction->dtype][reduction->op];
     uint64_t mode = get_mode();
     if (likely((mode & ~(uint64_t)STATUS_FLAGS) == DEFAULT_MODE)) {
         kernel(reduction);
@@ -79,17 +75,9 @@ void reduce_run(const struct reduction *reduction)
     set_mode(mode);
 }
 
-void reduce_copy(void *to, const void *from, size_t size, bool streaming)
-{
-    if (size >= VECTOR_COPY_MIN)
-        best->copy(to, from, size, streaming);
-    else if (size > 0)
-        memcpy(to, from, size);
-}
-
 bool reduce_supports(convoy_dtype dtype, convoy_op op)
 {
-    return (unsigned)dtype < DTYPE_LIMIT && (unsigned)op < OP_LIMIT && best->kernels[dtype][op];
+    return (unsigned)dtype < DTYPE_LIMIT && (unsigned)op < OP_LIMIT && reduce_best->kernels[dtype][op];
 }
 
 const char *reduce_op_name(convoy_op op)

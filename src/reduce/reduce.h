@@ -32,9 +32,7 @@ const char *reduce_op_name(convoy_op op);
 /* Runs a supported reduction with the best instruction set of this processor. */
 void reduce_run(const struct reduction *reduction);
 
-/* memcpy with vector stores, which if `streaming` bypass the cache. From a few KiB the C library
- * uses a string instruction, and that takes up to twice as long on lines that another core holds.
- */
+/* memcpy, for memory that another core reads or has written. `streaming` bypasses the cache. */
 void reduce_copy(void *to, const void *from, size_t size, bool streaming);
 
 #endif
