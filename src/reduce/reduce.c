@@ -77,7 +77,8 @@ void reduce_run(const struct reduction *reduction)
 
 bool reduce_supports(convoy_dtype dtype, convoy_op op)
 {
-    return (unsigned)dtype < DTYPE_LIMIT && (unsigned)op < OP_LIMIT && reduce_best->kernels[dtype][op];
+    return (unsigned)dtype < DTYPE_LIMIT && (unsigned)op < OP_LIMIT &&
+           reduce_best->kernels[dtype][op];
 }
 
 const char *reduce_op_name(convoy_op op)

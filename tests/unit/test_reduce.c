@@ -300,6 +300,20 @@ TEST(a_streaming_copy_is_a_copy)
     }
 }
 
+/* On either side of the size from which the processor's own way is taken. */
+TEST(the_chosen_copy_is_a_copy)
+{
+    char source[9000];
+    random_fill(source, sizeof source);
+    for (size_t size = 0; size + 64 <= sizeof source; size++) {
+        struct guarded copy = guarded_create(size, random_bits() % 64);
+        const char *from = source + random_between(0, 63);
+        reduce_copy(copy.data, from, size, random_between(0, 1));
+        assert_memory_equal(copy.data, from, size);
+        guarded_free(copy);
+    }
+}
+
 int main(void)
 {
     for (const struct instruction_set *const *set = reduce_instruction_sets; *set; set++) {
@@ -320,6 +334,7 @@ int main(void)
         cmocka_unit_test(the_callers_floating_point_mode_is_ignored_and_kept),
 #endif
         cmocka_unit_test(a_streaming_copy_is_a_copy),
+        cmocka_unit_test(the_chosen_copy_is_a_copy),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
