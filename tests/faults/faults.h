@@ -19,8 +19,9 @@ uint64_t pattern_word(uint64_t number, size_t index);
 void pattern_check(const uint64_t *words, size_t count, uint64_t number);
 convoy_tensor words_tensor(uint64_t *words, size_t count);
 
-/* Block, and check what arrives. */
 enum { PATTERN_TAG = 7 };
+
+/* Block, and check what arrives. */
 convoy_status pattern_send(convoy_member *member, convoy_id to, size_t count, uint64_t number);
 convoy_status pattern_receive(convoy_member *member, convoy_id from, size_t count, uint64_t number);
 

@@ -286,18 +286,24 @@ TEST(the_callers_floating_point_mode_is_ignored_and_kept)
 }
 #endif
 
+/* At a random alignment of each end, streaming or not. `source` has 63 bytes to spare. */
+static void check_copy(void (*run)(void *, const void *, size_t, bool), const char *source,
+                       size_t size)
+{
+    struct guarded copy = guarded_create(size, random_bits() % 64);
+    const char *from = source + random_between(0, 63);
+    run(copy.data, from, size, random_between(0, 1));
+    assert_memory_equal(copy.data, from, size);
+    guarded_free(copy);
+}
+
 TEST(a_streaming_copy_is_a_copy)
 {
     char source[600];
     random_fill(source, sizeof source);
     reduce_copy(NULL, NULL, 0, true);
-    for (size_t round = 0; round < 20000; round++) {
-        struct guarded copy = guarded_create((size_t)random_between(0, 500), random_bits() % 64);
-        const char *from = source + random_between(0, 63);
-        sets[round % set_count]->copy(copy.data, from, copy.size, random_between(0, 1));
-        assert_memory_equal(copy.data, from, copy.size);
-        guarded_free(copy);
-    }
+    for (size_t round = 0; round < 20000; round++)
+        check_copy(sets[round % set_count]->copy, source, (size_t)random_between(0, 500));
 }
 
 /* On either side of the size from which the processor's own way is taken. */
@@ -305,13 +311,8 @@ TEST(the_chosen_copy_is_a_copy)
 {
     char source[9000];
     random_fill(source, sizeof source);
-    for (size_t size = 0; size + 64 <= sizeof source; size++) {
-        struct guarded copy = guarded_create(size, random_bits() % 64);
-        const char *from = source + random_between(0, 63);
-        reduce_copy(copy.data, from, size, random_between(0, 1));
-        assert_memory_equal(copy.data, from, size);
-        guarded_free(copy);
-    }
+    for (size_t size = 0; size + 64 <= sizeof source; size++)
+        check_copy(reduce_copy, source, size);
 }
 
 int main(void)
