@@ -85,17 +85,24 @@ static bool is_set_by_user(const struct ucx_option *option)
     return getenv(general) || getenv(specific);
 }
 
+/* Before 1.17, TCP's keys have no prefix here, and those of shared memory have one in common. All
+ * versions accept the wrong form in silence. */
+static const char *prefix_for(const char *transport)
+{
+    unsigned major, minor, release;
+    ucp_get_version(&major, &minor, &release);
+    if (!transport || major > 1 || minor >= 17)
+        return transport;
+    return strcmp(transport, "TCP") == 0 ? NULL : "MM";
+}
+
 static ucs_status_t apply_option(ucp_config_t *config, const struct ucx_option *option)
 {
     if (!option->required && is_set_by_user(option))
         return UCS_OK;
-    /* Before 1.17 a transport's key has no prefix here. Both accept the wrong form in silence. */
-    unsigned major, minor, release;
-    ucp_get_version(&major, &minor, &release);
-    bool prefixed = option->transport && (major > 1 || minor >= 17);
+    const char *prefix = prefix_for(option->transport);
     char key[64];
-    text_format(key, sizeof key, "%s%s%s", prefixed ? option->transport : "", prefixed ? "_" : "",
-                option->key);
+    text_format(key, sizeof key, "%s%s%s", prefix ? prefix : "", prefix ? "_" : "", option->key);
     return ucp_config_modify(config, key, option->value);
 }
 
