@@ -320,13 +320,13 @@ static bool open_kind(struct shared *shared, const char *kind, const char *prefi
 {
     char allocator[16];
     text_format(allocator, sizeof allocator, "md:%s", kind);
-    /* UCX's queue is never used, so it is kept small. Its buffers must be shared memory or nothing:
-     * when /dev/shm runs low, UCX 1.22 would take private memory for them, and crash. */
     const struct ucx_option options[] = {
         {NULL, "TLS", kind, true},
         {NULL, "ALLOC_PRIO", allocator, true},
+        /* UCX's queue is never used, so it is kept small. */
         {prefix, "FIFO_SIZE", "64", false},
         {prefix, "RX_BUFS_GROW", "72", false},
+        /* When /dev/shm runs low, UCX 1.22 would put the queue in private memory, and crash. */
         {prefix, "ALLOC", "md", true},
     };
     if (!ucx_open(&shared->ucx, UCP_FEATURE_RMA, options, COUNT_OF(options), log))
