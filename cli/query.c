@@ -40,7 +40,7 @@ static void dial_next(const struct caller *caller, struct call *call)
 {
     struct query *query = call->query;
     while (++call->endpoint < query->endpoint_count) {
-        call->stream = (struct stream){.fd = net_dial(&query->endpoints[call->endpoint]),
+        call->stream = (struct stream){.fd = socket_dial(&query->endpoints[call->endpoint]),
                                        .limit = HANDSHAKE_LIMIT};
         if (call->stream.fd < 0) {
             note_failure(query, CONVOY_ERR_TIMEOUT, text_errno(errno));

@@ -190,7 +190,8 @@ static void close_link(struct link *base)
     free(link);
 }
 
-static struct link *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
+static struct link *prepare(struct transport *transport, const struct card *peer,
+                            struct writer *offer)
 {
     static const struct link_methods methods = {reserve, commit, peek, consume, close_link};
     struct carrier *carrier = container_of(transport, struct carrier, transport);
@@ -202,7 +203,7 @@ static struct link *prepare(struct transport *transport, convoy_id peer, struct 
     }
     link->link = (struct link){.methods = &methods, .fragment = FRAME_MAX};
     link->carrier = carrier;
-    link->rank = (int)peer;
+    link->rank = (int)peer->id;
     carrier->used = true;
     list_append(&carrier->links, &link->node);
     return &link->link;

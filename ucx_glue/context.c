@@ -239,8 +239,9 @@ void ucx_describe(ucp_ep_h endpoint, convoy_path_info *info)
     text_copy(info->device, sizeof info->device, device);
 }
 
-struct transport *transport_open(enum path path, const char *device,
+struct transport *transport_open(enum path path, const char *device, int family,
                                  const struct settings *settings)
 {
-    return path == PATH_SHM ? ucx_open_shared(settings) : ucx_open_network(path, device, settings);
+    return path == PATH_SHM ? ucx_open_shared(settings)
+                            : ucx_open_network(path, device, family, settings);
 }

@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 
 /* UCX 1.13 aborts, at either end, if a TCP connection is cut while it is being set up. So a worker
  * outlives a link that has yet to carry anything by this long. */
@@ -52,7 +53,8 @@ static void free_closed(struct network *network)
     }
 }
 
-static struct link *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
+static struct link *prepare(struct transport *transport, const struct card *peer,
+                            struct writer *offer)
 {
     (void)peer;
     static const struct link_methods methods = {batches_reserve, batches_commit, batches_peek,
@@ -160,7 +162,7 @@ static bool can_trust_with_rdma(const struct settings *settings)
     return false;
 }
 
-static bool open_ucx(struct network *network, enum path path, const char *device,
+static bool open_ucx(struct network *network, enum path path, const char *device, int family,
                      const struct settings *settings)
 {
     /* A batch fits one segment, where UCX's default of 8 KiB would take a system call for each.
@@ -174,6 +176,7 @@ static bool open_ucx(struct network *network, enum path path, const char *device
         {NULL, "ZCOPY_THRESH", "inf", false},
         {NULL, "RNDV_THRESH", "inf", false},
         {"TCP", "CONN_NB", "y", false},
+        {"TCP", "AF_PRIO", family == AF_INET6 ? "inet6" : "inet,inet6", true},
         {0}, /* for the port */
     };
     const struct ucx_option rdma[] = {
@@ -190,7 +193,7 @@ static bool open_ucx(struct network *network, enum path path, const char *device
                     path == PATH_TCP ? COUNT_OF(tcp) - 1 : COUNT_OF(rdma), &settings->log);
 }
 
-struct transport *ucx_open_network(enum path path, const char *device,
+struct transport *ucx_open_network(enum path path, const char *device, int family,
                                    const struct settings *settings)
 {
     static const struct transport_methods methods = {.prepare = prepare,
@@ -206,7 +209,7 @@ struct transport *ucx_open_network(enum path path, const char *device,
         error_record(CONVOY_ANY_PEER, "out of memory");
         return NULL;
     }
-    if (!open_ucx(network, path, device, settings)) {
+    if (!open_ucx(network, path, device, family, settings)) {
         free(network);
         return NULL;
     }

@@ -191,7 +191,8 @@ static void close_link(struct link *base)
     free(link);
 }
 
-static struct link *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
+static struct link *prepare(struct transport *transport, const struct card *peer,
+                            struct writer *offer)
 {
     (void)peer;
     static const struct link_methods methods = RING_METHODS(close_link);

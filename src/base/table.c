@@ -42,6 +42,23 @@ bool table_put(struct table *table, uint64_t key, void *value)
     return true;
 }
 
+/* The rest of the cluster is placed anew, so that no search ends early at the gap. */
+void table_remove(struct table *table, uint64_t key)
+{
+    if (!table_get(table, key))
+        return;
+    struct table_slot *gap = find_slot(table, key);
+    gap->value = NULL;
+    table->count--;
+    size_t mask = table->capacity - 1;
+    for (size_t i = (size_t)(gap - table->slots + 1) & mask; table->slots[i].value;
+         i = (i + 1) & mask) {
+        struct table_slot entry = table->slots[i];
+        table->slots[i].value = NULL;
+        *find_slot(table, entry.key) = entry;
+    }
+}
+
 void table_free(struct table *table)
 {
     free(table->slots);

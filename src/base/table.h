@@ -1,5 +1,4 @@
-/* A map from 64-bit keys to pointers. Entries are replaced but never removed, because members and
- * groups are remembered after their end. A table of zeros is empty. */
+/* A map from 64-bit keys to pointers. A table of zeros is empty. */
 #ifndef CONVOY_BASE_TABLE_H
 #define CONVOY_BASE_TABLE_H
 
@@ -20,6 +19,9 @@ void *table_get(const struct table *table, uint64_t key);
 
 /* `value` is not NULL. False if memory ran out, which replacing a value never needs. */
 bool table_put(struct table *table, uint64_t key, void *value);
+
+/* Does nothing if the key is absent. Moves other entries, and never shrinks the table. */
+void table_remove(struct table *table, uint64_t key);
 
 void table_free(struct table *table);
 

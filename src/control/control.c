@@ -120,7 +120,7 @@ static void warn_of_accepting(struct control *control, int error)
 static void accept_some(struct control *control)
 {
     for (int i = 0; i < EVENTS_PER_TURN; i++) {
-        int fd = net_accept(control->listen_fd, control->settings);
+        int fd = socket_accept(control->listen_fd, control->settings);
         if (fd < 0) {
             int error = errno;
             if (process_is_shortage(error))
@@ -204,7 +204,7 @@ convoy_status control_listen(struct control *control, bool beyond_host, struct c
 {
     process_close_guarded(control->listen_fd);
     control->listen_fd = -1;
-    return net_listen(control->settings, beyond_host, &control->listen_fd, card->address);
+    return socket_listen(control->settings, beyond_host, &control->listen_fd, card->address);
 }
 
 convoy_status control_start(struct control *control)
@@ -392,6 +392,16 @@ bool control_reaches(struct control *control, convoy_id id)
     bool reaches = contact && is_open(contact->dialled);
     unlock(control);
     return reaches;
+}
+
+enum standing control_recall(struct control *control, convoy_id id, char name[CONVOY_MAX_NAME])
+{
+    lock(control);
+    const struct contact *contact = table_get(&control->contacts, id);
+    enum standing standing = contact ? contact->standing : STANDING_LIVE;
+    text_copy(name, CONVOY_MAX_NAME, contact ? contact->card.name : "");
+    unlock(control);
+    return standing;
 }
 
 void control_watch(struct control *control, convoy_id id)

@@ -87,6 +87,10 @@ void control_answer(struct control *control, uint64_t ticket, struct writer *ans
 /* Whether messages to this member go out at once, over a connection that it has accepted. */
 bool control_reaches(struct control *control, convoy_id id);
 
+/* STANDING_LIVE unless the member is known to be gone. Only the latest to go are remembered; an
+ * earlier one is STANDING_SILENT, with an empty name. */
+enum standing control_recall(struct control *control, convoy_id id, char name[CONVOY_MAX_NAME]);
+
 /* Watches this member directly for a while, because something waits for it. */
 void control_watch(struct control *control, convoy_id id);
 

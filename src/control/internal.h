@@ -9,7 +9,7 @@
 #include "base/table.h"
 #include "control/control.h"
 #include "control/handshake.h"
-#include "control/net.h"
+#include "control/socket.h"
 #include "control/stream.h"
 
 #include <pthread.h>

@@ -117,7 +117,7 @@ static convoy_status try_endpoint(struct search *search, const union endpoint *e
             return status;
         search->listens_beyond_host = beyond_host;
     }
-    struct stream stream = {.fd = net_dial(endpoint), .limit = HANDSHAKE_LIMIT};
+    struct stream stream = {.fd = socket_dial(endpoint), .limit = HANDSHAKE_LIMIT};
     if (stream.fd < 0)
         return fail_not_now(label, errno);
     convoy_status status = shake_hands(search, &stream, label);

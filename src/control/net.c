@@ -1,6 +1,6 @@
-/* Addresses, interfaces and sockets. Host names are resolved only where a user gave one: members
- * tell each other numbers, because a host's own name so often resolves to loopback or to nothing.
- */
+/* Which addresses a member gives out, and which of a peer's it tries. Host names are resolved only
+ * where a user gave one: members tell each other numbers, because a host's own name so often
+ * resolves to loopback or to nothing. */
 #include "control/net.h"
 
 #include "base/macros.h"
@@ -10,20 +10,9 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <netdb.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-static socklen_t endpoint_size(const union endpoint *endpoint)
-{
-    return endpoint->any.sa_family == AF_INET ? sizeof endpoint->v4 : sizeof endpoint->v6;
-}
-
-static void set_port(union endpoint *endpoint, int port)
-{
-    endpoint->v4.sin_port = htons((uint16_t)port); /* at the same place in both families */
-}
 
 static void append_address(char list[ADDRESS_SIZE], const struct ip *ip, int port)
 {
@@ -37,14 +26,8 @@ static void append_address(char list[ADDRESS_SIZE], const struct ip *ip, int por
 
 bool net_is_loopback(const union endpoint *endpoint)
 {
-    return endpoint->any.sa_family == AF_INET ? ntohl(endpoint->v4.sin_addr.s_addr) >> 24 == 127
-                                              : IN6_IS_ADDR_LOOPBACK(&endpoint->v6.sin6_addr);
-}
-
-static bool is_wildcard(const union endpoint *endpoint)
-{
-    return endpoint->any.sa_family == AF_INET ? endpoint->v4.sin_addr.s_addr == INADDR_ANY
-                                              : IN6_IS_ADDR_UNSPECIFIED(&endpoint->v6.sin6_addr);
+    struct ip ip = ip_of(&endpoint->any);
+    return ip.size == 4 ? ip.bytes[0] == 127 : IN6_IS_ADDR_LOOPBACK(&endpoint->v6.sin6_addr);
 }
 
 static bool parse_numeric(const char *host, int port, union endpoint *endpoint)
@@ -54,7 +37,7 @@ static bool parse_numeric(const char *host, int port, union endpoint *endpoint)
         endpoint->any.sa_family = AF_INET;
     else if (inet_pton(AF_INET6, host, &endpoint->v6.sin6_addr) == 1)
         endpoint->any.sa_family = AF_INET6;
-    set_port(endpoint, port);
+    endpoint_set_port(endpoint, port);
     return endpoint->any.sa_family != 0;
 }
 
@@ -74,7 +57,7 @@ int net_resolve(const char *host, int port, union endpoint endpoints[MAX_ENDPOIN
             if (one->ai_family != families[i])
                 continue;
             memcpy(&endpoints[count], one->ai_addr, MIN(one->ai_addrlen, sizeof *endpoints));
-            set_port(&endpoints[count++], port);
+            endpoint_set_port(&endpoints[count++], port);
         }
     }
     freeaddrinfo(found);
@@ -171,132 +154,33 @@ int net_interfaces_toward(const struct settings *settings, const struct card *se
     return count;
 }
 
-static int open_socket(const union endpoint *endpoint)
+static bool is_wildcard(const union endpoint *endpoint)
 {
-    process_guard_begin();
-    return process_guard_end(
-        socket(endpoint->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    return endpoint->any.sa_family == AF_INET ? endpoint->v4.sin_addr.s_addr == INADDR_ANY
+                                              : IN6_IS_ADDR_UNSPECIFIED(&endpoint->v6.sin6_addr);
 }
 
-static int close_failed(int fd)
+void net_advertise(const struct settings *settings, const union endpoint *listener,
+                   char address[ADDRESS_SIZE])
 {
-    int error = errno;
-    process_close_guarded(fd);
-    errno = error;
-    return -1;
-}
-
-static int without_delay(int fd)
-{
-    if (fd >= 0)
-        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    return fd;
-}
-
-int net_dial(const union endpoint *endpoint)
-{
-    int fd = without_delay(open_socket(endpoint));
-    if (fd >= 0 && connect(fd, &endpoint->any, endpoint_size(endpoint)) != 0 &&
-        errno != EINPROGRESS)
-        return close_failed(fd);
-    return fd;
-}
-
-static bool came_in_allowed(int fd, const struct settings *settings)
-{
-    union endpoint local = {0};
-    socklen_t size = sizeof local;
-    if (!settings->interfaces[0] || settings->listen_host[0] ||
-        getsockname(fd, &local.any, &size) != 0 || net_is_loopback(&local))
-        return true;
-    struct interfaces interfaces;
-    struct ip ip = ip_of(&local.any);
-    interfaces_scan(&interfaces, settings->interfaces);
-    const struct interface *way = interfaces_find(&interfaces, &ip, false);
-    return way && way->allowed;
-}
-
-int net_accept(int listener, const struct settings *settings)
-{
-    process_guard_begin();
-    int fd = process_guard_end(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (fd < 0 || came_in_allowed(fd, settings))
-        return without_delay(fd);
-    errno = ECONNABORTED;
-    return close_failed(fd);
-}
-
-static int listen_on(union endpoint *endpoint, int port)
-{
-    set_port(endpoint, port);
-    socklen_t size = endpoint_size(endpoint);
-    int fd = open_socket(endpoint);
-    if (fd < 0)
-        return -1;
-    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    if (bind(fd, &endpoint->any, size) != 0 || listen(fd, SOMAXCONN) != 0 ||
-        getsockname(fd, &endpoint->any, &size) != 0)
-        return close_failed(fd);
-    return fd;
-}
-
-/* Returns whether there are any. `size` is that of the family's addresses. */
-static bool list_interfaces(const struct settings *settings, size_t size,
-                            char address[ADDRESS_SIZE], int port)
-{
-    struct interfaces interfaces;
-    interfaces_scan(&interfaces, settings->interfaces);
+    struct ip ip = ip_of(&listener->any);
+    int port = ntohs(listener->v4.sin_port);
     address[0] = '\0';
-    for (int i = 0, listed = 0; i < interfaces.count && listed < MAX_ENDPOINTS; i++) {
-        const struct interface *item = &interfaces.items[i];
-        if (item->allowed && !item->loopback && item->address.size == size) {
-            append_address(address, &item->address, port);
-            listed++;
+    if (!is_wildcard(listener)) {
+        append_address(address, &ip, port);
+        return;
+    }
+    struct interfaces interfaces;
+    interfaces_scan(&interfaces, settings->interfaces);
+    for (size_t size = 4, listed = 0; size <= ip.size; size *= 4) {
+        for (int i = 0; i < interfaces.count && listed < MAX_ENDPOINTS; i++) {
+            const struct interface *item = &interfaces.items[i];
+            if (item->allowed && !item->loopback && item->address.size == size) {
+                append_address(address, &item->address, port);
+                listed++;
+            }
         }
     }
-    return address[0];
-}
-
-/* IPv6 is for hosts that have nothing else. */
-static const char *choose_wildcard(const struct settings *settings)
-{
-    char unused[ADDRESS_SIZE];
-    return !list_interfaces(settings, 4, unused, 0) && list_interfaces(settings, 16, unused, 0)
-               ? "::"
-               : "0.0.0.0";
-}
-
-convoy_status net_listen(const struct settings *settings, bool beyond_host, int *fd,
-                         char address[ADDRESS_SIZE])
-{
-    const char *host = beyond_host ? choose_wildcard(settings) : "127.0.0.1", *error = "";
-    if (settings->listen_host[0])
-        host = settings->listen_host;
-    union endpoint endpoints[MAX_ENDPOINTS], *endpoint = &endpoints[0];
-    if (net_resolve(host, 0, endpoints, &error) == 0)
-        return fail(CONVOY_ERR_ARGUMENT, "setting `listen`: cannot resolve %s: %s", host, error);
-
-    int low = settings->listen_port ? settings->listen_port : settings->port_low;
-    int high = settings->listen_port ? settings->listen_port : settings->port_high;
-    int port = low;
-    do
-        *fd = listen_on(endpoint, port);
-    while (*fd < 0 && errno == EADDRINUSE && port++ < high);
-    if (*fd < 0) {
-        char ports[32];
-        text_format(ports, sizeof ports, low == high ? "%d" : "%d-%d", low, high);
-        return fail(errno == EADDRNOTAVAIL ? CONVOY_ERR_ARGUMENT : CONVOY_ERR_RESOURCE,
-                    "cannot listen on %s:%s (settings `listen` and `port_range`): %s", host, ports,
-                    text_errno(errno));
-    }
-    process_forget_shortage();
-    address[0] = '\0';
-    struct ip ip = ip_of(&endpoint->any);
-    port = ntohs(endpoint->v4.sin_port);
-    if (!is_wildcard(endpoint))
-        append_address(address, &ip, port);
-    else if (!list_interfaces(settings, 4, address, port) &&
-             !list_interfaces(settings, ip.size, address, port))
+    if (!address[0])
         text_format(address, ADDRESS_SIZE, "127.0.0.1:%d", port);
-    return process_check_shortage();
 }

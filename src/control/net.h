@@ -1,4 +1,4 @@
-/* Addresses, interfaces and sockets. All sockets are non-blocking and guarded against forks. */
+/* Which addresses a member gives out, and which of a peer's it tries. */
 #ifndef CONVOY_CONTROL_NET_H
 #define CONVOY_CONTROL_NET_H
 
@@ -14,6 +14,16 @@ union endpoint {
     struct sockaddr_in6 v6;
 };
 
+static inline socklen_t endpoint_size(const union endpoint *endpoint)
+{
+    return endpoint->any.sa_family == AF_INET ? sizeof endpoint->v4 : sizeof endpoint->v6;
+}
+
+static inline void endpoint_set_port(union endpoint *endpoint, int port)
+{
+    endpoint->v4.sin_port = htons((uint16_t)port); /* at the same place in both families */
+}
+
 /* May ask the name service. Returns how many endpoints it found; with none, *error says why. */
 int net_resolve(const char *host, int port, union endpoint endpoints[MAX_ENDPOINTS],
                 const char **error);
@@ -28,12 +38,8 @@ int net_candidates(const struct settings *settings, const struct card *self,
 int net_interfaces_toward(const struct settings *settings, const struct card *self,
                           const struct card *peer, char names[MAX_ENDPOINTS][IF_NAMESIZE]);
 
-/* Listens where the settings say; or else on loopback, or with `beyond_host` on all interfaces. */
-convoy_status net_listen(const struct settings *settings, bool beyond_host, int *fd,
-                         char address[ADDRESS_SIZE]);
-
-/* These return -1 and set errno on failure. A dialled socket may still be connecting. */
-int net_dial(const union endpoint *endpoint);
-int net_accept(int listener, const struct settings *settings);
+/* Lists the addresses at which others are to dial a socket that is bound to `listener`. */
+void net_advertise(const struct settings *settings, const union endpoint *listener,
+                   char address[ADDRESS_SIZE]);
 
 #endif

@@ -66,7 +66,7 @@ static void dial(struct control *control, struct contact *contact)
         }
         contact->endpoint = endpoints[contact->attempts % contact->candidates];
     }
-    int fd = net_dial(&contact->endpoint);
+    int fd = socket_dial(&contact->endpoint);
     bool refused = fd < 0 && errno == ECONNREFUSED;
     contact->shortage = fd < 0 && process_is_shortage(errno) ? errno : 0;
     if (fd >= 0 && !connection_open(control, fd, contact))

@@ -9,14 +9,14 @@
 void keeper_note_change(convoy_member *member, enum standing standing)
 {
     int64_t now = clock_now();
-    if (now - member->doubt_since > 3 * member->settings.peer_timeout)
-        member->doubts = 0;
+    if (now - member->keeper.doubt_since > 3 * member->settings.peer_timeout)
+        member->keeper.doubts = 0;
     if (standing_is_in_doubt(standing)) {
-        member->doubts++;
-        member->doubt_since = now;
+        member->keeper.doubts++;
+        member->keeper.doubt_since = now;
     }
-    member->file_stale =
-        member->card.keeps_file && standing != STANDING_CUT && member->doubts < member->live_count;
+    member->keeper.stale = member->card.keeps_file && standing != STANDING_CUT &&
+                           member->keeper.doubts < member->live_count;
 }
 
 /* False if a senior member keeps the file. */
@@ -52,8 +52,8 @@ void keeper_refresh(convoy_member *member)
     struct address_file file;
     list_self(member, &file);
     member_lock(member);
-    bool writes = member->file_stale && list_members(member, &file);
-    member->file_stale = false;
+    bool writes = member->keeper.stale && list_members(member, &file);
+    member->keeper.stale = false;
     pthread_mutex_unlock(&member->lock);
     if (writes && address_file_write(member->settings.address_file, &file) != CONVOY_OK)
         log_line(&member->settings.log, LOG_WARNING, "%s", convoy_last_error());

@@ -63,7 +63,7 @@ static void open_shm(convoy_member *member)
 {
     if (!(member->card.paths >> PATH_SHM & 1))
         return;
-    member->shm = transport_open(PATH_SHM, "", &member->settings);
+    member->shm = transport_open(PATH_SHM, "", AF_UNSPEC, &member->settings);
     if (member->shm)
         member->bell = member->shm->bell;
     else

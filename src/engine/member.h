@@ -11,6 +11,7 @@
 #include "base/table.h"
 #include "control/control.h"
 #include "engine/activity.h"
+#include "engine/keeper.h"
 #include "engine/pace.h"
 #include "engine/transport.h"
 #include "topo/fabric.h"
@@ -91,9 +92,7 @@ struct convoy_member {
 
     struct fault untold; /* a mismatch that no call has reported */
     bool leaving, out_of_memory, abandoned;
-    bool file_stale;
-    int64_t doubt_since; /* see keeper.c */
-    size_t doubts;
+    struct keeper keeper;
 
     struct fabric_plan plan;
     struct list dead_ends; /* see route.c */
@@ -200,15 +199,5 @@ void locals_review(convoy_member *member);
 
 /* Releases the lock, because hwloc is slow. */
 convoy_status locals_place(convoy_member *member, convoy_placement *placement);
-
-/* ---- keeper.c ---- */
-
-void keeper_note_change(convoy_member *member, enum standing standing);
-
-/* Rewrites the address file if it is stale and this member's to write. Without the lock. */
-void keeper_refresh(convoy_member *member);
-
-/* Writes a first file that lists this member alone. Without the lock. */
-convoy_status keeper_begin(convoy_member *member);
 
 #endif

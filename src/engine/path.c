@@ -135,7 +135,8 @@ static bool make_offer(struct peer *peer)
     peer->in.grant = CLAMP(CREDIT_BUDGET / member->live_count, CREDIT_MIN, CREDIT_MAX);
     put_u32(&offer, (uint32_t)peer->in.grant);
     put_u8(&offer, negotiation->repeats);
-    negotiation->link = transport ? transport->methods->prepare(transport, peer->id, &offer) : NULL;
+    negotiation->link =
+        transport ? transport->methods->prepare(transport, &peer->card, &offer) : NULL;
     if (!transport || !negotiation->link) {
         writer_free(&offer);
         return false;

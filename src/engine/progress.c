@@ -16,7 +16,7 @@ static bool shift_is_over(const void *argument)
     const struct shift *shift = argument;
     const convoy_member *member = shift->member;
     return !member_has_work(member) || member->calls != shift->calls || member->waiters > 0 ||
-           member->file_stale || member->stopping;
+           member->keeper.stale || member->stopping;
 }
 
 /* Returns whether the address file needs a look. */
@@ -37,7 +37,7 @@ static bool take_turn(convoy_member *member, bool drives, int64_t *next_tend)
     if (drives)
         member_wait_in_background(member, shift_is_over, &shift, *next_tend);
     member->has_work = member_has_work(member);
-    bool stale = member->file_stale;
+    bool stale = member->keeper.stale;
     pthread_mutex_unlock(&member->lock);
     return stale;
 }

@@ -87,7 +87,7 @@ static struct transport *open_transport(convoy_member *member, enum path path, c
             return NULL;
         }
     }
-    struct transport *transport = transport_open(path, device, &member->settings);
+    struct transport *transport = transport_open(path, device, AF_INET, &member->settings);
     if (transport) {
         transport->path = path;
         text_copy(transport->device, sizeof transport->device, device);

@@ -5,6 +5,7 @@
 #include "base/bell.h"
 #include "base/list.h"
 #include "base/settings.h"
+#include "control/card.h"
 #include "wire/codec.h"
 #include "wire/conduit.h"
 #include "wire/link.h"
@@ -24,7 +25,8 @@ struct transport;
 /* Those that can fail leave the reason as the thread's last error. */
 struct transport_methods {
     /* Makes this end of a link, and writes what the other end needs to `offer`. */
-    struct link *(*prepare)(struct transport *transport, convoy_id peer, struct writer *offer);
+    struct link *(*prepare)(struct transport *transport, const struct card *peer,
+                            struct writer *offer);
     /* Joins a prepared link to the other end's. Does not wait for the network. */
     bool (*connect)(struct link *link, struct reader offer);
     /* Fills in `transport`, and `device` if it knows better than what was asked for. */
@@ -68,8 +70,9 @@ struct transport {
     bool proven;
 };
 
-/* NULL on failure. `device` is an interface for PATH_TCP, and a list of ports for PATH_RDMA. */
-struct transport *transport_open(enum path path, const char *device,
+/* NULL on failure. `device` is a list of ports for PATH_RDMA. For PATH_TCP it is an interface, of
+ * whose addresses UCX takes the first of `family`. */
+struct transport *transport_open(enum path path, const char *device, int family,
                                  const struct settings *settings);
 
 /* For conduits alone, over these RDMA ports. NULL on failure. */

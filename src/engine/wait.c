@@ -60,7 +60,7 @@ void member_unlock(convoy_member *member)
     member_flush(member);
     bool work = member_has_work(member), sleepers = member->sleepers > 0;
     store(member->has_work, work);
-    work |= member->file_stale;
+    work |= member->keeper.stale;
     member->calls++;
     pthread_mutex_unlock(&member->lock);
     if (unlikely(sleepers))

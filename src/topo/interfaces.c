@@ -28,6 +28,10 @@ struct ip ip_of(const struct sockaddr *address)
         memcpy(ip.bytes, &((const struct sockaddr_in *)any)->sin_addr, ip.size = 4);
     else if (address && address->sa_family == AF_INET6)
         memcpy(ip.bytes, &((const struct sockaddr_in6 *)any)->sin6_addr, ip.size = 16);
+    /* That is how a socket of both families shows an IPv4 address. */
+    static const uint8_t mapped[12] = {[10] = 0xff, 0xff};
+    if (memcmp(ip.bytes, mapped, sizeof mapped) == 0)
+        ip = (struct ip){{ip.bytes[12], ip.bytes[13], ip.bytes[14], ip.bytes[15]}, 4};
     return ip;
 }
 

@@ -81,15 +81,16 @@ static void close_link(struct link *link)
     free(link_of(link));
 }
 
-static struct link *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
+static struct link *prepare(struct transport *transport, const struct card *peer,
+                            struct writer *offer)
 {
     (void)offer;
     static const struct link_methods methods = {reserve, commit, peek, consume, close_link};
     struct queue_link *link = calloc(1, sizeof *link);
-    REQUIRE(link && peer < TRIO);
+    REQUIRE(link && peer->id < TRIO);
     link->link = (struct link){.methods = &methods, .fragment = 16 * KIB};
     link->self = (int)(transport - trio.transports);
-    link->peer = (int)peer;
+    link->peer = (int)peer->id;
     return &link->link;
 }
 

@@ -119,6 +119,12 @@ TEST(a_table_agrees_with_an_array)
         expected[index] = &values[random_bits() % sizeof values];
         assert_true(table_put(&table, key_of(index), expected[index]));
         assert_int_equal(table.count, count);
+
+        index = random_bits() % KEYS;
+        count -= expected[index] != NULL;
+        expected[index] = NULL;
+        table_remove(&table, key_of(index));
+        assert_int_equal(table.count, count);
     }
     table_free(&table);
     assert_null(table_get(&table, 0));

@@ -5,6 +5,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/socket.h>
 
 struct end {
     struct transport *transport;
@@ -16,9 +17,10 @@ struct end {
 static void prepare_end(struct end *end)
 {
     static const struct settings settings;
-    end->transport = transport_open(PATH_TCP, "lo", &settings);
+    end->transport = transport_open(PATH_TCP, "lo", AF_INET, &settings);
     assert_non_null(end->transport);
-    end->link = end->transport->methods->prepare(end->transport, 0, &end->offer);
+    end->link = end->transport->methods->prepare(
+        end->transport, &(struct card){.address = "127.0.0.1:1"}, &end->offer);
     assert_non_null(end->link);
 }
 

@@ -1,0 +1,4 @@
+/* Peers that die, freeze or run short while a link opens. */
+#include "faults.h"
+
+const rig_case opening_cases[] = {{0}};
