@@ -20,7 +20,7 @@ enum { GROUP_FILE_SIZE = 64 };
 unsigned process_generation;
 
 static pthread_mutex_t guard_lock = PTHREAD_MUTEX_INITIALIZER;
-static bool *guarded; /* by descriptor */
+static ino_t *guarded; /* by descriptor; 0 for none */
 static size_t guarded_size;
 
 void process_guard_begin(void)
@@ -33,13 +33,19 @@ static void guard_unlock(void)
     pthread_mutex_unlock(&guard_lock);
 }
 
+static ino_t inode_of(size_t fd)
+{
+    struct stat status;
+    return fstat((int)fd, &status) == 0 ? status.st_ino : 0;
+}
+
 static void enter_child(void)
 {
     process_generation++;
     for (size_t fd = 0; fd < guarded_size; fd++) {
-        if (guarded[fd])
+        if (guarded[fd] && guarded[fd] == inode_of(fd))
             close((int)fd);
-        guarded[fd] = false;
+        guarded[fd] = 0;
     }
     guard_unlock();
 }
@@ -53,14 +59,14 @@ static bool guard(size_t fd)
 {
     if (fd >= guarded_size) {
         size_t size = 2 * fd + 64;
-        bool *larger = realloc(guarded, size);
+        ino_t *larger = realloc(guarded, size * sizeof *larger);
         if (!larger)
             return false;
-        memset(larger + guarded_size, 0, size - guarded_size);
+        memset(larger + guarded_size, 0, (size - guarded_size) * sizeof *larger);
         guarded = larger;
         guarded_size = size;
     }
-    guarded[fd] = true;
+    guarded[fd] = inode_of(fd);
     return true;
 }
 
@@ -80,7 +86,7 @@ void process_close_guarded(int fd)
     if (fd < 0)
         return;
     process_guard_begin();
-    guarded[fd] = false;
+    guarded[fd] = 0;
     close(fd);
     guard_unlock();
 }

@@ -18,7 +18,7 @@ convoy_status process_start_thread(pthread_t *thread, const char *name, void *(*
 
 /* A forked child that held this member's sockets would hide its death, so guarded descriptors are
  * closed in every child. Open the descriptor between begin and end, which passes it through; a
- * negative one is not guarded. */
+ * negative one is not guarded. A socket that its owner closes by other means is forgotten. */
 void process_guard_begin(void);
 int process_guard_end(int fd);
 void process_close_guarded(int fd);

@@ -19,6 +19,19 @@ void keeper_note_change(convoy_member *member, enum standing standing)
                            member->keeper.doubts < member->live_count;
 }
 
+void keeper_tend(struct keeper *keeper, int64_t now)
+{
+    if (keeper->retry_at == 0 || now < keeper->retry_at)
+        return;
+    keeper->retry_at = 0;
+    keeper->stale = true;
+}
+
+void keeper_end(struct keeper *keeper)
+{
+    keeper->retry_at = 0;
+}
+
 /* False if a senior member keeps the file. */
 static bool list_members(const convoy_member *member, struct address_file *file)
 {

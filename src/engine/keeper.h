@@ -10,9 +10,16 @@ struct keeper {
     bool stale;
     int64_t doubt_since;
     size_t doubts;
+    int64_t retry_at; /* after a write that failed; else 0 */
 };
 
 void keeper_note_change(convoy_member *member, enum standing standing);
+
+/* Call on each tick. */
+void keeper_tend(struct keeper *keeper, int64_t now);
+
+/* Once the progress thread has stopped. */
+void keeper_end(struct keeper *keeper);
 
 /* Rewrites the address file if it is stale and this member's to write. Without the lock. */
 void keeper_refresh(convoy_member *member);
