@@ -107,7 +107,8 @@ typedef enum {
 
 /*            SUM  AVG  PROD  MIN  MAX  AND  OR  XOR
  *  bool      or   -    and   and  or   yes  yes yes    results are 0 or 1
- *  integers  yes  yes  yes   yes  yes  yes  yes yes    wrap; AVG truncates the wrapped sum / size
+ *  integers  yes  yes  yes   yes  yes  yes  yes yes    wrap, but AVG is the true mean,
+ *                                                      truncated toward zero
  *  floats    yes  yes  yes   yes  yes  -    -   -      NaN wins MIN and MAX, and -0 < +0
  *  complex   yes  yes  yes   -    -    -    -   -
  *
@@ -461,7 +462,16 @@ void convoy_plan_free(convoy_plan *plan);
  * such as the root of a broadcast, may succeed: its next collective, commit or leave then fails
  * instead. A live member that does not arrive within the setting `timeout` is CONVOY_ERR_TIMEOUT.
  * These failures and a member's loss break the group: its later collectives fail in the same way
- * until convoy_commit. The output of a failed collective is undefined. */
+ * until convoy_commit. The output of a failed collective is undefined.
+ *
+ * A call that is refused here, for whatever reason, returns at once but still takes its place in
+ * the order. If every member refuses it, the group goes on. Otherwise the group breaks there, the
+ * step does not commit, and the others' error names this rank: CONVOY_ERR_RESOURCE or
+ * CONVOY_ERR_DEVICE if that was the cause, and else CONVOY_ERR_MISMATCH. */
+
+/* For layers built on Convoy: takes the place of a collective call that the layer has refused with
+ * `status` before it got here. Returns `status`, and leaves the last error as it is. */
+convoy_status convoy_refuse(convoy_group *group, convoy_status status);
 
 /* Every rank gets the same bits, as does every run with the same group, placement and paths. `in`
  * may be `out`; otherwise they must not overlap, and `in` is never written, also on failure. */
@@ -535,10 +545,11 @@ typedef struct {
  *
  * A vote of no is legal anywhere in a step, and ends the step's unmatched collectives on every
  * member with CONVOY_ERR_CANCELLED. A vote of yes first waits for the caller's outstanding
- * collectives.
+ * collectives. If this call is refused, the others wait for this member's next commit.
  *
- * No retry can help after an error. CONVOY_ERR_MISMATCH and CONVOY_ERR_STATE_LOST come on every
- * member. After CONVOY_ERR_EXPELLED, a timeout or an interrupt, this member is out of the group. */
+ * No retry can help after another error. CONVOY_ERR_MISMATCH and CONVOY_ERR_STATE_LOST come on
+ * every member. After CONVOY_ERR_EXPELLED, a timeout or an interrupt, this member is out of the
+ * group. */
 convoy_status convoy_commit(convoy_group *group, bool ok, convoy_verdict *verdict);
 
 /* Waits, up to the setting `timeout`, until a commit of the named group admits this member. A

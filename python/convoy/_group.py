@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeV
 from convoy import _core
 from convoy._data import Tensor, as_tuple
 from convoy._errors import ArgumentError
+from convoy._refusal import collective
 from convoy._request import Envelope, Operations, Request, to_envelope
 
 if TYPE_CHECKING:
@@ -91,16 +92,18 @@ class GroupOperations(Operations, Generic[Done, Received]):
     """The tensor that is read comes first. A ``whole`` holds one part for each rank, in row-major
     order; ``counts`` has their numbers of elements, unless they are equal."""
 
-    def _run(self, collective: int, *arguments: Any) -> Done:
-        returned = self._handle.collective(self._starts, collective, *arguments)
+    def _run(self, kind: int, *arguments: Any) -> Done:
+        returned = self._handle.collective(self._starts, kind, *arguments)
         return cast(Done, self._finish(returned))
 
+    @collective
     def allreduce(self, tensor: Tensor, out: Tensor | None = None, *, op: Op = "sum") -> Done:
         """Gives every rank the same bits, in ``out`` or else in place."""
         if out is None:
             return self._run(_ALLREDUCE, None, tensor, _op(op))
         return self._run(_ALLREDUCE, tensor, out, _op(op))
 
+    @collective
     def allreduce_list(
         self, tensors: Iterable[Tensor], out: Iterable[Tensor] | None = None, *, op: Op = "sum"
     ) -> Done:
@@ -113,6 +116,7 @@ class GroupOperations(Operations, Generic[Done, Received]):
         returned = self._handle.allreduce_list(self._starts, read, written, _op(op))
         return cast(Done, self._finish(returned))
 
+    @collective
     def reduce(
         self, tensor: Tensor, out: Tensor | None = None, *, root: int, op: Op = "sum"
     ) -> Done:
@@ -121,34 +125,41 @@ class GroupOperations(Operations, Generic[Done, Received]):
             return self._run(_REDUCE, tensor, None, _op(op), root)
         return self._run(_REDUCE, tensor, tensor if out is None else out, _op(op), root)
 
+    @collective
     def broadcast(self, tensor: Tensor, *, root: int) -> Done:
         if root == self._handle.rank():
             return self._run(_BROADCAST, tensor, None, 0, root)
         return self._run(_BROADCAST, None, tensor, 0, root)
 
+    @collective
     def barrier(self) -> Done:
         return self._run(_BARRIER, None, None)
 
+    @collective
     def allgather(self, part: Tensor, whole: Tensor, *, counts: Counts = None) -> Done:
         return self._run(_ALLGATHER, part, whole, 0, 0, None, _counts(counts))
 
+    @collective
     def reduce_scatter(
         self, whole: Tensor, part: Tensor, *, counts: Counts = None, op: Op = "sum"
     ) -> Done:
         return self._run(_REDUCE_SCATTER, whole, part, _op(op), 0, _counts(counts))
 
+    @collective
     def gather(
         self, part: Tensor, whole: Tensor | None, *, root: int, counts: Counts = None
     ) -> Done:
         """Only ``root`` needs a ``whole``."""
         return self._run(_GATHER, part, whole, 0, root, None, _counts(counts))
 
+    @collective
     def scatter(
         self, whole: Tensor | None, part: Tensor, *, root: int, counts: Counts = None
     ) -> Done:
         """Only ``root`` needs a ``whole``."""
         return self._run(_SCATTER, whole, part, 0, root, _counts(counts))
 
+    @collective
     def alltoall(
         self, tensor: Tensor, out: Tensor, *, counts: Counts = None, out_counts: Counts = None
     ) -> Done:
@@ -192,11 +203,13 @@ class Group(GroupOperations[None, Envelope]):
         """The members' ids, by rank."""
         return [self._handle.id_of(rank) for rank in range(self.size)]
 
+    @collective
     def split(self, color: int | None, *, key: int = 0, name: str | None = None) -> "Group | None":
         """Collective. Members of one color form a group, ranked by ``key`` and then as here."""
         handle = self._handle.split(name, _given(color, _NO_COLOR, "color"), key)
         return None if handle is None else Group(handle, self.member)
 
+    @collective
     def to_mpi(self) -> Any:
         """Collective. An mpi4py communicator of the present members, which the caller frees."""
         from mpi4py import MPI
@@ -211,6 +224,7 @@ class Group(GroupOperations[None, Envelope]):
         )
         return Plan(self._handle.create_plan(sent, received))
 
+    @collective
     def commit(self, ok: bool = True) -> Verdict:
         """Collective. Ends a step, with one verdict for all. No retry helps if it raises."""
         return Verdict(*self._handle.commit(ok))
@@ -224,6 +238,7 @@ class Group(GroupOperations[None, Envelope]):
         """Whether any member lacks the state. The same on all, and constant between commits."""
         return self._handle.sync_needed()
 
+    @collective
     def sync_state(self, tensors: Iterable[Tensor]) -> None:
         """Collective. Copies to the members that lack the state; they hold it after a commit."""
         self._handle.sync_state(as_tuple(tensors))

@@ -1,6 +1,7 @@
 """A process's place in a job."""
 
 import atexit
+import contextlib
 import math
 import operator
 import os
@@ -150,7 +151,14 @@ class Member(MemberOperations[None, Envelope]):
 
     def create_group(self, ids: Iterable[int], *, name: str | None = None) -> Group:
         """Forms a group of these members, which all call this. Others can enter it by ``name``."""
-        return Group(self._handle.create_group(name, array("Q", ids).tobytes()), self)
+        listed = array("Q", ids).tobytes()
+        try:
+            return Group(self._handle.create_group(name, listed), self)
+        except (TypeError, ValueError) as error:
+            if not isinstance(error, Error):  # the name never got to C, which tells the others
+                with contextlib.suppress(Error):
+                    self._handle.create_group("", listed)
+            raise
 
     def members(self) -> list[int]:
         """The ids of the live members, ascending, this one's included."""

@@ -20,6 +20,35 @@ struct arguments {
     const int64_t *in_counts, *out_counts;
 };
 
+/* By this, _refusal.py tells whether an exception came before the library was reached. */
+static _Thread_local unsigned long places_taken;
+
+void call_begin_collective(struct call *call, struct handle *group)
+{
+    places_taken++;
+    call_begin(call, group);
+}
+
+FUNCTION(places_taken)
+{
+    return PyLong_FromUnsignedLong(places_taken);
+}
+
+/* Only the library knows whether a sync has a place, so it is given one to refuse. */
+METHOD(refuse, GROUP)
+{
+    int status, is_sync;
+    struct call call;
+    if (!PyArg_ParseTuple(args, "ip", &status, &is_sync))
+        return NULL;
+    call_begin_collective(&call, self);
+    if (is_sync)
+        convoy_sync_state(self->pointer, NULL, 1);
+    else
+        convoy_refuse(self->pointer, status);
+    return call_end(&call, CONVOY_OK) ? Py_NewRef(Py_None) : NULL;
+}
+
 static convoy_status run(convoy_group *group, const struct arguments *a, convoy_request **request)
 {
     switch (a->collective) {
@@ -83,7 +112,7 @@ METHOD(collective, GROUP)
         !take_counts(self->pointer, in_counts, in_length, &a.in_counts) ||
         !take_counts(self->pointer, out_counts, out_length, &a.out_counts))
         return operation_abandon(&operation);
-    call_begin(&operation.call, self);
+    call_begin_collective(&operation.call, self);
     return operation_end(&operation, run(self->pointer, &a, operation.request));
 }
 
@@ -105,7 +134,7 @@ METHOD(allreduce_list, GROUP)
     if (!tensors_add_all(tensors, in, READ, "tensors") ||
         !tensors_add_all(tensors, out, WRITE, "out"))
         return operation_abandon(&operation);
-    call_begin(&operation.call, self);
+    call_begin_collective(&operation.call, self);
     return operation_end(&operation, convoy_allreduce_list(self->pointer, tensors->items,
                                                            tensors->items + inputs, count, op,
                                                            operation.request));

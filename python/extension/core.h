@@ -149,10 +149,16 @@ bool operation_begin_all(struct operation *operation, struct handle *on, bool st
 /* Ends `call`. Returns the request, or else what `outcome` would. */
 PyObject *operation_end(struct operation *operation, convoy_status status);
 
+/* ---- collectives.c ---- */
+
+/* As call_begin, for a call that takes a place among its group's collectives, whatever it returns.
+ */
+void call_begin_collective(struct call *call, struct handle *group);
+
 /* ---- What module.c lists; _core.pyi has the signatures ---- */
 
 /* clang-format off */
-#define FUNCTIONS(X) X(init) X(init_mpi) X(create) X(join) X(wait_any) X(version)
+#define FUNCTIONS(X) X(init) X(init_mpi) X(create) X(join) X(wait_any) X(places_taken) X(version)
 #define METHODS(X) \
     X(leave) X(identity) X(interrupt) X(members) X(name_of) X(path_to) X(path_report) X(placement) \
     X(next_event) X(event_fd) X(allocate) \
@@ -161,7 +167,7 @@ PyObject *operation_end(struct operation *operation, convoy_status status);
     X(world) X(enter) X(create_group) X(split) X(rank) X(size) X(id_of) X(to_mpi) \
     X(commit) X(retire) X(sync_needed) X(sync_state) \
     X(group_send) X(group_recv) X(create_plan) X(start_plan) X(wait_plan) \
-    X(collective) X(allreduce_list)
+    X(collective) X(allreduce_list) X(refuse)
 /* clang-format on */
 
 #define UNUSED __attribute__((unused))

@@ -1,19 +1,23 @@
 /* Making groups, asking about them, and changing their membership. */
 #include "core.h"
 
-/* A group has one handle, however often the library returns it. */
-static PyObject *adopt_group(struct handle *member, convoy_group *group)
+/* A group has one handle, however often the library returns it. But a new group may have the
+ * address of one that another thread is freeing. */
+static PyObject *adopt_group(struct handle *member, convoy_group *group, bool is_new)
 {
+    struct handle *latest = NULL;
     list_each (struct handle, child, &member->children, node)
-        if (group && child->pointer == group)
-            return Py_NewRef((PyObject *)child);
+        if (group && child->pointer == group && !(is_new && child->closing))
+            latest = child;
+    if (latest)
+        return Py_NewRef((PyObject *)latest);
     struct handle *handle = handle_create(GROUP, member);
     return handle ? handle_conclude(handle, group, true) : NULL;
 }
 
 METHOD(world, MEMBER)
 {
-    return adopt_group(self, convoy_world(self->pointer));
+    return adopt_group(self, convoy_world(self->pointer), false);
 }
 
 METHOD(enter, MEMBER)
@@ -24,8 +28,9 @@ METHOD(enter, MEMBER)
     if (!PyArg_ParseTuple(args, "s", &name))
         return NULL;
     call_begin(&call, self);
-    return call_end(&call, convoy_enter(self->pointer, name, &group)) ? adopt_group(self, group)
-                                                                      : NULL;
+    return call_end(&call, convoy_enter(self->pointer, name, &group))
+               ? adopt_group(self, group, true)
+               : NULL;
 }
 
 METHOD(create_group, MEMBER)
@@ -39,7 +44,7 @@ METHOD(create_group, MEMBER)
     call_begin(&call, self);
     convoy_status status = convoy_group_create(self->pointer, name, (const void *)ids,
                                                (size_t)size / sizeof(convoy_id), &group);
-    return call_end(&call, status) ? adopt_group(self, group) : NULL;
+    return call_end(&call, status) ? adopt_group(self, group, true) : NULL;
 }
 
 METHOD(split, GROUP)
@@ -50,9 +55,9 @@ METHOD(split, GROUP)
     struct call call;
     if (!PyArg_ParseTuple(args, "zii", &name, &color, &key))
         return NULL;
-    call_begin(&call, self);
+    call_begin_collective(&call, self);
     convoy_status status = convoy_group_split(self->pointer, name, color, key, &group);
-    return call_end(&call, status) ? adopt_group(self->parent, group) : NULL;
+    return call_end(&call, status) ? adopt_group(self->parent, group, true) : NULL;
 }
 
 METHOD(rank, GROUP)
@@ -80,7 +85,7 @@ METHOD(commit, GROUP)
     struct call call;
     if (!PyArg_ParseTuple(args, "p", &ok))
         return NULL;
-    call_begin(&call, self);
+    call_begin_collective(&call, self);
     if (!call_end(&call, convoy_commit(self->pointer, ok, &verdict)))
         return NULL;
     return Py_BuildValue("NNKii", PyBool_FromLong(verdict.committed),
@@ -104,8 +109,11 @@ METHOD(sync_state, GROUP)
     PyObject *tensors;
     struct operation sync;
     if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &tensors) ||
-        !operation_begin_all(&sync, self, false, tensors, WRITE))
+        !operation_init(&sync, self, false, (size_t)PyTuple_Size(tensors)))
         return NULL;
+    if (!tensors_add_all(sync.tensors, tensors, WRITE, "tensors"))
+        return operation_abandon(&sync);
+    call_begin_collective(&sync.call, self);
     return operation_end(
         &sync, convoy_sync_state(self->pointer, sync.tensors->items, sync.tensors->count));
 }

@@ -144,7 +144,7 @@ METHOD(to_mpi, GROUP)
         return NULL;
     int comm = 0;
     struct call call;
-    call_begin(&call, self);
+    call_begin_collective(&call, self);
     return call_end(&call, mpi->group_to_mpi(self->pointer, &comm)) ? PyLong_FromLong(comm) : NULL;
 }
 

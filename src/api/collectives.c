@@ -4,6 +4,28 @@
 #include "base/text.h"
 #include "reduce/reduce.h"
 
+convoy_status refuse_collective(convoy_group *group, convoy_status status)
+{
+    struct fault fault = last_fault(status); /* opening a link may overwrite it */
+    group_refuse(&group->core, status);
+    groups_run(group);
+    return fault_raise(&fault);
+}
+
+convoy_status convoy_refuse(convoy_group *group, convoy_status status)
+{
+    if (!group || is_inherited(group->member))
+        return status;
+    member_lock(group->member);
+    return exit_member(group->member, refuse_collective(group, status));
+}
+
+convoy_status refuse_in_commit(convoy_group *group)
+{
+    return refuse_collective(
+        group, fail(CONVOY_ERR_ARGUMENT, "argument `group` is in another thread's commit"));
+}
+
 static convoy_status create_collective(convoy_group *group, size_t tensor_count,
                                        convoy_request **created)
 {
@@ -12,10 +34,10 @@ static convoy_status create_collective(convoy_group *group, size_t tensor_count,
         return status;
     /* The commit may change the ranks that this collective would have been described for. */
     if (unlikely(group->core.commit.phase != COMMIT_IDLE))
-        return fail(CONVOY_ERR_ARGUMENT, "argument `group` is in another thread's commit");
+        return refuse_in_commit(group);
     convoy_request *request = request_create(group->member, REQUEST_COLLECTIVE, tensor_count);
     if (unlikely(!request))
-        return fail_memory();
+        return refuse_collective(group, fail_memory());
     request->group = group;
     request->collective.offload = NULL;
     *created = request;
@@ -25,10 +47,11 @@ static convoy_status create_collective(convoy_group *group, size_t tensor_count,
 static convoy_status post(convoy_request *collective, convoy_status status,
                           convoy_request **request)
 {
+    convoy_group *group = collective->group;
     if (unlikely(status != CONVOY_OK))
-        return refuse(collective, status);
-    group_post(&collective->group->core, &collective->collective);
-    groups_run(collective->group);
+        return refuse_collective(group, refuse(collective, status));
+    group_post(&group->core, &collective->collective);
+    groups_run(group);
     return hand_out(collective, request);
 }
 
@@ -249,31 +272,58 @@ convoy_status convoy_allreduce_list(convoy_group *group, const convoy_tensor *in
     convoy_status status = check_tensor_count(in, count, "in");
     if (status == CONVOY_OK)
         status = check_tensor_count(out, count, "out");
-    if (status == CONVOY_OK)
-        status = open_collective(group, 2 * count, request, &collective);
+    if (status != CONVOY_OK)
+        return convoy_refuse(group, status);
+    status = open_collective(group, 2 * count, request, &collective);
     if (status != CONVOY_OK)
         return status;
     return close_collective(collective, describe_list(collective, in, out, count, op), request);
 }
 
-convoy_status convoy_sync_state(convoy_group *group, const convoy_tensor *state, size_t count)
+/* It sends nothing, and so has no place in the sequence that a refusal would have to take. */
+static convoy_status check_idle_sync(convoy_group *group, const convoy_tensor *state, size_t count)
 {
-    convoy_request *sync;
-    convoy_status status = group ? check_tensor_count(state, count, "state") : fail_null("group");
-    if (status == CONVOY_OK)
-        status = open_collective(group, count, NULL, &sync);
+    convoy_status status = check_tensor_count(state, count, "state");
     if (status != CONVOY_OK)
         return status;
-    status = check_tensors(sync, sync->tensors, state, count, LAYOUT_WRITE, "state");
-    /* A group of one has nobody to copy to, but must still record that its state is the group's. */
-    if (status != CONVOY_OK || (group->core.seeded && !group_sync_needed(&group->core)))
-        return exit_member(group->member, refuse(sync, status));
+    convoy_request *sync = request_create(group->member, REQUEST_COLLECTIVE, count);
+    if (!sync)
+        return fail_memory();
+    return refuse(sync, check_tensors(sync, sync->tensors, state, count, LAYOUT_WRITE, "state"));
+}
 
+static convoy_status describe_sync(convoy_request *sync, const convoy_tensor *state, size_t count)
+{
+    convoy_status status = check_tensors(sync, sync->tensors, state, count, LAYOUT_WRITE, "state");
+    if (status != CONVOY_OK)
+        return status;
     sync->collective.signature = list_signature(COLLECTIVE_SYNC, sync->tensors, count, 0);
-    status = group_plan_sync(&group->core, &sync->collective, sync->tensors, count);
+    status = group_plan_sync(&sync->group->core, &sync->collective, sync->tensors, count);
     if (status == CONVOY_ERR_STATE_LOST)
-        status = fail(status, "no member of the group holds its state");
-    else if (status != CONVOY_OK)
-        status = fail_memory();
-    return close_collective(sync, status, NULL);
+        return fail(status, "no member of the group holds its state");
+    return status == CONVOY_OK ? status : fail_memory();
+}
+
+static convoy_status sync_state(convoy_group *group, const convoy_tensor *state, size_t count)
+{
+    const struct group *core = &group->core;
+    /* A group of one has nobody to copy to, but must still record that its state is the group's. */
+    if (!groups_is_out(group) && core->commit.phase == COMMIT_IDLE && core->seeded &&
+        !group_sync_needed(core))
+        return check_idle_sync(group, state, count);
+    convoy_request *sync;
+    convoy_status status = check_tensor_count(state, count, "state");
+    if (status != CONVOY_OK)
+        return refuse_collective(group, status);
+    status = create_collective(group, count, &sync);
+    return status == CONVOY_OK ? post(sync, describe_sync(sync, state, count), NULL) : status;
+}
+
+convoy_status convoy_sync_state(convoy_group *group, const convoy_tensor *state, size_t count)
+{
+    convoy_status status = enter_group(group);
+    if (status != CONVOY_OK)
+        return status;
+    convoy_member *member = group->member;
+    return exit_member(member, sync_state(group, state, count));
 }

@@ -2,6 +2,7 @@
 #ifndef CONVOY_API_ENTRY_H
 #define CONVOY_API_ENTRY_H
 
+#include "base/text.h"
 #include "device/locate.h"
 #include "engine/groups.h"
 #include "engine/staging.h"
@@ -60,6 +61,14 @@ static inline convoy_status refuse(convoy_request *request, convoy_status status
     return status;
 }
 
+/* The thread's last failure, which had this status. */
+static inline struct fault last_fault(convoy_status status)
+{
+    struct fault fault = {.status = status, .peer = convoy_last_error_peer()};
+    text_copy(fault.text, sizeof fault.text, convoy_last_error());
+    return fault;
+}
+
 /* Checks a tensor into one of the request's layouts, and finds out whether it is on a GPU. */
 static inline convoy_status check_tensor(convoy_request *request, struct layout *layout,
                                          const convoy_tensor *tensor, enum layout_access access,
@@ -88,6 +97,10 @@ convoy_status check_tensors(convoy_request *request, struct layout *layouts,
 convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, const char *argument);
 
 /* ---- collectives.c ---- */
+
+/* As convoy_refuse, with the member locked. Whatever fails below has called this. */
+convoy_status refuse_collective(convoy_group *group, convoy_status status);
+convoy_status refuse_in_commit(convoy_group *group);
 
 /* Starts a public call: on success the member is locked, and *created has room for the tensors. */
 convoy_status open_collective(convoy_group *group, size_t tensor_count, convoy_request **request,

@@ -96,7 +96,7 @@ static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdic
 {
     const struct commit *commit = &group->core.commit;
     if (!commit_has_ended(group))
-        return fail(CONVOY_ERR_ARGUMENT, "argument `group` is in another thread's commit");
+        return refuse_in_commit(group);
     group_commit(&group->core, ok);
     groups_run(group);
     if (member_wait(group->member, commit_has_ended, group, NEVER) == WAIT_INTERRUPTED)
@@ -111,7 +111,7 @@ static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdic
 convoy_status convoy_commit(convoy_group *group, bool ok, convoy_verdict *verdict)
 {
     if (!verdict)
-        return fail_null("verdict");
+        return convoy_refuse(group, fail_null("verdict"));
     *verdict = (convoy_verdict){0};
     convoy_status status = enter_group(group);
     return status == CONVOY_OK ? exit_member(group->member, commit(group, ok, verdict)) : status;
@@ -200,7 +200,7 @@ static convoy_status split(convoy_group *parent, const char *name, int color, in
     size_t size = (size_t)core->exchange.size;
     struct choice *choices = calloc(size, sizeof *choices);
     if (!choices)
-        return fail_memory();
+        return refuse_collective(parent, fail_memory());
     choices[core->exchange.rank] = (struct choice){.color = (uint64_t)color,
                                                    .name = hash_text(0, name),
                                                    .key = key,
@@ -214,20 +214,26 @@ static convoy_status split(convoy_group *parent, const char *name, int color, in
     return status;
 }
 
+static convoy_status check_choice(const char *name, int color)
+{
+    if (color < CONVOY_NO_COLOR)
+        return fail(CONVOY_ERR_ARGUMENT,
+                    "argument `color` is %d, but must be 0 or more, or CONVOY_NO_COLOR", color);
+    return name ? check_group_name(name) : CONVOY_OK;
+}
+
 convoy_status convoy_group_split(convoy_group *parent, const char *name, int color, int key,
                                  convoy_group **group)
 {
     if (!group)
-        return fail_null("group");
+        return convoy_refuse(parent, fail_null("group"));
     *group = NULL;
     if (!parent)
         return fail_null("parent");
-    if (color < CONVOY_NO_COLOR)
-        return fail(CONVOY_ERR_ARGUMENT,
-                    "argument `color` is %d, but must be 0 or more, or CONVOY_NO_COLOR", color);
-    convoy_status status = name ? check_group_name(name) : CONVOY_OK;
-    if (status == CONVOY_OK)
-        status = enter_group(parent);
+    convoy_status status = check_choice(name, color);
+    if (status != CONVOY_OK)
+        return convoy_refuse(parent, status);
+    status = enter_group(parent);
     if (status != CONVOY_OK)
         return status;
     return exit_member(parent->member, split(parent, name ? name : "", color, key, group));

@@ -26,6 +26,7 @@ static const struct {
     [COLLECTIVE_GATHER] = {"gather", ROOTED_TENSOR},
     [COLLECTIVE_SCATTER] = {"scatter", ROOTED_TENSOR},
     [COLLECTIVE_ALLTOALL] = {"alltoall", TENSOR},
+    [COLLECTIVE_REFUSED] = {"a call that was refused", NONE},
 };
 
 #define append(words, ...) text_append((words)->text, sizeof(words)->text, __VA_ARGS__)

@@ -22,6 +22,7 @@ enum collective_kind {
     COLLECTIVE_GATHER,
     COLLECTIVE_SCATTER,
     COLLECTIVE_ALLTOALL,
+    COLLECTIVE_REFUSED, /* stands in for a call of any kind; its count is the status it got */
     COLLECTIVE_KINDS,
     COLLECTIVE_UNEVEN = 0x80, /* added to a kind */
 };
@@ -40,10 +41,11 @@ static inline struct frame signature_make(enum collective_kind kind, convoy_dtyp
                           .count = count};
 }
 
+/* Refusals agree whatever their causes. */
 static inline bool signature_equal(const struct frame *a, const struct frame *b)
 {
     return a->variant == b->variant && a->dtype == b->dtype && a->op == b->op && a->tag == b->tag &&
-           a->count == b->count;
+           (likely(a->count == b->count) || a->variant == COLLECTIVE_REFUSED);
 }
 
 /* Such as "allreduce(sum, 1024 float32)". */

@@ -212,6 +212,7 @@ convoy_group *groups_welcomed(convoy_member *member, struct reader welcome)
 void groups_confirm(convoy_group *group)
 {
     convoy_member *member = group->member;
+    group_announce_refusal(&group->core);
     if (!group_is_unconfirmed(&group->core))
         return;
     convoy_request *request = request_create(member, REQUEST_COLLECTIVE, 0);

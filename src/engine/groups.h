@@ -48,8 +48,8 @@ convoy_group *groups_welcomed(convoy_member *member, struct reader welcome);
 convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
                            const convoy_id *members, const uint64_t *hosts, int size);
 
-/* Before the group is given up: waits for the others to agree with its last collective, if that
- * succeeded without them. A mismatch is kept for convoy_leave to report. */
+/* Before the group is given up: tells of a refusal, and waits for the others to agree with its last
+ * collective, if that succeeded without them. A mismatch is kept for convoy_leave to report. */
 void groups_confirm(convoy_group *group);
 
 /* Call after giving a group something to do. */

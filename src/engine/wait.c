@@ -47,7 +47,7 @@ static bool is_gauged(const convoy_member *member)
 bool member_has_work(const convoy_member *member)
 {
     if (member->running > 0 || member->goodbyes_expected > 0 || !list_empty(&member->flushing) ||
-        !list_empty(&member->negotiating) || is_gauged(member))
+        !list_empty(&member->negotiating) || !list_empty(&member->busy_groups) || is_gauged(member))
         return true;
     list_each (struct transport, transport, &member->networks, node)
         if (transport->unfinished > 0)

@@ -148,6 +148,8 @@ void commit_conclude(struct group *group, bool decided_here)
         group->port->renewed(group);
         roster_send_welcomes(group, decided_here);
     }
+    if (unlikely(group->refusals.after_commit > 0))
+        refusal_follow_commit(group);
     if (group->deferred.size > 0)
         notice_replay(group);
 }

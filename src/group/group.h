@@ -60,6 +60,14 @@ struct roll {
     struct absence *absences; /* by rank; allocated on first need */
 };
 
+/* See refusal.c. */
+struct refusals {
+    struct collective stand_in;
+    bool queued;
+    convoy_status cause;   /* of the latest */
+    uint64_t after_commit; /* calls that came during the commit under way */
+};
+
 struct seat {
     convoy_id id;
     uint64_t host;  /* equal for members of one host */
@@ -141,6 +149,7 @@ struct group {
     struct writer deferred;  /* messages from members that are ahead */
     bool has_quit;
     struct roll roll;
+    struct refusals refusals;
 };
 
 #define GROUP_ID_BITS 40
@@ -173,6 +182,17 @@ void group_note_peer(struct group *group, convoy_id id);
 /* Queues a collective that has been described. It ends through the port, in
  * this call or a later one. */
 void group_post(struct group *group, struct collective *collective);
+
+/* Takes the place of a call that failed with `cause` before it could be posted. Unless all members
+ * refuse that call, the group breaks there. Needs no memory. */
+void group_refuse(struct group *group, convoy_status cause);
+
+/* For a member that is about to go: tells the others of a refusal that they may not have met. */
+void group_announce_refusal(struct group *group);
+
+/* What the others get for member `id`'s refusal: "`who` refused `what`", and why. */
+void group_describe_refusal(struct fault *fault, convoy_status cause, convoy_id id, const char *who,
+                            const char *what);
 
 /* A rank that only sent in its last collective has yet to learn whether the others agreed. */
 static inline bool group_is_unconfirmed(const struct group *group)

@@ -100,6 +100,15 @@ void queue_receive(struct group *group, struct notice *notice);
 void queue_send_quit(struct group *group, convoy_id to);
 void queue_put_quit(struct writer *message, convoy_id id, uint64_t sequence);
 
+/* ---- refusal.c ---- */
+
+/* The stand-in has left the queue. */
+void refusal_ended(struct group *group, bool by_all);
+
+void refusal_follow_commit(struct group *group);
+void refusal_describe(struct group *group, convoy_id id, const struct frame *refusal,
+                      struct fault *fault);
+
 /* ---- roll.c ---- */
 
 void roll_receive(struct group *group, struct notice *notice);

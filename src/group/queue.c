@@ -19,8 +19,6 @@ uint64_t queue_front(const struct group *group)
 
 bool queue_break(struct group *group, uint64_t sequence, const struct fault *fault)
 {
-    if (fault->status == CONVOY_ERR_MISMATCH && !group->mismatch[0])
-        text_copy(group->mismatch, sizeof group->mismatch, fault->text);
     if (sequence >= group->broken_from)
         return false;
     /* Once a collective has failed, its cause stays the group's. */
@@ -28,6 +26,14 @@ bool queue_break(struct group *group, uint64_t sequence, const struct fault *fau
         group->fault = *fault;
     group->broken_from = sequence;
     return true;
+}
+
+/* A disagreement would come again in every step, so it fails the commit too. A refusal does not:
+ * the member that refused has an error of its own to act on. */
+static void note_disagreement(struct group *group, const char *text)
+{
+    if (!group->mismatch[0])
+        text_copy(group->mismatch, sizeof group->mismatch, text);
 }
 
 static struct writer break_notice(const struct group *group, uint64_t sequence,
@@ -38,6 +44,7 @@ static struct writer break_notice(const struct group *group, uint64_t sequence,
     put_u8(&message, fault->status);
     put_u64(&message, fault->peer);
     put_text(&message, fault->text);
+    put_u8(&message, fault->status == CONVOY_ERR_MISMATCH && group->mismatch[0]);
     return message;
 }
 
@@ -66,7 +73,18 @@ static void break_on_mismatch(struct group *group, uint64_t sequence, const stru
                               convoy_id other, const struct frame *theirs)
 {
     struct fault fault;
-    queue_describe_mismatch(group, other, theirs, group->self, mine, &fault);
+    bool same_place = (uint32_t)mine->tag == (uint32_t)theirs->tag;
+    bool they_refused = theirs->variant == COLLECTIVE_REFUSED;
+    if (same_place && (they_refused || mine->variant == COLLECTIVE_REFUSED)) {
+        refusal_describe(group, they_refused ? other : group->self, they_refused ? theirs : mine,
+                         &fault);
+        text_append(fault.text, sizeof fault.text, "; %s called %s",
+                    roster_label(group, they_refused ? group->self : other).text,
+                    signature_describe(they_refused ? mine : theirs).text);
+    } else {
+        queue_describe_mismatch(group, other, theirs, group->self, mine, &fault);
+        note_disagreement(group, fault.text);
+    }
     queue_break_all(group, sequence, &fault);
 }
 
@@ -108,11 +126,17 @@ static void finish(struct group *group, struct collective *collective, const str
 {
     list_remove(&collective->node);
     group->straggler = CONVOY_ANY_PEER;
-    group->debt.ranks_left = 0;
-    if (likely(!fault))
-        collective_leave_debt(collective, &group->debt);
-    else
-        collective_revoke(&group->exchange);
+    /* Nobody hears how a refusal's stand-in ends, so it leaves a debt to a call that can tell. */
+    bool stands_in = collective == &group->refusals.stand_in;
+    if (unlikely(stands_in)) {
+        refusal_ended(group, !fault);
+    } else {
+        group->debt.ranks_left = 0;
+        if (likely(!fault))
+            collective_leave_debt(collective, &group->debt);
+        else
+            collective_revoke(&group->exchange);
+    }
     if (!list_empty(&group->queue))
         collective_start(first(group), &group->exchange);
     if (collective == &group->commit.collective) {
@@ -124,7 +148,8 @@ static void finish(struct group *group, struct collective *collective, const str
         group->torn |= fault && collective->wrote;
     }
     group->step_failed |= fault != NULL;
-    group->port->finished(group, collective, fault);
+    if (likely(!stands_in))
+        group->port->finished(group, collective, fault);
     if (unlikely(group->commit.phase == COMMIT_AGREE))
         agreement_advance(group);
 }
@@ -314,8 +339,12 @@ static void receive_break(struct group *group, struct notice *notice)
     fault.status = (convoy_status)get_enum(&notice->body, CONVOY_ERR_DEVICE + 1);
     fault.peer = get_u64(&notice->body);
     get_text(&notice->body, fault.text, sizeof fault.text);
-    if (!notice->body.failed && fault.status != CONVOY_OK)
-        queue_break_all(group, sequence, &fault);
+    bool disagrees = get_u8(&notice->body);
+    if (notice->body.failed || fault.status == CONVOY_OK)
+        return;
+    if (disagrees)
+        note_disagreement(group, fault.text);
+    queue_break_all(group, sequence, &fault);
 }
 
 void queue_put_quit(struct writer *message, convoy_id id, uint64_t sequence)

@@ -173,3 +173,38 @@ def test_a_newcomer_gets_the_state_and_the_founder_retires(tmp_path):
         assert leaving.retired and old.world.rank == -1
         assert staying == convoy.Verdict(True, False, staying.epoch, 0, 1)
         assert (states[new.id].tolist(), new.world.ids) == ([0, 1, 2], [new.id])
+
+
+REFUSED = {
+    "op": lambda group: group.allreduce(numpy.ones(1), op="mean"),
+    "no tensor": lambda group: group.allreduce("text"),
+    "keyword": lambda group: group.broadcast(numpy.ones(1)),
+    "started": lambda group: group.start.allreduce_list(numpy.ones(1)),
+    "counts": lambda group: group.allgather(numpy.ones(1), numpy.ones(3), counts=[1]),
+    "color": lambda group: group.split(-5),
+    "state": lambda group: group.sync_state(["text"]),
+    "by the library": lambda group: group.allreduce(numpy.ones(1), op="xor"),
+}
+
+
+@pytest.mark.parametrize("refused", REFUSED.values(), ids=REFUSED)
+def test_a_refused_call_takes_one_place(worlds, refused):
+    def check(group):
+        if group.rank == 1:
+            with pytest.raises((convoy.ArgumentError, TypeError)):
+                refused(group)
+        with pytest.raises(convoy.MismatchError, match=r"rank 1 .* refused") as caught:
+            group.allreduce(numpy.ones(1))
+        assert caught.value.peer == 1
+        assert not group.commit()
+
+        if group.rank == 1:
+            with pytest.raises((convoy.ArgumentError, TypeError)):
+                refused(group)
+        else:
+            with pytest.raises(convoy.ArgumentError):
+                group.broadcast(numpy.ones(1), root=7)
+        group.barrier()
+        assert group.commit()
+
+    on_each(worlds, check)

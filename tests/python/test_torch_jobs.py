@@ -205,3 +205,16 @@ def request_and_reply(rank):
 
 def test_a_group_beside_another_backends_world_carries_messages(job):
     assert job(request_and_reply, 3, "gloo") == [None, "double", [0, 2, 4]]
+
+
+def refuse_a_list(rank):
+    mine = torch.ones(2)
+    if rank == 1:
+        with pytest.raises(convoy.ArgumentError, match="the list has 1 tensors"):
+            dist.all_gather([torch.empty(2)], mine)
+    with pytest.raises(convoy.MismatchError, match=r"rank 1 .* refused"):
+        dist.all_gather([torch.empty(2), torch.empty(2)], mine)
+
+
+def test_a_call_that_one_rank_refuses_fails_on_the_other(job):
+    job(refuse_a_list)

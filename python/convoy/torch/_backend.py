@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import convoy
+from convoy._refusal import collective
 from convoy.torch._work import Tensors, Waiters, Work
 
 # By number, since these enumerators are slow to hash.
@@ -59,6 +60,11 @@ def _only(items: Any) -> Any:
     return items[0]
 
 
+def _pairs(inputs: Tensors, outputs: Tensors) -> list[tuple[Tensor, Tensor]]:
+    """A list, so that a call is refused before any of its collectives has started."""
+    return list(zip(inputs, outputs, strict=True))
+
+
 def _sizes(parts: Tensors) -> list[int]:
     return [part.numel() for part in parts]
 
@@ -89,6 +95,7 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group: convoy.Group, timeout: timedelta, owns_member: bool) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.group = group
+        self._handle = group._handle
         self._timeout = timeout.total_seconds()
         self._owns_member = owns_member
         self._name = self._description = ""
@@ -162,53 +169,63 @@ class ProcessGroup(dist.ProcessGroup):
 
     # ---- Collectives on whole tensors ----
 
+    @collective
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensor = _only(tensors)
         return self._work([self._calls(opts).allreduce(tensor, op=_op(opts))], [tensor])
 
+    @collective
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         return self._work([self._calls(opts).allreduce_list(tensors, op=_op(opts))], tensors)
 
+    @collective
     def reduce(self, tensors: Any, opts: Any = None) -> Work:
         tensor = _only(tensors)
         op = _op(getattr(opts, "reduceOp", None))
         return self._work([self._calls(opts).reduce(tensor, root=_root(opts), op=op)], [tensor])
 
+    @collective
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         tensor = _only(tensors)
         return self._work([self._calls(opts).broadcast(tensor, root=_root(opts))], [tensor])
 
+    @collective
     def barrier(self, opts: Any = None) -> Work:
         timeout = getattr(opts, "timeout", timedelta()).total_seconds()
         if timeout > 0:
             return self._work([self.group.start.barrier()], [], patience=timeout)
         return self._work([self._calls(opts).barrier()], [])
 
+    @collective
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         self._work([self.group.start.barrier()], [], patience=timeout.total_seconds()).wait()
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
+    @collective
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        calls, pairs = self._calls(opts), zip(inputs, outputs, strict=True)
+        calls, pairs = self._calls(opts), _pairs(inputs, outputs)
         return self._work([calls.allgather(part, whole) for part, whole in pairs], outputs)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
+    @collective
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        calls, op, pairs = self._calls(opts), _op(opts), zip(inputs, outputs, strict=True)
+        calls, op, pairs = self._calls(opts), _op(opts), _pairs(inputs, outputs)
         requests = [calls.reduce_scatter(whole, part, op=op) for whole, part in pairs]
         return self._work(requests, outputs)
 
+    @collective
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._work([self._calls(opts).gather(input, output, root=_root(opts))], [output])
 
+    @collective
     def all_to_all_single(
         self,
         output: Tensor,
@@ -250,12 +267,14 @@ class ProcessGroup(dist.ProcessGroup):
             raise convoy.ArgumentError(f"each tensor of the list must have {like.numel()} elements")
         return parts
 
+    @collective
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         parts = self._parts([outputs] if isinstance(inputs, Tensor) else outputs)
         whole, unpack = _room_for(parts)
         request = self._calls(opts).allgather(_only(inputs), whole, counts=_sizes(parts))
         return self._work([request], parts, unpack)
 
+    @collective
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
@@ -265,6 +284,7 @@ class ProcessGroup(dist.ProcessGroup):
         whole, unpack = _room_for(parts)
         return self._work([self._calls(opts).allgather(_pack(inputs), whole)], parts, unpack)
 
+    @collective
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         parts = self._parts(inputs)
         request = self._calls(opts).reduce_scatter(
@@ -272,6 +292,7 @@ class ProcessGroup(dist.ProcessGroup):
         )
         return self._work([request], outputs)
 
+    @collective
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         tensor, root = _only(inputs), _root(opts)
         if root != self.group.rank:
@@ -280,11 +301,13 @@ class ProcessGroup(dist.ProcessGroup):
         whole, unpack = _room_for(parts)
         return self._work([self._calls(opts).gather(tensor, whole, root=root)], parts, unpack)
 
+    @collective
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         tensor, root = _only(outputs), _root(opts)
         whole = _pack(self._parts(inputs, tensor)) if root == self.group.rank else None
         return self._work([self._calls(opts).scatter(whole, tensor, root=root)], outputs)
 
+    @collective
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         whole, unpack = _room_for(self._parts([outputs]))
         request = self._calls(opts).alltoall(
