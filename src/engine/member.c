@@ -31,9 +31,10 @@ static void fill_card(convoy_member *member)
 {
     struct card *card = &member->card;
     card->id = CONVOY_ANY_PEER;
-    card->kernel = process_namespace(NULL);
-    card->network = process_namespace("net");
-    card->memory = process_namespace("ipc");
+    host_open_marks(&member->marks);
+    card->kernel = member->marks.of[HOST_KERNEL];
+    card->network = member->marks.of[HOST_NETWORK];
+    card->memory = member->marks.of[HOST_MEMORY];
     if (sched_getaffinity(0, sizeof card->processors, &card->processors) != 0)
         memset(&card->processors, UINT8_MAX, sizeof card->processors); /* too many to list */
     card->keeps_file = member->settings.address_file[0];
@@ -187,6 +188,8 @@ void member_destroy(convoy_member *member)
     events_destroy(member);
     route_destroy(member);
     gauges_destroy(member);
+    keeper_end(&member->keeper);
+    host_close_marks(&member->marks);
     pthread_mutex_destroy(&member->lock);
     explicit_bzero(member, sizeof *member);
     free(member);

@@ -6,6 +6,7 @@
 #define CONVOY_ENGINE_MEMBER_H
 
 #include "base/clock.h"
+#include "base/host.h"
 #include "base/process.h"
 #include "base/queue.h"
 #include "base/table.h"
@@ -107,6 +108,7 @@ struct convoy_member {
     convoy_launcher launcher; /* its size is 0 if there was none */
     struct job job;
     struct card card;
+    struct host_marks marks;
     struct settings settings;
 };
 

@@ -201,6 +201,7 @@ void member_tend(convoy_member *member, int64_t now)
             probe_open_link(peer);
     }
     route_tend(member);
+    keeper_tend(&member->keeper, now);
     regions_tend(member);
     groups_tend(member, now);
     staging_tend(member, now);
