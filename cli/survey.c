@@ -2,6 +2,7 @@
  * is frozen or out of reach costs a timeout, and hides nobody else. */
 #include "survey.h"
 
+#include "base/host.h"
 #include "cli.h"
 #include "control/address_file.h"
 
@@ -130,7 +131,10 @@ static bool read_state(struct subject *subject, struct reader answer)
 
 static void ask_members(struct survey *survey, const struct settings *settings, int64_t timeout)
 {
-    struct card self = {.network = process_namespace("net")};
+    struct host_marks marks = {0};
+    host_open_marks(&marks);
+    struct card self = {.network = marks.of[HOST_NETWORK]};
+    host_close_marks(&marks);
     survey->queries = allocate(survey->count, sizeof *survey->queries);
     for (size_t i = 0; i < survey->count; i++) {
         struct query *query = &survey->queries[i];

@@ -2,7 +2,6 @@
 #include "base/process.h"
 
 #include "base/macros.h"
-#include "base/table.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -20,7 +19,7 @@ enum { GROUP_FILE_SIZE = 64 };
 unsigned process_generation;
 
 static pthread_mutex_t guard_lock = PTHREAD_MUTEX_INITIALIZER;
-static ino_t *guarded; /* by descriptor; 0 for none */
+static ino_t *guarded; /* by descriptor; 0 for none. A foreign one may have been reused */
 static size_t guarded_size;
 
 void process_guard_begin(void)
@@ -79,6 +78,11 @@ int process_guard_end(int fd)
     }
     guard_unlock();
     return fd;
+}
+
+void process_guard_foreign(int fd)
+{
+    (void)guard((size_t)fd);
 }
 
 void process_close_guarded(int fd)
@@ -210,21 +214,6 @@ void process_reserve_streams(void)
             close(fd);
     }
     guard_unlock();
-}
-
-uint64_t process_namespace(const char *kind)
-{
-    char kernel[256] = "", path[64];
-    process_read_file("/proc/sys/kernel/random/boot_id", kernel, sizeof kernel);
-    if (!kernel[0])
-        gethostname(kernel, sizeof kernel - 1);
-    if (!kind)
-        return hash_text(0, kernel);
-    text_format(path, sizeof path, "/proc/thread-self/ns/%s", kind);
-    struct stat status = {0};
-    if (stat(path, &status) != 0)
-        process_note_failure(errno);
-    return hash_text(status.st_ino, kernel);
 }
 
 /* The kernel is asked, since it alone knows whether a capability lifts the limit. It applies the

@@ -18,10 +18,13 @@ convoy_status process_start_thread(pthread_t *thread, const char *name, void *(*
 
 /* A forked child that held this member's sockets would hide its death, so guarded descriptors are
  * closed in every child. Open the descriptor between begin and end, which passes it through; a
- * negative one is not guarded. A socket that its owner closes by other means is forgotten. */
+ * negative one is not guarded. */
 void process_guard_begin(void);
 int process_guard_end(int fd);
 void process_close_guarded(int fd);
+
+/* Guards a socket that another library has opened since process_guard_begin, and will close. */
+void process_guard_foreign(int fd);
 
 /* Keeps the numbers of closed standard streams from going to sockets, which would send whatever is
  * printed to a peer. */
@@ -35,10 +38,6 @@ int process_quota(void);
 
 /* Whether the limit on locked memory lets RDMA pin this much more. */
 bool process_can_pin(size_t bytes);
-
-/* Equal for two processes exactly if they share a kernel and, unless `kind` is NULL, a namespace
- * such as "net" or "ipc". */
-uint64_t process_namespace(const char *kind);
 
 static inline void process_pause(void)
 {

@@ -32,10 +32,9 @@ STAND_IN(int, process_quota, (void))
     return 0;
 }
 
-STAND_IN(uint64_t, process_namespace, (const char *kind))
+STAND_IN(void, host_open_marks, (struct host_marks * marks))
 {
-    (void)kind;
-    return 0;
+    (void)marks;
 }
 
 static unsigned choose(unsigned limit)
