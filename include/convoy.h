@@ -208,7 +208,13 @@ convoy_status convoy_join(const char *where, const convoy_config *config, convoy
  * its groups, requests and messages, whatever it returns. Unfinished operations are abandoned. It
  * waits for other members only if a group's last collective succeeded here without them: until they
  * have called it too, so that a mismatch is reported. No other call on the member may be under way,
- * nor any plan. */
+ * nor any plan.
+ *
+ * It fails, and says how many, if messages whose sends completed are lost: their receiver was lost
+ * before it confirmed them, or left or gave up their group without receiving them. That is not
+ * repeated for a member whose loss a failed operation or a commit has reported since. A receiver
+ * that holds 64 MiB from former members makes it wait for up to `peer_timeout`, and then discards
+ * this member's messages: CONVOY_ERR_RESOURCE. Messages left unreceived here cost a warning. */
 convoy_status convoy_leave(convoy_member *member);
 
 /* Signal-safe. Calls on `member` that are blocked at this moment cancel their operation, as
@@ -272,7 +278,8 @@ convoy_status convoy_placement_of(convoy_member *member, convoy_placement *place
 typedef enum {
     CONVOY_EVENT_JOINED = 1,
     CONVOY_EVENT_LEFT = 2, /* by convoy_leave; what it sent can still be received */
-    CONVOY_EVENT_LOST = 3, /* it died, fell silent or cut this member off */
+    CONVOY_EVENT_LOST =
+        3, /* it died, fell silent, cut this member off, or lost messages by leaving */
 } convoy_event_kind;
 
 typedef struct {
@@ -414,7 +421,8 @@ convoy_status convoy_group_create(convoy_member *member, const char *name, const
 void convoy_group_free(convoy_group *group);
 
 /* As convoy_send and convoy_recv, but by rank and in a tag space of the group's own. `from` may be
- * CONVOY_ANY_RANK. A change of membership cancels those under way and drops unreceived messages. */
+ * CONVOY_ANY_RANK. A change of membership cancels those under way and drops unreceived messages,
+ * with a warning. If any message was unreceived or under way, that step does not commit. */
 convoy_status convoy_group_send(convoy_group *group, int to, convoy_tag tag,
                                 const convoy_tensor *tensor, convoy_request **request);
 convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
@@ -532,9 +540,11 @@ convoy_status convoy_alltoall(convoy_group *group, const convoy_tensor *in,
 /* ---- Changing a group's membership ---- */
 
 typedef struct {
-    bool committed; /* all voted ok, and all their collectives since the last commit succeeded */
-    bool retired;   /* this member is now out of the group */
-    uint64_t epoch; /* grows with each change of membership */
+    /* All voted ok, all their collectives since the last commit succeeded, and no change of
+     * membership has dropped a message. */
+    bool committed;
+    bool retired;         /* this member is now out of the group */
+    uint64_t epoch;       /* grows with each change of membership */
     int entered, removed; /* `removed` counts the retired and the lost */
     uint64_t reserved[4];
 } convoy_verdict;

@@ -164,10 +164,7 @@ static convoy_status start(convoy_plan *plan)
         convoy_request *request = edge->request;
         if (edge->kind == REQUEST_RECEIVE)
             receive_start(request);
-        else if (!request->staging &&
-                 send_at_once(edge->peer, plan->space, edge->tag, request->tensors))
-            request_finish(request, NULL);
-        else
+        else if (!send_at_once(request))
             send_start(request);
     }
     return CONVOY_OK;

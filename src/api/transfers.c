@@ -53,13 +53,10 @@ static convoy_status send_tensor(const struct route *route, const convoy_tensor 
     convoy_status status = check_tensor(send, send->tensors, tensor, LAYOUT_READ, "tensor");
     if (unlikely(status != CONVOY_OK))
         return refuse(send, status);
-    if (tensor->ndim != 1) {
+    if (tensor->ndim != 1)
         preamble_write(&send->transfer.preamble, tensor, 1, NULL, 0);
-    } else if (likely(!send->staging) &&
-               send_at_once(route->peer, route_space(route), route->tag, send->tensors)) {
-        request_finish(send, NULL);
+    else if (send_at_once(send))
         return hand_out(send, request);
-    }
     return start_send(send, request);
 }
 
@@ -134,7 +131,7 @@ convoy_status convoy_group_send(convoy_group *group, int to, convoy_tag tag,
     status = route_by_rank(&route, to, false, "to");
     if (likely(status == CONVOY_OK))
         status = send_tensor(&route, tensor, request);
-    return exit_member(group->member, status);
+    return exit_member(route.member, status);
 }
 
 convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
@@ -149,7 +146,7 @@ convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
     status = route_by_rank(&route, from, true, "from");
     if (likely(status == CONVOY_OK))
         status = receive_tensor(&route, tensor, envelope, request);
-    return exit_member(group->member, status);
+    return exit_member(route.member, status);
 }
 
 static convoy_status send_message(const struct route *route, const convoy_tensor *tensors,

@@ -1,6 +1,7 @@
 /* Hosts src/group in the engine. */
 #include "engine/groups.h"
 
+#include "engine/receipts.h"
 #include "engine/transfer.h"
 
 #include <stdlib.h>
@@ -119,11 +120,16 @@ static void port_excuse(struct group *core, char text[EXCUSE_SIZE])
     activity_describe(host_of(core)->member, text, EXCUSE_SIZE);
 }
 
+static void port_removed(struct group *core, convoy_id id)
+{
+    receipts_excuse(host_of(core)->member, id);
+}
+
 static convoy_group *create(convoy_member *member)
 {
     static const struct group_port port = {port_send,     port_standing, port_condemn,
                                            port_entrants, port_finished, port_renewed,
-                                           port_name_of,  port_excuse};
+                                           port_name_of,  port_excuse,   port_removed};
     convoy_group *group = calloc(1, sizeof *group);
     if (!group)
         return NULL;

@@ -6,6 +6,7 @@
 #include "device/locate.h"
 #include "engine/groups.h"
 #include "engine/observe.h"
+#include "engine/receipts.h"
 #include "engine/staging.h"
 #include "engine/transfer.h"
 
@@ -125,7 +126,8 @@ static bool all_answered(const void *member)
 }
 
 /* A peer answers the last frame on its link once it has taken in all before it. Its progress thread
- * does that, so only a frozen peer makes this wait, until it is found lost. */
+ * does that, so this waits only for a frozen peer, until it is found lost, or for one that has no
+ * room for what is left behind. */
 static convoy_status say_goodbye(convoy_member *member)
 {
     struct fault fault;
@@ -139,9 +141,10 @@ static convoy_status say_goodbye(convoy_member *member)
         send_abandon(peer, &fault);
         if (peer == member->self)
             continue;
-        peer_note(peer, FRAME_GOODBYE, 0, 0, 0);
+        receipts_send(peer, FRAME_GOODBYE, 0);
         control_send(member->control, peer->id, TOPIC_GOODBYE, &(struct writer){0});
     }
+    leftovers_tend(member, clock_now());
     int64_t patience = 2 * member->settings.peer_timeout + SECOND;
     /* Over such a path a peer takes nothing in until its own next call. */
     if (member->mpi && member->mpi->confined && member->mpi->links > 0)
@@ -163,7 +166,10 @@ convoy_status member_leave(convoy_member *member)
     member_unlock(member);
     member_stop_thread(member);
     member_lock(member);
-    convoy_status status = say_goodbye(member);
+    convoy_status status = say_goodbye(member), delivery = receipts_conclude(member);
+    if (delivery != CONVOY_OK && member->untold.status == CONVOY_OK)
+        fault_set(&member->untold, status != CONVOY_OK ? status : delivery,
+                  convoy_last_error_peer(), "%s", convoy_last_error());
     member_unlock(member);
     /* To announce the leaving is to promise that everything has arrived. */
     if (status == CONVOY_OK && !member->abandoned)

@@ -24,6 +24,18 @@ struct peer;
 /* The first byte of a control message between engines. */
 enum topic { TOPIC_PATH, TOPIC_GROUP, TOPIC_GOODBYE, TOPIC_FAREWELL, TOPIC_DIRECT };
 
+/* Messages that nobody will receive: see receipts.c. */
+struct losses {
+    uint64_t count, of_first;
+    struct fault first;
+};
+
+/* See leftovers.c. */
+struct leftovers {
+    size_t size;
+    int64_t full_since; /* 0 unless room has been lacking, and none has been made since */
+};
+
 struct convoy_member {
     pthread_mutex_t lock;
     _Atomic int lock_wanted;
@@ -91,7 +103,10 @@ struct convoy_member {
     struct list events; /* for the application */
     int event_fd;
 
-    struct fault untold; /* a mismatch that no call has reported */
+    struct fault untold;       /* a failure that no call has reported */
+    struct losses discards;    /* here, and not yet warned of */
+    struct losses undelivered; /* from here */
+    struct leftovers leftovers;
     bool leaving, out_of_memory, abandoned;
     struct keeper keeper;
 

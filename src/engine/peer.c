@@ -5,6 +5,7 @@
 #include "engine/direct.h"
 #include "engine/groups.h"
 #include "engine/observe.h"
+#include "engine/receipts.h"
 #include "engine/transfer.h"
 
 #include <inttypes.h>
@@ -132,14 +133,20 @@ static void bury(struct peer *peer, const struct control_event *event)
     peer->buried = true;
     member_drain(member, peer);
     peer_mark_gone(peer, event->standing);
-    bool left = peer->standing == STANDING_LEFT;
-    if (!event->past && peer->known) {
+    bool left = peer->standing == STANDING_LEFT, is_news = !event->past && peer->known;
+    if (is_news)
         log_line(&member->settings.log, left || member->leaving ? LOG_INFO : LOG_WARNING, "%s",
                  peer->fault.text);
-        events_add(member, left ? CONVOY_EVENT_LEFT : CONVOY_EVENT_LOST, peer);
+    peer_fail(peer);
+    leftovers_take(peer);
+    if (peer->in.had_no_room)
+        text_append(peer->fault.text, sizeof peer->fault.text,
+                    ", and there was no room to keep its unreceived messages");
+    if (is_news) {
+        events_add(member, left && !peer->in.had_no_room ? CONVOY_EVENT_LEFT : CONVOY_EVENT_LOST,
+                   peer);
         keeper_note_change(member, peer->standing);
     }
-    peer_fail(peer);
 }
 
 static void take_wish(struct peer *peer, const struct wish *wish)
@@ -164,7 +171,7 @@ static void take_message(struct peer *peer, const struct control_event *event)
             peer_expect_goodbye(peer, true);
         break;
     case TOPIC_FAREWELL:
-        peer->farewell_heard = true;
+        receipts_take_farewell(peer, reader_of(event->data + 1, event->size - 1));
         break;
     default:
         break;

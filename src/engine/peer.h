@@ -11,6 +11,11 @@ enum { FRAME_OVERHEAD = 256 };
 
 enum { PARKED_TOO_LONG = 1 << 30 };
 
+/* Counts of the messages from one member to another: see receipts.c. */
+struct receipt {
+    uint64_t arrived, discarded;
+};
+
 /* Messages to the peer: see send.c. Each list holds requests. */
 struct outbound {
     struct queue held;       /* not yet opened; by space and tag */
@@ -21,10 +26,12 @@ struct outbound {
     struct list lent;        /* written, but not yet all read from this member's memory */
     int64_t credit;
     size_t eager_limit;
-    uint64_t opened;
+    uint64_t opened, completed;
     bool stalled;
     struct queue wants; /* bare items: the receives that the peer has named during a stall */
     struct stores stores;
+    struct receipt receipt, excused; /* the peer's latest, and what needs no report any more */
+    bool found_no_room;              /* for what this member left behind */
 };
 
 /* Messages from the peer: see receive.c. */
@@ -36,6 +43,10 @@ struct inbound {
     uint64_t opened;
     size_t grant, freed; /* the credit that the peer has in all, and what is owed back to it */
     size_t kept;         /* what its messages here cost */
+    size_t leftover;     /* its share of the member's leftovers */
+    struct receipt receipt, receipted; /* the present one, and the last that was sent */
+    int64_t goodbye_waits_since;       /* 0 unless it lacks its answer */
+    bool had_no_room;
     struct list stalled_node;
     bool cannot_borrow; /* its GPU memory */
 };

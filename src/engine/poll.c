@@ -1,6 +1,7 @@
 /* One turn of the engine: control events, collectives, arriving frames, and frames to send. */
 #include "engine/groups.h"
 #include "engine/observe.h"
+#include "engine/receipts.h"
 #include "engine/regions.h"
 #include "engine/staging.h"
 #include "engine/transfer.h"
@@ -11,11 +12,12 @@ enum { PARK_POLLS_SHARED = 16, PARK_POLLS_ALONE = 4096 };
 
 enum { FRAMES_PER_POLL = 32 };
 
-static void take_goodbye(struct peer *peer)
+static void take_goodbye(struct peer *peer, const struct frame *frame)
 {
     peer->goodbye_heard = true;
     peer_expect_goodbye(peer, false);
-    control_send(peer->member->control, peer->id, TOPIC_FAREWELL, &(struct writer){0});
+    receipts_take_frame(peer, frame);
+    leftovers_take_goodbye(peer);
 }
 
 static bool take_frame(struct peer *peer, const struct frame *frame, const void *payload)
@@ -49,7 +51,7 @@ static bool take_frame(struct peer *peer, const struct frame *frame, const void 
     case FRAME_UNMAP:
         return regions_take_frame(peer, frame, payload);
     case FRAME_GOODBYE:
-        take_goodbye(peer);
+        take_goodbye(peer, frame);
         return true;
     default:
         return receive_take_frame(peer, frame, payload);
@@ -204,6 +206,8 @@ void member_tend(convoy_member *member, int64_t now)
     keeper_tend(&member->keeper, now);
     regions_tend(member);
     groups_tend(member, now);
+    leftovers_tend(member, now);
+    receipts_tend(member);
     staging_tend(member, now);
     activity_tend(&member->activity, now);
     gauges_tend(member, now);

@@ -2,6 +2,7 @@
 #include "engine/transfer.h"
 
 #include "engine/groups.h"
+#include "engine/receipts.h"
 #include "engine/staging.h"
 #include "tensor/dtype.h"
 
@@ -14,7 +15,7 @@ static void return_credit(struct peer *peer, size_t cost)
     peer->in.freed += cost;
     if (peer->in.freed < peer->in.grant / 4)
         return;
-    peer_note(peer, FRAME_CREDIT, 0, 0, peer->in.freed);
+    receipts_send(peer, FRAME_CREDIT, peer->in.freed);
     peer->in.freed = 0;
 }
 
@@ -31,6 +32,8 @@ static void free_message(convoy_message *message)
         peer->in.opening = NULL;
     message_unlist(message);
     peer->in.kept -= message->cost;
+    if (unlikely(peer->in.leftover))
+        leftovers_shrink(peer);
     return_credit(peer, message->cost);
     free(message->preamble);
     free(message->descriptors);
@@ -38,13 +41,20 @@ static void free_message(convoy_message *message)
     free(message);
 }
 
+static void end_receive(convoy_request *request, const struct peer *peer, convoy_tag tag,
+                        const struct fault *fault)
+{
+    if (request->group && likely(!fault))
+        request->group->core.messages.received++;
+    match_fill_envelope(request, peer, tag);
+    receive_finish(request, fault);
+}
+
 /* Ends the message's receive, if it has one, and frees it. */
 static void end_message(convoy_message *message, const struct fault *fault)
 {
-    if (message->receive) {
-        match_fill_envelope(message->receive, message->peer, message->tag);
-        receive_finish(message->receive, fault);
-    }
+    if (message->receive)
+        end_receive(message->receive, message->peer, message->tag, fault);
     free_message(message);
 }
 
@@ -117,6 +127,11 @@ void receive_discard(convoy_message *message)
 static void decline_outdated(convoy_message *message)
 {
     bool quit = groups_has_quit(message->peer->member, message->space);
+    if (!message->rendezvous)
+        receipts_note_discard(message->peer, quit ? "this member has given up their group"
+                                                  : "their group's membership has changed");
+    /* The sender hears of a change from its own commit. */
+    message->peer->in.receipt.discarded += quit && !message->rendezvous;
     decline(message, quit ? CONVOY_ERR_PEER_LOST : CONVOY_ERR_CANCELLED);
 }
 
@@ -138,6 +153,7 @@ static bool take_tensor_bytes(convoy_message *message, const void *payload, size
     message->revoked |= !link_confirm(message->peer->link);
     if (message->received < message->size || unlikely(message->revoked))
         return true;
+    message->peer->in.receipt.arrived++;
     if (message->peer->in.opening == message)
         message->peer->in.opening = NULL;
     if (message->receive || message->unwanted)
@@ -154,6 +170,7 @@ static bool introduce(convoy_message *message)
     charge(message, message->rendezvous ? 0 : message->size);
     if (message->rendezvous || message->size == 0)
         peer->in.opening = NULL;
+    peer->in.receipt.arrived += !message->rendezvous && message->size == 0;
     if (message->space && groups_epoch_is_past(peer->member, message->space))
         decline_outdated(message);
     else
@@ -204,9 +221,9 @@ static bool deliver_at_once(struct peer *peer, const struct frame *frame, const 
         tensor->size != frame->length)
         return false;
     layout_write(tensor, 0, tensor->size, payload);
-    match_fill_envelope(request, peer, frame->tag);
-    receive_finish(request, NULL);
+    end_receive(request, peer, frame->tag, NULL);
     peer->in.opened++;
+    peer->in.receipt.arrived++;
     return_credit(peer, FRAME_OVERHEAD + frame->length);
     return true;
 }
@@ -352,6 +369,7 @@ static bool take_loan(convoy_message *message, const void *payload, size_t lengt
         /* If it has crossed with a refusal, the message has no receive any more. */
         if (message->receive && message->received != message->size)
             return false;
+        message->peer->in.receipt.arrived++;
         end_message(message, NULL);
         return true;
     }
@@ -427,6 +445,28 @@ void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *f
         if (message->space == space)
             decline_outdated(message);
     match_fail(&in->posted, &space, fault);
+}
+
+static size_t count_whole(const struct list *messages)
+{
+    size_t count = 0;
+    list_each (convoy_message, message, messages, peer_item.node)
+        count += !message->rendezvous && message->received == message->size;
+    return count;
+}
+
+size_t receive_count_unreceived(const struct peer *peer)
+{
+    return count_whole(&peer->in.unexpected.items) + count_whole(&peer->in.claimed);
+}
+
+size_t receive_drop_unreceived(struct peer *peer)
+{
+    size_t count = count_whole(&peer->in.unexpected.items);
+    peer->in.receipt.discarded += count;
+    list_each_safe (convoy_message, message, &peer->in.unexpected.items, peer_item.node)
+        decline(message, CONVOY_ERR_CANCELLED);
+    return count;
 }
 
 void receive_destroy(struct peer *peer)

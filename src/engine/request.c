@@ -2,6 +2,7 @@
 #include "engine/request.h"
 
 #include "engine/groups.h"
+#include "engine/receipts.h"
 #include "engine/staging.h"
 #include "engine/transfer.h"
 #include "reduce/reduce.h"
@@ -97,13 +98,20 @@ void request_free_all(convoy_member *member)
         free(request);
 }
 
+static void record_failure(const convoy_request *request)
+{
+    error_record(request->error_peer, "%s",
+                 request->error ? request->error
+                                : "the operation failed, and no memory was left to say why");
+    if (request->status == CONVOY_ERR_PEER_LOST || request->status == CONVOY_ERR_UNREACHABLE)
+        receipts_excuse(request->member, request->error_peer);
+}
+
 convoy_status request_collect(convoy_request *request)
 {
     convoy_status status = request->status;
     if (unlikely(status != CONVOY_OK))
-        error_record(request->error_peer, "%s",
-                     request->error ? request->error
-                                    : "the operation failed, and no memory was left to say why");
+        record_failure(request);
     request_free(request);
     return status;
 }

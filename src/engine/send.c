@@ -5,6 +5,8 @@
  * receives that it has posted, and messages for those pass the queue. */
 #include "engine/transfer.h"
 
+#include "engine/groups.h"
+#include "engine/receipts.h"
 #include "engine/regions.h"
 #include "engine/staging.h"
 
@@ -32,7 +34,16 @@ static void finish(convoy_request *request, const struct fault *fault)
         out->opening = NULL;
     queue_remove(&request->transfer.item);
     link_revoke(request->transfer.peer->link, &request->transfer.lender);
+    if (unlikely(fault) && request->group &&
+        request->transfer.space == request->group->message_space)
+        request->group->core.messages.sent--;
     request_finish(request, fault);
+}
+
+static void complete(convoy_request *request)
+{
+    request->transfer.peer->out.completed++;
+    finish(request, NULL);
 }
 
 /* Small pieces let the receiver copy while the sender still does; large ones cost fewer frames. */
@@ -85,7 +96,7 @@ static void after_opening_piece(convoy_request *request)
         out->opening = NULL;
         queue_append(&out->offered, &send->item, (struct queue_key){0, send->number});
     } else if (send->cursor.left == 0) {
-        finish(request, NULL);
+        complete(request);
     }
 }
 
@@ -147,7 +158,7 @@ static bool continue_pulled(convoy_request *request)
     if (unlikely(request->staging) && request->staging->pipeline.on_loan) {
         bool done = false, wrote = staged_send_lend(request->staging, &done);
         if (done)
-            finish(request, NULL);
+            complete(request);
         return wrote;
     }
     struct transfer *send = &request->transfer;
@@ -157,7 +168,7 @@ static bool continue_pulled(convoy_request *request)
     if (send->cursor.left > 0)
         return true;
     if (link_returned(send->peer->link, &send->lender))
-        finish(request, NULL);
+        complete(request);
     else
         move_to(&send->peer->out.lent, request);
     return true;
@@ -168,7 +179,7 @@ bool send_settle(struct peer *peer)
     bool settled = false;
     for (convoy_request *request; (request = first(&peer->out.lent)) &&
                                   link_returned(peer->link, &request->transfer.lender);) {
-        finish(request, NULL);
+        complete(request);
         settled = true;
     }
     return settled;
@@ -242,11 +253,14 @@ bool send_flush(struct peer *peer)
     return settled || frames > 0;
 }
 
-bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struct layout *vector)
+bool send_at_once(convoy_request *request)
 {
+    const struct layout *vector = request->tensors;
+    struct peer *peer = request->transfer.peer;
     struct link *link = peer->link;
-    if (!link || vector->size > link->fragment || vector->size > peer->out.eager_limit ||
-        peer->out.credit <= 0 || !list_empty(&peer->flushing_node) || !queue_empty(&peer->out.held))
+    if (!link || unlikely(request->staging) || vector->size > link->fragment ||
+        vector->size > peer->out.eager_limit || peer->out.credit <= 0 ||
+        !list_empty(&peer->flushing_node) || !queue_empty(&peer->out.held))
         return false;
     void *payload = link->methods->reserve(link, vector->size);
     if (!payload)
@@ -255,12 +269,16 @@ bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struc
     link->methods->commit(link, &(struct frame){.kind = FRAME_MESSAGE,
                                                 .dtype = (uint8_t)vector->dtype,
                                                 .length = (uint32_t)vector->size,
-                                                .space = space,
-                                                .tag = tag,
+                                                .space = request->transfer.space,
+                                                .tag = request->transfer.tag,
                                                 .count = (uint64_t)vector->count});
     peer->out.credit -= (int64_t)(FRAME_OVERHEAD + vector->size);
     peer->out.opened++;
+    peer->out.completed++;
     peer->bytes_sent += vector->size;
+    if (request->group)
+        request->group->core.messages.sent++;
+    request_finish(request, NULL);
     return true;
 }
 
@@ -285,6 +303,8 @@ void send_start(convoy_request *request)
         request_finish(request, &peer->fault);
         return;
     }
+    if (request->group)
+        request->group->core.messages.sent++;
     cursor_init(&send->cursor, request);
     if (unlikely(request->staging))
         pipeline_restart(request->staging);
@@ -359,16 +379,18 @@ static struct staging *find_lender(const struct outbound *out, const struct fram
 void send_take_frame(struct peer *peer, const struct frame *frame)
 {
     struct staging *lender = find_lender(&peer->out, frame);
-    if (frame->kind == FRAME_CREDIT)
+    if (frame->kind == FRAME_CREDIT) {
         peer->out.credit += (int64_t)MIN(frame->count, UINT32_MAX);
-    else if (frame->kind == FRAME_WANT)
+        receipts_take_frame(peer, frame);
+    } else if (frame->kind == FRAME_WANT) {
         take_want(peer, frame->space, frame->tag);
-    else if (frame->kind == FRAME_RETURN && lender)
+    } else if (frame->kind == FRAME_RETURN && lender) {
         staged_send_take_return(lender);
-    else if (frame->kind == FRAME_PULL && lender)
+    } else if (frame->kind == FRAME_PULL && lender) {
         staged_send_take_pull(lender, frame);
-    else if (frame->kind != FRAME_RETURN)
+    } else if (frame->kind != FRAME_RETURN) {
         take_answer(&peer->out, frame);
+    }
     peer_want_flush(peer);
 }
 

@@ -66,8 +66,9 @@ static inline void message_unlist(convoy_message *message)
 /* Starts a request whose tensors, preamble, peer, space and tag are set. */
 void send_start(convoy_request *request);
 
-/* Sends a small vector at once, if nothing is in the way. */
-bool send_at_once(struct peer *peer, uint64_t space, convoy_tag tag, const struct layout *vector);
+/* In place of that, for one vector: sends it and ends the request, if it is small and nothing is in
+ * the way. */
+bool send_at_once(convoy_request *request);
 
 void send_cancel(convoy_request *request);
 
@@ -145,6 +146,12 @@ void receive_fail(struct peer *peer);
 
 /* Ends the receives, and drops the messages, of one space. */
 void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *fault);
+
+/* Of the messages whose sends have completed without a receive. */
+size_t receive_count_unreceived(const struct peer *peer);
+
+/* Drops the messages that no probe has claimed, and returns how many of them had come whole. */
+size_t receive_drop_unreceived(struct peer *peer);
 
 void receive_destroy(struct peer *peer);
 

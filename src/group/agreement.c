@@ -117,6 +117,7 @@ static void take_report(struct group *group, int rank, struct reader body)
     get_text(&body, mismatch, sizeof mismatch);
     struct debt debt = {.sequence = get_u64(&body)};
     debt.signature = signature_get(&body);
+    uint64_t unreceived = get_u64(&body);
     struct reader entrants = get_block(&body);
     uint32_t ballot = get_u32(&body);
     struct reader decision = get_block(&body);
@@ -130,6 +131,7 @@ static void take_report(struct group *group, int rank, struct reader body)
     if (!commit->mismatch[0])
         text_copy(commit->mismatch, sizeof commit->mismatch, mismatch);
     compare_debt(group, group->seats[rank].id, &debt);
+    commit->unreceived += unreceived;
     intersect_entrants(commit, entrants);
     if (ballot > commit->highest.ballot)
         proposal_set(&commit->highest, ballot, decision);
@@ -149,6 +151,8 @@ static void put_report(struct group *group, struct writer *message)
     put_text(message, group->mismatch);
     put_u64(message, group->debt.sequence);
     signature_put(message, &group->debt.signature);
+    put_u64(message, group->messages.sent - group->messages.received); /* wraps; the sum does not */
+    group->messages.reported = group->messages.sent;
     put_block(message, entrants.data, entrants.size);
     put_u32(message, commit->accepted.ballot);
     put_block(message, commit->accepted.decision.data, commit->accepted.decision.size);

@@ -89,6 +89,7 @@ void commit_reset(struct commit *commit)
     commit->any_report = false;
     commit->mismatch[0] = '\0';
     commit->debt = (struct debt){0};
+    commit->unreceived = 0;
 }
 
 static void clear_notes(struct group *group)
@@ -114,11 +115,21 @@ static void tell_those_waiting(struct group *group, bool decided_here)
     }
 }
 
+/* The verdict cannot cover what another thread sent after this member had reported. That belongs to
+ * the next step, and may be lost. */
+static void begin_epoch(struct group *group)
+{
+    group->step_failed =
+        group->commit.verdict.committed && group->messages.sent > group->messages.reported;
+    group->messages = (struct message_counts){0};
+}
+
 void commit_conclude(struct group *group, bool decided_here)
 {
     struct commit *commit = &group->commit;
     const struct writer *decision = &commit->accepted.decision;
     bool changes = decision->size > 0;
+    uint64_t epoch = group->epoch;
     if (unlikely(commit->any_waits))
         tell_those_waiting(group, decided_here);
     commit->result.status = CONVOY_OK;
@@ -143,6 +154,8 @@ void commit_conclude(struct group *group, bool decided_here)
     group->instance++;
     if (changes) {
         group->round++;
+        if (group->epoch != epoch)
+            begin_epoch(group);
         if (!group_is_out(group))
             roster_begin_round(group);
         group->port->renewed(group);

@@ -85,11 +85,29 @@ static bool keep_state(const struct group *group, struct tally *tally)
     return retiring_holder >= 0;
 }
 
+/* A change of membership discards the messages that are unreceived, so that step does not commit.
+ * Failing it may put off the very retirement that was the change, though. Then it commits after
+ * all, and the retirement waits for the next. */
+static void allow_for_messages(const struct group *group, struct tally *tally)
+{
+    struct tally failed = {.uses_state = tally->uses_state, .keeper = -1};
+    keep_state(group, &failed);
+    bool changes = group->commit.entrants.size > 0;
+    for (int rank = 0; rank < group->exchange.size; rank++)
+        changes |= fate_of(group, &failed, rank) >= FATE_RETIRES;
+    if (changes)
+        tally->committed = tally->seeds = false;
+    else
+        tally->keeper = failed.keeper;
+}
+
 void decision_make(struct group *group, struct writer *decision)
 {
     struct commit *commit = &group->commit;
     struct tally tally = count_reports(group);
     struct fault error = {.status = CONVOY_OK};
+    if (tally.committed && commit->unreceived != 0)
+        allow_for_messages(group, &tally);
     if (commit->mismatch[0])
         fault_set(&error, CONVOY_ERR_MISMATCH, CONVOY_ANY_PEER, "%s", commit->mismatch);
     else if (!keep_state(group, &tally))
@@ -116,8 +134,8 @@ void decision_make(struct group *group, struct writer *decision)
 }
 
 /* Copies the seats that stay to `seats`, and returns their number, or -1 if `fates` is bad. */
-static int apply_fates(const struct group *group, struct reader fates, bool seeds,
-                       struct seat *seats, enum fate *own_fate)
+static int apply_fates(struct group *group, struct reader fates, bool seeds, struct seat *seats,
+                       enum fate *own_fate)
 {
     int size = 0;
     for (int rank = 0; rank < group->exchange.size; rank++) {
@@ -129,6 +147,8 @@ static int apply_fates(const struct group *group, struct reader fates, bool seed
         }
         if (rank == group->exchange.rank)
             *own_fate = fate;
+        if (fate == FATE_REMOVED && group->port->removed)
+            group->port->removed(group, group->seats[rank].id);
         if (fate >= FATE_RETIRES)
             continue;
         seats[size] = group->seats[rank];

@@ -37,6 +37,8 @@ struct group_port {
     const char *(*name_of)(struct group *group, convoy_id id);
     /* Optional. Says what this member does while others wait for it, completing "rank 2 ...". */
     void (*excuse)(struct group *group, char text[EXCUSE_SIZE]);
+    /* Optional. The commit that is ending has removed this member, which was lost or has quit. */
+    void (*removed)(struct group *group, convoy_id id);
 };
 
 /* A collective's place within a round. A commit's agreement has the sequence UINT64_MAX. */
@@ -58,6 +60,13 @@ struct roll {
     uint64_t trusted;         /* answers to earlier calls are stale */
     struct position position; /* that the last call asks about */
     struct absence *absences; /* by rank; allocated on first need */
+};
+
+/* This member's messages within the group and its present epoch. The host counts them: a send from
+ * its start unless it fails, and a receive once it has succeeded. */
+struct message_counts {
+    uint64_t sent, received;
+    uint64_t reported; /* as sent, in the last report */
 };
 
 /* See refusal.c. */
@@ -112,7 +121,8 @@ struct commit {
     char mismatch[ERROR_TEXT_SIZE];
     struct debt debt; /* the latest of any member */
     convoy_id debtor;
-    uint32_t attempt; /* 0 until this member proposes */
+    uint64_t unreceived; /* messages, summed over the reports */
+    uint32_t attempt;    /* 0 until this member proposes */
 };
 
 struct group {
@@ -141,6 +151,7 @@ struct group {
     /* What this member has to report. */
     _Atomic bool retiring;
     bool uses_state, step_failed, synced, torn;
+    struct message_counts messages;
     convoy_id unreachable;
     char mismatch[ERROR_TEXT_SIZE];
 

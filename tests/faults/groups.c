@@ -286,6 +286,128 @@ static void newcomer_stops_waiting_when_the_job_dies(void)
     rig_kill(rig_at(0));
 }
 
+/* ---- Messages that a change of membership discards ---- */
+
+static convoy_status send_in_group(convoy_group *group, int to, size_t count,
+                                   convoy_request **request)
+{
+    static uint64_t words[LARGE];
+    convoy_tensor tensor = words_tensor(words, count);
+    return convoy_group_send(group, to, 0, &tensor, request);
+}
+
+static convoy_status receive_in_group(convoy_group *group, int from, size_t count)
+{
+    static uint64_t words[LARGE];
+    convoy_tensor tensor = words_tensor(words, count);
+    return convoy_group_recv(group, from, 0, &tensor, NULL, NULL);
+}
+
+/* Returns whether this member is still in the group. */
+static bool retire_last(convoy_group *group, bool committed)
+{
+    EXPECT_OK(convoy_barrier(group, NULL));
+    if (convoy_rank(group) == convoy_size(group) - 1)
+        convoy_retire(group);
+    return !expect_commit(group, true, committed, 1).retired;
+}
+
+static void retire_amid_messages(convoy_member *member)
+{
+    convoy_group *world = convoy_world(member);
+    convoy_request *request = NULL;
+    int rank = convoy_rank(world);
+
+    /* Received, also after a commit that changes nothing, or withdrawn. */
+    if (rank == 0) {
+        EXPECT_OK(send_in_group(world, 1, SMALL, NULL));
+        EXPECT_OK(send_in_group(world, 2, LARGE, &request));
+        EXPECT_OK(convoy_cancel(request));
+        EXPECT_STATUS(convoy_wait(request), CONVOY_ERR_CANCELLED);
+        EXPECT_OK(send_in_group(world, 1, LARGE, &request));
+    }
+    expect_commit(world, false, false, 0);
+    expect_commit(world, true, true, 0);
+    if (rank == 0)
+        EXPECT_OK(convoy_wait(request));
+    for (int i = 0; i < 2 && rank == 1; i++)
+        EXPECT_OK(receive_in_group(world, 0, i ? LARGE : SMALL));
+    if (!retire_last(world, true))
+        return;
+
+    if (rank == 0)
+        EXPECT_OK(send_in_group(world, 1, SMALL, NULL));
+    if (!retire_last(world, false))
+        return;
+    if (rank == 1) {
+        WAIT_UNTIL(count_warnings() > 0);
+        EXPECT_PHRASES(expect_warnings(1), "discarded 1 unreceived message from member 0",
+                       "membership has changed");
+    }
+
+    if (rank == 0)
+        EXPECT_OK(send_in_group(world, 1, LARGE, &request));
+    if (!retire_last(world, false))
+        return;
+    if (rank == 0)
+        EXPECT_STATUS(convoy_wait(request), CONVOY_ERR_CANCELLED);
+    if (retire_last(world, true))
+        EXPECT_OK(rig_leave());
+}
+
+static void step_whose_retirement_discards_a_message_does_not_commit(void)
+{
+    rig_prepare = keep_log;
+    rig_found(5, retire_amid_messages);
+}
+
+static void admit_amid_message(convoy_member *member)
+{
+    convoy_group *world = convoy_world(member);
+    convoy_verdict verdict;
+    if (convoy_rank(world) == 0)
+        EXPECT_OK(send_in_group(world, 1, SMALL, NULL));
+    rig_mark("sent");
+    do {
+        EXPECT_OK(convoy_commit(world, true, &verdict));
+        EXPECT_EQUAL(verdict.committed, verdict.entered == 0);
+    } while (verdict.entered == 0);
+    expect_commit(world, true, true, 0);
+}
+
+static void enter_and_commit(convoy_member *member)
+{
+    convoy_group *world;
+    EXPECT_OK(convoy_enter(member, "world", &world));
+    expect_commit(world, true, true, 0);
+}
+
+static void step_whose_newcomer_discards_a_message_does_not_commit(void)
+{
+    rig_found(2, admit_amid_message);
+    rig_await("sent", 2);
+    rig_join(RIG_WHERE, enter_and_commit);
+}
+
+static void hand_over_state_amid_message(convoy_member *member)
+{
+    convoy_group *world = convoy_world(member);
+    if (convoy_rank(world) == 0) {
+        EXPECT_OK(send_in_group(world, 1, SMALL, NULL));
+        convoy_retire(world);
+    }
+    /* The first sync copies from rank 0, so that it cannot go unless that commits. */
+    convoy_tensor state = words_tensor((uint64_t[1]){0}, 1);
+    EXPECT_OK(convoy_sync_state(world, &state, 1));
+    expect_commit(world, true, true, 0);
+    expect_commit(world, true, false, 1);
+}
+
+static void unreceived_message_does_not_hold_a_retirement_up_for_ever(void)
+{
+    rig_found(2, hand_over_state_amid_message);
+}
+
 const rig_case group_cases[] = {
     RIG_CASE(newcomer_stops_waiting_when_the_job_dies, RIG_SHM | RIG_HOSTS),
     RIG_CASE(newcomer_that_gave_up_holds_up_nobody, RIG_SHM),
@@ -298,5 +420,8 @@ const rig_case group_cases[] = {
     RIG_CASE(subgroups_without_the_lost_member_keep_working, RIG_ALL),
     RIG_CASE(newcomer_enters_a_subgroup_by_name, RIG_SHM | RIG_HOSTS),
     RIG_CASE(forming_a_group_fails_when_a_member_dies, RIG_SHM | RIG_HOSTS),
+    RIG_CASE(step_whose_retirement_discards_a_message_does_not_commit, RIG_SHM | RIG_TCP),
+    RIG_CASE(step_whose_newcomer_discards_a_message_does_not_commit, RIG_SHM),
+    RIG_CASE(unreceived_message_does_not_hold_a_retirement_up_for_ever, RIG_SHM),
     {0},
 };

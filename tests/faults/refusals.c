@@ -1,12 +1,10 @@
-/* Calls that one rank refuses, and messages that are discarded. */
+/* Collective calls that some ranks refuse. */
 #include "faults.h"
 
 #include <stdlib.h>
 #include <sys/resource.h>
 
 enum { MOST_RANKS = 10 };
-
-/* ---- Refused collectives ---- */
 
 enum call {
     ALLREDUCE,

@@ -233,6 +233,131 @@ static void receiver_frozen_in_mid_read_holds_up_nobody(void)
     end_stream();
 }
 
+/* ---- Completed sends that are not delivered ---- */
+
+enum { SENDS = 40 };
+
+static void send_many(convoy_member *member)
+{
+    for (int number = 0; number < SENDS; number++)
+        EXPECT_OK(pattern_send(member, victim->id, SMALL, (uint64_t)number));
+    rig_mark("sent");
+}
+
+static void send_to_frozen(convoy_member *member)
+{
+    exchange_with(member, 1 - convoy_self(member));
+    rig_mark("linked");
+    if (rig_self == victim)
+        rig_idle();
+    rig_await("frozen", 1);
+    send_many(member);
+}
+
+static void send_to_frozen_and_leave(convoy_member *member)
+{
+    send_to_frozen(member);
+    EXPECT_LOSS(rig_leave(), victim);
+    EXPECT_PHRASES(convoy_last_error(), "may not have got 4", "died");
+}
+
+static void send_to_frozen_and_hear_of_it(convoy_member *member)
+{
+    send_to_frozen(member);
+    EXPECT_LOSS(pattern_receive(member, victim->id, SMALL, 0), victim);
+    EXPECT_OK(rig_leave());
+}
+
+static void kill_frozen_receiver(rig_role *role)
+{
+    choose_victim(2);
+    rig_found(2, role);
+    rig_await("linked", 2);
+    rig_freeze(victim);
+    rig_mark("frozen");
+    rig_await("sent", 1);
+    rig_kill(victim);
+}
+
+static void leave_reports_sends_that_died_with_their_receiver(void)
+{
+    kill_frozen_receiver(send_to_frozen_and_leave);
+}
+
+static void leave_repeats_no_loss_that_a_call_has_reported(void)
+{
+    kill_frozen_receiver(send_to_frozen_and_hear_of_it);
+}
+
+static int to_receive;
+
+static void outlast_receiver(convoy_member *member)
+{
+    if (rig_self == victim) {
+        for (int number = 0; number < to_receive; number++)
+            EXPECT_OK(pattern_receive(member, 1 - victim->id, SMALL, (uint64_t)number));
+        rig_await("sent", 1);
+        EXPECT_OK(rig_leave());
+        if (to_receive < SENDS)
+            EXPECT_PHRASES(expect_warnings(1), "discarded 3 unreceived messages", "is leaving");
+        else
+            expect_warnings(0);
+        return;
+    }
+    send_many(member);
+    expect_event(member, CONVOY_EVENT_LEFT, victim);
+    if (to_receive == SENDS) {
+        EXPECT_OK(rig_leave());
+        return;
+    }
+    EXPECT_LOSS(rig_leave(), victim);
+    EXPECT_PHRASES(convoy_last_error(), "did not receive 3 messages");
+}
+
+static void let_receiver_leave(int received)
+{
+    to_receive = received;
+    rig_prepare = keep_log;
+    choose_victim(2);
+    rig_found(2, outlast_receiver);
+}
+
+static void both_ends_hear_of_messages_that_a_leave_discards(void)
+{
+    let_receiver_leave(SENDS - 3);
+}
+
+static void receiver_that_leaves_with_everything_troubles_nobody(void)
+{
+    let_receiver_leave(SENDS);
+}
+
+static void free_with_message(convoy_member *member)
+{
+    convoy_group *group, *world = convoy_world(member);
+    EXPECT_OK(convoy_group_split(world, NULL, 0, 0, &group));
+    convoy_tensor nothing = words_tensor(NULL, 0);
+    if (rig_self != victim)
+        EXPECT_OK(convoy_group_send(group, victim->number, 0, &nothing, NULL));
+    EXPECT_OK(convoy_barrier(world, NULL));
+    convoy_group_free(group);
+    EXPECT_OK(convoy_barrier(world, NULL));
+    if (rig_self == victim) {
+        EXPECT_OK(rig_leave());
+        EXPECT_PHRASES(expect_warnings(1), "discarded 1 unreceived message", "given up");
+    } else {
+        EXPECT_LOSS(rig_leave(), victim);
+        EXPECT_PHRASES(convoy_last_error(), "did not receive 1 message");
+    }
+}
+
+static void both_ends_hear_of_a_message_that_freeing_its_group_discards(void)
+{
+    rig_prepare = keep_log;
+    choose_victim(2);
+    rig_found(2, free_with_message);
+}
+
 const rig_case transfer_cases[] = {
     RIG_CASE(sender_frozen_in_small_transfer, RIG_ALL),
     RIG_CASE(sender_frozen_in_large_transfer, RIG_ALL),
@@ -243,5 +368,10 @@ const rig_case transfer_cases[] = {
     RIG_CASE(sender_killed_in_large_transfer, RIG_ALL),
     RIG_CASE(receiver_killed_in_small_transfer, RIG_ALL),
     RIG_CASE(receiver_killed_in_large_transfer, RIG_ALL),
+    RIG_CASE(leave_reports_sends_that_died_with_their_receiver, RIG_SHM | RIG_TCP),
+    RIG_CASE(leave_repeats_no_loss_that_a_call_has_reported, RIG_SHM),
+    RIG_CASE(both_ends_hear_of_messages_that_a_leave_discards, RIG_SHM | RIG_TCP),
+    RIG_CASE(receiver_that_leaves_with_everything_troubles_nobody, RIG_SHM | RIG_TCP),
+    RIG_CASE(both_ends_hear_of_a_message_that_freeing_its_group_discards, RIG_SHM | RIG_TCP),
     {0},
 };
