@@ -117,6 +117,11 @@ static const struct peer *find_unanswered(const convoy_member *member)
     list_each (struct peer, peer, &member->linked, linked_node)
         if (peer != member->self && !peer->farewell_heard)
             return peer;
+    /* A link may break before it is known why. */
+    list_each (struct peer, peer, &member->all_peers, node)
+        if (!peer->link && peer->fault.status == CONVOY_OK && !peer->farewell_heard &&
+            peer->out.completed > peer->out.receipt.arrived)
+            return peer;
     return NULL;
 }
 
