@@ -242,6 +242,6 @@ void ucx_describe(ucp_ep_h endpoint, convoy_path_info *info)
 struct transport *transport_open(enum path path, const char *device, int family,
                                  const struct settings *settings)
 {
-    return path == PATH_SHM ? ucx_open_shared(settings)
+    return path == PATH_SHM ? transport_open_shared()
                             : ucx_open_network(path, device, family, settings);
 }

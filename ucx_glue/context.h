@@ -54,7 +54,6 @@ void ucx_cut_connections(int event_fd);
 
 void ucx_describe(ucp_ep_h endpoint, convoy_path_info *info);
 
-struct transport *ucx_open_shared(const struct settings *settings);
 struct transport *ucx_open_network(enum path path, const char *device, int family,
                                    const struct settings *settings);
 

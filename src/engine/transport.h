@@ -61,6 +61,7 @@ struct transport {
     struct bell *bell; /* that peers ring after writing, if they can */
     bool confined;     /* it moves only inside one thread's calls */
     bool attended;     /* and has had such a call since the engine last cleared this */
+    bool spent;        /* its links go on, but further ones need a new transport */
 
     /* The engine's. */
     struct list node;
@@ -74,6 +75,9 @@ struct transport {
  * whose addresses UCX takes the first of `family`. */
 struct transport *transport_open(enum path path, const char *device, int family,
                                  const struct settings *settings);
+
+/* What transport_open does for PATH_SHM. */
+struct transport *transport_open_shared(void);
 
 /* For conduits alone, over these RDMA ports. NULL on failure. */
 struct transport *transport_open_conduits(const char *ports, const struct settings *settings);
