@@ -100,7 +100,8 @@ static convoy_status create_comm(MPI_Comm founders, const int *ranks, int size, 
 convoy_status convoy_group_to_mpi(convoy_group *group, MPI_Comm *comm)
 {
     if (!comm)
-        return convoy_set_error(CONVOY_ERR_ARGUMENT, "argument `comm` is NULL");
+        return convoy_refuse(group,
+                             convoy_set_error(CONVOY_ERR_ARGUMENT, "argument `comm` is NULL"));
     *comm = MPI_COMM_NULL;
     if (!group)
         return convoy_set_error(CONVOY_ERR_ARGUMENT, "argument `group` is NULL");
@@ -110,19 +111,18 @@ convoy_status convoy_group_to_mpi(convoy_group *group, MPI_Comm *comm)
                                 "the group has a member that did not come from convoy_init_mpi, "
                                 "and so has no MPI rank");
     if (!mpi_is_running())
-        return fail_not_running();
-
-    /* MPI would wait forever for a member that is already lost. */
-    convoy_status status = convoy_barrier(group, NULL);
-    if (status != CONVOY_OK)
-        return status;
+        return convoy_refuse(group, fail_not_running());
     int size = convoy_size(group);
     int *ranks = calloc((size_t)size, sizeof *ranks);
     if (!ranks)
-        return convoy_set_error(CONVOY_ERR_RESOURCE, "out of memory");
+        return convoy_refuse(group, convoy_set_error(CONVOY_ERR_RESOURCE, "out of memory"));
     for (int rank = 0; rank < size; rank++)
         ranks[rank] = (int)convoy_id_of(group, rank);
-    status = create_comm(((const struct context *)launcher->context)->comm, ranks, size, comm);
+
+    /* MPI would wait forever for a member that is already lost. */
+    convoy_status status = convoy_barrier(group, NULL);
+    if (status == CONVOY_OK)
+        status = create_comm(((const struct context *)launcher->context)->comm, ranks, size, comm);
     free(ranks);
     return status;
 }

@@ -4,6 +4,8 @@
  * own buffers. That is what lets a request end, and free its tensor, while a peer is frozen. */
 #include "network.h"
 
+#include "base/clock.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -76,15 +78,42 @@ static void set_unsettled(struct network_link *link, bool unsettled)
     network->transport.unfinished++;
 }
 
-static void sent(void *request, ucs_status_t status, void *argument)
+static struct pool *pool_for(struct network *network, size_t length)
 {
-    struct packet *packet = argument;
+    return length > SMALL_PAYLOAD ? &network->large : &network->small;
+}
+
+static struct header next_header(struct network_link *link)
+{
+    link->told_freed = link->freed;
+    return (struct header){link->their_token, link->sent++, link->freed};
+}
+
+void batches_sent(struct packet *packet, ucs_status_t status)
+{
     struct network_link *link = packet->link;
     note_error(link, status);
     link->in_flight_bytes -= packet->pool->capacity;
     link->network->transport.unfinished -= !link->closed;
     drop_packet(packet);
-    ucp_request_free(request);
+}
+
+static ucs_status_t send_packet(struct network_link *link, struct packet *packet)
+{
+    return link->network->send(link, &packet->header, sizeof packet->header, packet->records,
+                               packet->size, packet);
+}
+
+bool batches_resend(struct network_link *link)
+{
+    size_t before = link->in_flight_bytes;
+    list_each_safe (struct packet, packet, &link->in_flight, node) {
+        ucs_status_t status = send_packet(link, packet);
+        if (status == UCS_ERR_NO_RESOURCE)
+            break;
+        batches_sent(packet, status);
+    }
+    return link->in_flight_bytes < before;
 }
 
 static void hand_over(struct network_link *link)
@@ -92,27 +121,17 @@ static void hand_over(struct network_link *link)
     struct packet *packet = link->batch;
     link->batch = NULL;
     list_remove(&link->node);
-    packet->header = (struct header){link->their_token, link->sent++};
+    packet->header = next_header(link);
     if (packet->size == 0 || packet->size >= SETTLE_BYTES)
         set_unsettled(link, packet->size > 0);
-    ucp_request_param_t parameters = {.op_attr_mask =
-                                          UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                                          UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-                                      .flags = UCP_AM_SEND_FLAG_EAGER,
-                                      .cb.send = sent,
-                                      .user_data = packet,
-                                      .memory_type = UCS_MEMORY_TYPE_HOST};
-    ucx_capture(link->network->ucx.log);
-    void *request =
-        ucp_am_send_nbx(link->endpoint, ACTIVE_MESSAGE_ID, &packet->header, sizeof packet->header,
-                        packet->records, packet->size, &parameters);
-    ucx_capture(NULL);
-    if (UCS_PTR_IS_PTR(request)) {
+    bool waits_its_turn = link->network->is_tcp && !list_empty(&link->in_flight);
+    ucs_status_t status = waits_its_turn ? UCS_ERR_NO_RESOURCE : send_packet(link, packet);
+    if (status == UCS_INPROGRESS || (status == UCS_ERR_NO_RESOURCE && link->network->is_tcp)) {
         list_append(&link->in_flight, &packet->node);
         link->in_flight_bytes += packet->pool->capacity;
         link->network->transport.unfinished++;
     } else {
-        note_error(link, UCS_PTR_STATUS(request));
+        note_error(link, status);
         drop_packet(packet);
     }
 }
@@ -152,63 +171,75 @@ static void *make_room(struct network_link *link, size_t length)
     return link->batch->records + link->batch->size + sizeof(struct frame);
 }
 
-void *batches_reserve(struct link *base, size_t length)
+static bool is_held_back(const struct network_link *link)
 {
-    return link_of(base)->loan_count < MAX_LOANS ? make_room(link_of(base), length) : NULL;
+    return link->charged - link->they_freed >= HOLD_LIMIT;
 }
 
-void batches_commit(struct link *base, const struct frame *frame)
+void *batches_reserve(struct link *base, size_t length)
 {
     struct network_link *link = link_of(base);
+    return link->loan_count < MAX_LOANS && !is_held_back(link) ? make_room(link, length) : NULL;
+}
+
+static void add_record(struct network_link *link, const struct frame *frame)
+{
     struct packet *batch = link->batch;
     char *record = batch->records + batch->size;
     size_t used = sizeof *frame + frame->length;
     memcpy(record, frame, sizeof *frame);
     memset(record + used, 0, RECORD_SIZE(frame->length) - used);
-    if (batch->size == 0)
+    if (list_empty(&link->node))
         list_append(&link->network->filling, &link->node);
     batch->size += RECORD_SIZE(frame->length);
     if (!fits(batch, 0))
         send_batch(link);
 }
 
+void batches_commit(struct link *base, const struct frame *frame)
+{
+    struct network_link *link = link_of(base);
+    link->charged += pool_for(link->network, frame->length)->capacity;
+    add_record(link, frame);
+}
+
+struct run_header batches_head_loan(struct network_link *link, const struct frame *frame)
+{
+    struct run_header run = {next_header(link), *frame};
+    run.frame.length = RUN_ON_LOAN;
+    link->charged += pool_for(link->network, frame->length)->capacity;
+    return run;
+}
+
 bool batches_send_verdict(struct network_link *link, uint64_t number, bool stood)
 {
     if (!make_room(link, 0))
         return false;
-    batches_commit(&link->link,
-                   &(struct frame){.kind = FRAME_VERDICT, .variant = stood, .count = number});
+    add_record(link, &(struct frame){.kind = FRAME_VERDICT, .variant = stood, .count = number});
     return true;
 }
 
-/* A send that must complete at once is one that UCX can never hold on to. Over TCP it writes from
- * the caller's memory to the socket, and copies only what that does not take. */
+/* Over TCP, UCX writes from the caller's memory to the socket, and copies only what that does not
+ * take. */
 size_t batches_send_run(struct link *base, const struct frame *frame, const void *bytes,
                         size_t size)
 {
     struct network_link *link = link_of(base);
     if (list_empty(&link->in_flight))
         batches_push(link);
-    if (!list_empty(&link->in_flight) || base->error)
+    if (!list_empty(&link->in_flight) || base->error || is_held_back(link))
         return 0;
     size = MIN(size, TCP_BATCH_FRAMES * FRAME_MAX);
-    struct run_header run = {{link->their_token, link->sent}, *frame};
+    struct run_header run = {{link->their_token, link->sent, link->freed}, *frame};
     run.frame.length = 0;
-    ucp_request_param_t parameters = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL |
-                                                      UCP_OP_ATTR_FIELD_FLAGS |
-                                                      UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-                                      .flags = UCP_AM_SEND_FLAG_EAGER,
-                                      .memory_type = UCS_MEMORY_TYPE_HOST};
-    ucx_capture(link->network->ucx.log);
-    void *outcome = ucp_am_send_nbx(link->endpoint, ACTIVE_MESSAGE_ID, &run, sizeof run, bytes,
-                                    size, &parameters);
-    ucx_capture(NULL);
-    ucs_status_t status = UCS_PTR_STATUS(outcome);
+    ucs_status_t status = link->network->send(link, &run, sizeof run, bytes, size, NULL);
     if (status != UCS_OK) {
         note_error(link, status == UCS_ERR_NO_RESOURCE ? UCS_OK : status);
         return 0;
     }
     link->sent++;
+    for (size_t done = 0; done < size; done += FRAME_MAX)
+        link->charged += pool_for(link->network, size - done)->capacity;
     set_unsettled(link, true);
     return size;
 }
@@ -216,11 +247,15 @@ size_t batches_send_run(struct link *base, const struct frame *frame, const void
 static bool keep_frame(struct network_link *link, const struct frame *frame, const char *payload,
                        enum verdict verdict)
 {
-    struct network *network = link->network;
-    struct packet *packet =
-        take_packet(link, frame->length > SMALL_PAYLOAD ? &network->large : &network->small);
+    /* A sender's last run may begin just below the limit. */
+    if (link->kept - link->freed >= HOLD_LIMIT + TCP_BATCH_FRAMES * RECORD_SIZE(FRAME_MAX)) {
+        link->link.error = "it sent more than there is room for";
+        return false;
+    }
+    struct packet *packet = take_packet(link, pool_for(link->network, frame->length));
     if (!packet)
         return false;
+    link->kept += packet->pool->capacity;
     memcpy(packet->records, frame, sizeof *frame);
     memcpy(packet->records + sizeof *frame, payload, frame->length);
     packet->header.number = link->received;
@@ -271,24 +306,23 @@ static bool take_run(struct network_link *link, struct frame frame, const char *
     return true;
 }
 
-ucs_status_t batches_arrive(void *argument, const void *header, size_t header_size, void *data,
-                            size_t length, const ucp_am_recv_param_t *parameters)
+void batches_arrive(struct network *network, const void *header, size_t header_size,
+                    const void *bytes, size_t size)
 {
-    struct network *network = argument;
     struct run_header run;
-    if ((header_size != sizeof run && header_size != sizeof run.header) ||
-        parameters->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)
-        return UCS_OK;
+    if (header_size != sizeof run && header_size != sizeof run.header)
+        return;
     memcpy(&run, header, header_size);
     struct network_link *link = table_get(&network->links, run.header.token);
-    if (!link || (void *)link == network)
-        return UCS_OK;
-    if (run.header.number != link->received)
+    if (!link)
+        return;
+    if (run.header.number != link->received) {
         link->link.error = link->link.error ? link->link.error : "frames arrived out of order";
-    else if (header_size == sizeof run ? take_run(link, run.frame, data, length)
-                                       : take_batch(link, data, length))
+    } else if (header_size == sizeof run ? take_run(link, run.frame, bytes, size)
+                                         : take_batch(link, bytes, size)) {
         link->received++;
-    return UCS_OK;
+        link->they_freed = run.header.freed;
+    }
 }
 
 const void *batches_peek(struct link *base, struct frame *frame)
@@ -306,9 +340,17 @@ bool batches_stands(struct link *base)
     return list_first(&link_of(base)->arrived, struct packet, node)->verdict == STOOD;
 }
 
+/* Any batch tells the sender what has been freed. If none has gone for long, an empty one does. */
 void batches_consume(struct link *base)
 {
-    drop_packet(list_first(&link_of(base)->arrived, struct packet, node));
+    struct network_link *link = link_of(base);
+    struct packet *packet = list_first(&link->arrived, struct packet, node);
+    link->freed += packet->pool->capacity;
+    drop_packet(packet);
+    if (likely(link->freed - link->told_freed < HOLD_LIMIT / 4) || !list_empty(&link->node))
+        return;
+    if (link->batch || (link->batch = take_packet(link, &link->network->batches)))
+        list_append(&link->network->filling, &link->node);
 }
 
 /* Over TCP, UCX completes a send while it still holds the end that the socket would not take. That
@@ -317,13 +359,27 @@ void batches_consume(struct link *base)
 void batches_settle(struct network *network)
 {
     list_each_safe (struct network_link, link, &network->unsettled, unsettled_node)
-        if (list_empty(&link->in_flight) && batches_reserve(&link->link, 0))
+        if (list_empty(&link->in_flight) && make_room(link, 0))
             send_batch(link);
+}
+
+bool batches_open(struct network_link *link, struct network *network)
+{
+    link->token = hash_mix(++network->tokens, (uint64_t)clock_now());
+    link->link.fragment = FRAME_MAX;
+    link->network = network;
+    list_init(&link->node);
+    list_init(&link->unsettled_node);
+    list_init(&link->arrived);
+    list_init(&link->in_flight);
+    return table_put(&network->links, link->token, link);
 }
 
 void batches_close(struct network_link *link)
 {
+    table_remove(&link->network->links, link->token);
     batches_push(link);
+    list_remove(&link->node);
     set_unsettled(link, false);
     if (link->batch)
         drop_packet(link->batch);
@@ -332,6 +388,12 @@ void batches_close(struct network_link *link)
     link->closed = true;
     list_each (struct packet, packet, &link->in_flight, node)
         link->network->transport.unfinished--;
+}
+
+void batches_abandon(struct network_link *link)
+{
+    list_each_safe (struct packet, packet, &link->in_flight, node)
+        drop_packet(packet);
 }
 
 void batches_init(struct network *network)
@@ -351,8 +413,7 @@ static void free_packets(struct list *packets)
 
 void batches_destroy(struct network *network)
 {
-    list_each (struct network_link, link, &network->closed, node)
-        free_packets(&link->in_flight);
+    table_free(&network->links);
     free_packets(&network->small.spares);
     free_packets(&network->large.spares);
     free_packets(&network->batches.spares);

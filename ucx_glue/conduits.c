@@ -18,7 +18,7 @@ enum { LABEL_TOKEN, LABEL_NUMBER };
 struct conduits {
     struct transport transport;
     struct ucx ucx;
-    struct table by_token;      /* a closed one maps to this */
+    struct table by_token;      /* the open ones */
     struct table registrations; /* by address */
     uint64_t tokens;
     struct list closed; /* those whose endpoint UCX has not let go of */
@@ -55,7 +55,7 @@ static ucs_status_t announce(void *argument, const void *header, size_t header_s
         return UCS_OK;
     memcpy(label, header, sizeof label);
     struct ucx_conduit *conduit = table_get(&all->by_token, label[LABEL_TOKEN]);
-    if (!conduit || (void *)conduit == all)
+    if (!conduit)
         return UCS_OK;
     struct announcement *place = &conduit->announcements[label[LABEL_NUMBER] % PARCELS_AHEAD];
     if (place->descriptor) {
@@ -147,8 +147,8 @@ static bool connect_conduit(struct conduit *base, struct reader offer)
 {
     struct ucx_conduit *conduit = conduit_of(base);
     conduit->their_token = get_u64(&offer);
-    conduit->endpoint = ucx_connect(&conduit->all->ucx, get_block(&offer),
-                                    (ucp_err_handler_t){endpoint_failed, conduit});
+    conduit->endpoint =
+        ucx_connect(&conduit->all->ucx, offer, (ucp_err_handler_t){endpoint_failed, conduit});
     return conduit->endpoint;
 }
 
@@ -158,7 +158,7 @@ static void close_conduit(struct conduit *base)
     struct conduits *all = conduit->all;
     ucp_request_param_t parameters = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                       .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    table_put(&all->by_token, conduit->token, all);
+    table_remove(&all->by_token, conduit->token);
     ucx_capture(all->ucx.log);
     for (int i = 0; i < PARCELS_AHEAD; i++)
         if (conduit->announcements[i].descriptor)
@@ -184,7 +184,7 @@ static struct conduit *open_conduit(struct transport *transport, convoy_id peer,
     }
     *conduit = (struct ucx_conduit){.conduit.methods = &methods, .all = all, .token = token};
     put_u64(offer, token);
-    put_block(offer, all->ucx.address, all->ucx.address_size);
+    ucx_put_address(&all->ucx, offer);
     return &conduit->conduit;
 }
 
@@ -251,8 +251,8 @@ struct transport *transport_open_conduits(const char *ports, const struct settin
 {
     static const struct transport_methods methods = {
         .open_conduit = open_conduit, .progress = progress, .arm = arm, .destroy = destroy};
-    const struct ucx_option options[] = {{NULL, "TLS", "ib,cuda_copy", false},
-                                         {NULL, "NET_DEVICES", ports, false}};
+    const struct ucx_option options[] = {{"TLS", "ib,cuda_copy", false},
+                                         {"NET_DEVICES", ports, false}};
     struct conduits *all = calloc(1, sizeof *all);
     if (!all) {
         error_record(CONVOY_ANY_PEER, "out of memory");

@@ -5,18 +5,21 @@
 #include "base/text.h"
 
 #include <dlfcn.h>
+#include <errno.h>
+#include <fenv.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/resource.h>
-
-/* Newer UCX's logging header uses this keyword, which strict C11 lacks. */
-#define asm __asm__
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
 #include <unistd.h>
+
+/* A context takes a few, and each device some more. */
+enum { DESCRIPTORS_FOR_CONTEXT = 32 };
 
 static _Thread_local const struct log *capturing;
 static _Thread_local char complaint[224];
@@ -42,8 +45,31 @@ static ucs_log_func_rc_t handle_log(const char *file, unsigned line, const char 
     return UCS_LOG_FUNC_RC_STOP;
 }
 
+static bool has_traps(void)
+{
+#ifdef __x86_64__ /* fegetexcept would ask only the x87 unit */
+    enum { ALL_MASKED = 0x1f80 };
+    return (__builtin_ia32_stmxcsr() & ALL_MASKED) != ALL_MASKED;
+#else
+    return fegetexcept() > 0;
+#endif
+}
+
+/* A thread that UCX starts meanwhile inherits their absence. */
+static void hold_traps(bool hold)
+{
+    static _Thread_local fenv_t environment;
+    static _Thread_local bool held;
+    if (unlikely(held))
+        (void)fesetenv(&environment);
+    held = hold && has_traps();
+    if (unlikely(held))
+        (void)feholdexcept(&environment);
+}
+
 void ucx_capture(const struct log *log)
 {
+    hold_traps(log != NULL);
     capturing = log;
     complaint[0] = '\0';
     complaint_is_error = false;
@@ -76,34 +102,28 @@ __attribute__((constructor)) static void restore_process(void)
     }
 }
 
-static bool is_set_by_user(const struct ucx_option *option)
-{
-    char general[64], specific[64];
-    text_format(general, sizeof general, "UCX_%s", option->key);
-    text_format(specific, sizeof specific, "UCX_%s_%s", option->transport ? option->transport : "",
-                option->key);
-    return getenv(general) || getenv(specific);
-}
-
-/* Before 1.17, TCP's keys have no prefix here, and those of shared memory have one in common. All
- * versions accept the wrong form in silence. */
-static const char *prefix_for(const char *transport)
-{
-    unsigned major, minor, release;
-    ucp_get_version(&major, &minor, &release);
-    if (!transport || major > 1 || minor >= 17)
-        return transport;
-    return strcmp(transport, "TCP") == 0 ? NULL : "MM";
-}
-
 static ucs_status_t apply_option(ucp_config_t *config, const struct ucx_option *option)
 {
-    if (!option->required && is_set_by_user(option))
-        return UCS_OK;
-    const char *prefix = prefix_for(option->transport);
-    char key[64];
-    text_format(key, sizeof key, "%s%s%s", prefix ? prefix : "", prefix ? "_" : "", option->key);
-    return ucp_config_modify(config, key, option->value);
+    char variable[64];
+    text_format(variable, sizeof variable, "UCX_%s", option->key);
+    return !option->required && getenv(variable)
+               ? UCS_OK
+               : ucp_config_modify(config, option->key, option->value);
+}
+
+bool ucx_has_descriptors(unsigned count)
+{
+    if (count == 0)
+        return true;
+    int fd = eventfd(0, EFD_CLOEXEC);
+    if (fd < 0) {
+        error_record(CONVOY_ANY_PEER, "no file descriptor is left for UCX: %s (ulimit -n)",
+                     text_errno(errno));
+        return false;
+    }
+    bool has_rest = ucx_has_descriptors(count - 1);
+    close(fd);
+    return has_rest;
 }
 
 static bool open_context(struct ucx *ucx, uint64_t features, const struct ucx_option *options,
@@ -113,6 +133,8 @@ static bool open_context(struct ucx *ucx, uint64_t features, const struct ucx_op
     ucs_status_t status = ucp_config_read(NULL, NULL, &config);
     if (status != UCS_OK)
         return ucx_fail("read its settings", status);
+    /* In that mode a worker reads any address as if it came from a host just like its own. */
+    status = ucp_config_modify(config, "UNIFIED_MODE", "n");
     for (size_t i = 0; i < count && status == UCS_OK; i++)
         status = apply_option(config, &options[i]);
     ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = features};
@@ -140,7 +162,8 @@ bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *optio
     process_block_signals(&previous);
     *ucx = (struct ucx){.log = log};
     ucx_capture(log);
-    bool opened = open_context(ucx, features, options, count) && open_worker(ucx);
+    bool opened = ucx_has_descriptors(DESCRIPTORS_FOR_CONTEXT) &&
+                  open_context(ucx, features, options, count) && open_worker(ucx);
     ucx_capture(NULL);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (!opened)
@@ -160,8 +183,55 @@ void ucx_close(struct ucx *ucx)
     ucx_capture(NULL);
 }
 
-ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader address, ucp_err_handler_t on_failure)
+/* A receiver's buffers must hold what a sender's do, and UCX does not check. Each transport has a
+ * default of its own, so these cannot be forced as TCP's are. */
+static const char *const agreed_variables[] = {
+    "UCX_SEG_SIZE",          "UCX_IB_SEG_SIZE",      "UCX_RC_SEG_SIZE",
+    "UCX_RC_VERBS_SEG_SIZE", "UCX_RC_MLX5_SEG_SIZE", "UCX_DC_SEG_SIZE",
+    "UCX_DC_MLX5_SEG_SIZE",  "UCX_UD_SEG_SIZE",      "UCX_UD_VERBS_SEG_SIZE",
+    "UCX_UD_MLX5_SEG_SIZE",  "UCX_SRD_SEG_SIZE"};
+
+enum { VALUE_SIZE = 32 };
+
+static void read_variable(const char *name, char value[VALUE_SIZE])
 {
+    const char *text = getenv(name);
+    if (!text)
+        text = "not set";
+    text_escape(value, VALUE_SIZE, text, strlen(text));
+}
+
+void ucx_put_address(const struct ucx *ucx, struct writer *offer)
+{
+    put_block(offer, ucx->address, ucx->address_size);
+    for (size_t i = 0; i < COUNT_OF(agreed_variables); i++) {
+        char value[VALUE_SIZE];
+        read_variable(agreed_variables[i], value);
+        put_text(offer, value);
+    }
+}
+
+static bool variables_agree(struct reader offer)
+{
+    for (size_t i = 0; i < COUNT_OF(agreed_variables); i++) {
+        char here[VALUE_SIZE], there[VALUE_SIZE];
+        read_variable(agreed_variables[i], here);
+        get_text(&offer, there, sizeof there);
+        if (strcasecmp(here, there) != 0) {
+            error_record(CONVOY_ANY_PEER,
+                         "%s is %s at one end and %s at the other; set it alike on all hosts",
+                         agreed_variables[i], here, there);
+            return false;
+        }
+    }
+    return true;
+}
+
+ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader offer, ucp_err_handler_t on_failure)
+{
+    struct reader address = get_block(&offer);
+    if (address.left > 0 && !variables_agree(offer))
+        return NULL;
     ucp_ep_params_t parameters = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                                 UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                                 UCP_EP_PARAM_FIELD_ERR_HANDLER,
@@ -242,6 +312,7 @@ void ucx_describe(ucp_ep_h endpoint, convoy_path_info *info)
 struct transport *transport_open(enum path path, const char *device, int family,
                                  const struct settings *settings)
 {
-    return path == PATH_SHM ? transport_open_shared()
-                            : ucx_open_network(path, device, family, settings);
+    return path == PATH_SHM    ? transport_open_shared()
+           : path == PATH_RDMA ? ucx_open_rdma(device, settings)
+                               : ucx_open_tcp(device, family, settings);
 }

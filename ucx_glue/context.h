@@ -4,15 +4,16 @@
 
 #include "engine/transport.h"
 
+/* Some headers of newer UCX use this keyword, which strict C11 lacks. */
+#define asm __asm__
 #include <ucp/api/ucp.h>
 
 /* UCX's default pools for sending and receiving, with room to grow. */
 #define PINNED_FOR_PORT (128 * MIB)
 
-/* `transport` is the prefix of a key that belongs to one, such as "TCP"; otherwise NULL. */
 struct ucx_option {
-    const char *transport, *key, *value;
-    bool required; /* it defines the path, so the user's UCX_ variable does not override it */
+    const char *key, *value;
+    bool required; /* the path depends on it, so the user's UCX_ variable does not override it */
 };
 
 struct ucx {
@@ -28,12 +29,13 @@ bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *optio
               const struct log *log);
 void ucx_close(struct ucx *ucx);
 
-/* As ucx_open, with the TCP listener within `port_range`. The last option is room for its port. */
-bool ucx_open_in_range(struct ucx *ucx, uint64_t features, struct ucx_option *options, size_t count,
-                       const struct settings *settings);
+void ucx_put_address(const struct ucx *ucx, struct writer *offer);
 
-/* An endpoint in peer-error mode, or NULL. */
-ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader address, ucp_err_handler_t on_failure);
+/* An endpoint in peer-error mode to the worker whose address comes next in `offer`, or NULL. */
+ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader offer, ucp_err_handler_t on_failure);
+
+/* UCX asserts, or gives up for good, where it runs out of descriptors. Ask before calling it. */
+bool ucx_has_descriptors(unsigned count);
 
 /* Whether the limit on locked memory leaves room for a context on these RDMA ports. */
 bool ucx_can_pin_buffers(const char *ports);
@@ -46,15 +48,13 @@ bool ucx_has_module(const char *name);
 /* Records that `action` failed, with what UCX logged about it, and returns false. */
 bool ucx_fail(const char *action, ucs_status_t status);
 
-/* UCX's log lines on this thread go to `log` from now on; with NULL, back to UCX's own handler. */
+/* Goes round each call of UCX: first with a log, for UCX's lines on this thread, and then with
+ * NULL. In between no floating-point exception traps, since UCX raises some. Pairs do not nest. */
 void ucx_capture(const struct log *log);
-
-/* Shuts down the TCP connections behind a worker's event descriptor, so that no write can block. */
-void ucx_cut_connections(int event_fd);
 
 void ucx_describe(ucp_ep_h endpoint, convoy_path_info *info);
 
-struct transport *ucx_open_network(enum path path, const char *device, int family,
-                                   const struct settings *settings);
+struct transport *ucx_open_rdma(const char *ports, const struct settings *settings);
+struct transport *ucx_open_tcp(const char *interface, int family, const struct settings *settings);
 
 #endif

@@ -1,5 +1,4 @@
-/* The tcp and rdma paths. network.c keeps the endpoints, batches.c moves the frames, and loans.c
- * lends them. */
+/* What the tcp and rdma paths share: links whose frames travel in batches. */
 #ifndef CONVOY_UCX_GLUE_NETWORK_H
 #define CONVOY_UCX_GLUE_NETWORK_H
 
@@ -7,16 +6,18 @@
 
 #include "base/table.h"
 
-enum { ACTIVE_MESSAGE_ID = 1 };
-
 /* Over TCP a system call for each frame costs a third of the bandwidth, while larger batches leave
  * the cache. RDMA gains nothing from them, since UCX cuts them up again. */
 enum { TCP_BATCH_FRAMES = 4 };
 #define TCP_SEGMENT "260k" /* holds a batch */
 
+/* A sender stops once the receiver needs this much memory for the frames it has not consumed. */
+#define HOLD_LIMIT (32 * MIB)
+
 struct header {
     uint64_t token;  /* names the link at the receiver */
     uint64_t number; /* UCX delivers eager messages in order, but does not promise to */
+    uint64_t freed;  /* see struct network_link */
 };
 
 /* Heads bytes that come straight from a tensor. They arrive as frames with this header. */
@@ -34,20 +35,20 @@ struct pool {
     struct list spares;
 };
 
+struct packet;
+struct network_link;
+
 struct network {
     struct transport transport;
-    struct ucx ucx;
-    int event_fd;
     bool is_tcp;
-    bool closes_safely; /* see close_link */
-    int64_t busy_until; /* see SETUP_TIME */
-    struct table links; /* by token; a closed one maps to the network itself */
+    /* Sends one active message. On tcp it has done with the bytes on returning, and may refuse with
+     * UCS_ERR_NO_RESOURCE. On rdma it may return UCS_INPROGRESS, and call batches_sent later. */
+    ucs_status_t (*send)(struct network_link *link, const void *header, size_t header_size,
+                         const void *bytes, size_t size, struct packet *packet);
+    struct table links; /* the open ones, by token */
     uint64_t tokens;
-    struct list filling;   /* links whose batch holds frames */
+    struct list filling;   /* links whose batch has something to say */
     struct list unsettled; /* links: see batches_settle */
-    struct list closed;    /* links that UCX has not let go of */
-    struct list loans, registrations;
-    bool warned_of_pinning, has_stale_pins;
     struct pool small, large, batches;
 };
 
@@ -55,14 +56,16 @@ struct network_link {
     struct link link;
     struct network *network;
     struct list node;
-    ucp_ep_h endpoint;
-    bool endpoint_failed, closed;
-    void *closing; /* UCX's request */
+    bool closed;
     uint64_t token, their_token, sent, received;
     struct packet *batch;
     struct list arrived, in_flight;
     size_t in_flight_bytes, loan_count;
     struct list unsettled_node;
+
+    /* Bytes of a receiver's packets, since the link opened. */
+    uint64_t charged, they_freed;     /* for the frames that this end has sent */
+    uint64_t kept, freed, told_freed; /* for those that it has received */
 };
 
 static inline struct network_link *link_of(struct link *link)
@@ -76,10 +79,17 @@ static inline void note_error(struct network_link *link, ucs_status_t status)
         link->link.error = ucs_status_string(status);
 }
 
-/* ---- batches.c ---- */
-
 void batches_init(struct network *network);
 void batches_destroy(struct network *network);
+
+/* Sets up a zeroed link but for its methods. False if memory ran out. */
+bool batches_open(struct network_link *link, struct network *network);
+
+/* Sends what it can of a link that closes, and drops the rest but for `in_flight`. */
+void batches_close(struct network_link *link);
+
+/* Drops `in_flight` too, once UCX has no use for it. */
+void batches_abandon(struct network_link *link);
 
 /* These are a link's methods. */
 void *batches_reserve(struct link *base, size_t length);
@@ -96,36 +106,22 @@ void batches_flush(struct transport *transport);
 /* Sends the link's batch even if UCX has enough of its frames already. */
 void batches_push(struct network_link *link);
 
+/* Tries again what `send` has refused. Returns whether any of it went. */
+bool batches_resend(struct network_link *link);
+
+void batches_sent(struct packet *packet, ucs_status_t status);
+
+/* For an active message that the caller sends itself, with one frame on loan. */
+struct run_header batches_head_loan(struct network_link *link, const struct frame *frame);
+
 /* On the loan that went as active message `number`. False if the link is full. */
 bool batches_send_verdict(struct network_link *link, uint64_t number, bool stood);
 
 /* Call before sleeping. */
 void batches_settle(struct network *network);
 
-/* Sends what it can of a link that closes, and drops the rest but for what UCX holds. */
-void batches_close(struct network_link *link);
-
-/* UCX's callback for ACTIVE_MESSAGE_ID; `argument` is the network. */
-ucs_status_t batches_arrive(void *argument, const void *header, size_t header_size, void *data,
-                            size_t length, const ucp_am_recv_param_t *parameters);
-
-/* ---- loans.c ---- */
-
-extern const struct lending_methods loans_methods;
-
-/* A NULL lender revokes all of the link's. */
-void loans_revoke(struct link *base, struct lender *lender);
-
-/* Ends the loans that UCX has done with. Returns whether there were any. */
-bool loans_judge(struct network *network);
-
-bool loans_let_go(struct transport *transport, struct region *region);
-
-/* Unpins the regions that have been let go and released since the last call. */
-void loans_drop_stale_pins(struct network *network);
-
-/* Before UCX closes, and after. */
-void loans_unpin_all(struct network *network);
-void loans_destroy(struct network *network);
+/* Takes an active message. The header is a struct header or a struct run_header. */
+void batches_arrive(struct network *network, const void *header, size_t header_size,
+                    const void *bytes, size_t size);
 
 #endif

@@ -28,14 +28,14 @@ enum frame_kind {
     FRAME_DATA,       /* carries them */
     FRAME_DISCARD,    /* declines them; `tag` is the status with which their send ends */
     FRAME_ABORT,      /* withdraws message number `count` */
-    FRAME_CREDIT,     /* `count` more bytes of messages may be sent */
+    FRAME_CREDIT,     /* `count` more bytes of messages may be sent; the rest is a receipt */
     FRAME_STALL,      /* the sender is out of credit (`count` is 1), or no longer (0) */
     FRAME_WANT,       /* tells a stalled sender of a receive for `space` and `tag` */
     FRAME_LOAN,       /* in place of FRAME_DATA: says where on a GPU they can be read */
     FRAME_RETURN,     /* the oldest loan of message number `count` has been read */
     FRAME_PING,       /* asks whether the link still works */
     FRAME_PONG,
-    FRAME_GOODBYE, /* the last frame of a member that leaves */
+    FRAME_GOODBYE, /* the last frame of a member that leaves, with a receipt */
     FRAME_GAUGE,   /* measures the link; its payload means nothing */
     FRAME_ECHO,    /* answers one, with its `tag` */
     FRAME_REGION,  /* the key to the sender's region number `tag`, of `count` bytes */

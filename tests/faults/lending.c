@@ -152,7 +152,7 @@ static void allocation_beyond_shared_memory_is_private(void)
     rig_shell(RIG_NO_HOST, "echo 0 >/proc/sys/kernel/shmall");
     expects_mapping = false;
     rig_found(2, send_and_warn);
-    rig_await("ready", 2); /* UCX's own needs differ from version to version */
+    rig_await("ready", 2);
     rig_shell(RIG_NO_HOST, "used=$(df -k --output=used /dev/shm | tail -n 1) && "
                            "mount -o remount,size=$((used + 2048))k /dev/shm");
     rig_mark("shrunk");

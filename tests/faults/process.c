@@ -135,6 +135,85 @@ static void living_child_does_not_hide_its_parents_death(void)
     rig_kill(victim);
 }
 
+static bool maps_shared_memory(void)
+{
+    char line[512];
+    bool found = false;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    while (maps && fgets(line, sizeof line, maps))
+        found |= strstr(line, "/SYSV") || strstr(line, "/dev/shm/");
+    EXPECT(maps && fclose(maps) == 0);
+    return found;
+}
+
+static bool holds_a_network_socket(void)
+{
+    for (int fd = STDERR_FILENO + 1; fd < 1024; fd++) {
+        int family = 0;
+        getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){sizeof family});
+        if (family == AF_INET || family == AF_INET6)
+            return true;
+    }
+    return false;
+}
+
+static uint64_t *allocate_pattern(convoy_member *member, size_t count)
+{
+    void *memory;
+    EXPECT_OK(convoy_alloc(member, count * sizeof(uint64_t), &memory));
+    pattern_fill(memory, count, 1);
+    return memory;
+}
+
+static int await_child(pid_t child)
+{
+    int status = -1;
+    EXPECT(child > 0 && waitpid(child, &status, 0) == child);
+    return status;
+}
+
+static void fork_with_a_block(convoy_member *member)
+{
+    uint64_t *block = allocate_pattern(member, LARGE);
+    exchange_with(member, 1 - convoy_self(member));
+    pid_t child = fork();
+    if (child == 0) {
+        EXPECT(!maps_shared_memory() && !holds_a_network_socket());
+        rig_await("parents wrote", 2);
+        pattern_check(block, LARGE, 1);
+        pattern_fill(block, LARGE, 3);
+        _exit(0);
+    }
+    pattern_fill(block, LARGE, 2);
+    rig_mark("parents wrote");
+    EXPECT_EQUAL(await_child(child), 0);
+    pattern_check(block, LARGE, 2);
+}
+
+static void child_has_its_own_copy_of_a_block_and_nothing_of_the_links(void)
+{
+    rig_found(2, fork_with_a_block);
+}
+
+static void fork_with_a_huge_block(convoy_member *member)
+{
+    const size_t count = 9 * (size_t)LARGE;
+    uint64_t *block = allocate_pattern(member, count);
+    pid_t child = fork();
+    if (child == 0) {
+        pattern_check(block, count, 1);
+        EXPECT(getentropy(block, sizeof *block) != 0); /* a write that cannot crash */
+        _exit(0);
+    }
+    EXPECT_EQUAL(await_child(child), 0);
+    pattern_check(block, count, 1);
+}
+
+static void child_can_only_read_a_block_too_large_to_copy(void)
+{
+    rig_found(1, fork_with_a_huge_block);
+}
+
 /* ---- Signals ---- */
 
 static void do_nothing(int signal_number)
@@ -273,6 +352,8 @@ const rig_case process_cases[] = {
     RIG_CASE(all_name_the_member_that_died_first, RIG_ALL),
     RIG_CASE(forked_children_get_errors_and_harm_nothing, RIG_ALL),
     RIG_CASE(living_child_does_not_hide_its_parents_death, RIG_ALL),
+    RIG_CASE(child_has_its_own_copy_of_a_block_and_nothing_of_the_links, RIG_SHM | RIG_TCP),
+    RIG_CASE(child_can_only_read_a_block_too_large_to_copy, RIG_SHM),
     RIG_CASE(signal_handlers_stay_the_applications, RIG_SHM | RIG_TCP),
     RIG_CASE(fault_on_a_thread_of_the_library_reaches_the_applications_handler, RIG_SHM | RIG_TCP),
     RIG_CASE(hangup_ends_a_member_and_its_peer_gets_no_sigpipe, RIG_SHM | RIG_TCP),

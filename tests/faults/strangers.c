@@ -1,4 +1,103 @@
-/* Strangers at UCX's port. */
+/* Strangers at UCX's TCP port, which would write to memory for them. tests/unit/test_gate.c has the
+ * filter by itself. */
 #include "faults.h"
 
-const rig_case stranger_cases[] = {{0}};
+#include <arpa/inet.h>
+#include <poll.h>
+#include <unistd.h>
+
+/* The first member to open a link has the top of the range. */
+#define PORT_RANGE "5000-5099"
+enum { UCX_PORT = 5099, KNOCKS = 4000, AT_ONCE = 200 };
+
+/* Returns how many were answered. Those send what begins a connection of UCX. */
+static int knock(void)
+{
+    static const uint64_t magic_number = 0xCAFEBABE12345678;
+    const char *host = rig_current_fabric == RIG_HOSTS ? rig_host_address(0) : "127.0.0.1";
+    struct sockaddr_in address = {
+        .sin_family = AF_INET, .sin_port = htons(UCX_PORT), .sin_addr.s_addr = inet_addr(host)};
+    struct pollfd sockets[AT_ONCE];
+    int answered = 0;
+    for (int i = 0; i < AT_ONCE; i++) {
+        sockets[i] = (struct pollfd){socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), POLLOUT, 0};
+        EXPECT(sockets[i].fd >= 0);
+        (void)connect(sockets[i].fd, (void *)&address, sizeof address);
+    }
+    (void)poll(sockets, AT_ONCE, 5);
+    for (int i = 0; i < AT_ONCE; i++) {
+        answered += send(sockets[i].fd, &magic_number, sizeof magic_number, MSG_NOSIGNAL) > 0;
+        close(sockets[i].fd);
+    }
+    return answered;
+}
+
+/* The kernel's count of connections that listeners of this host have completed. */
+static void expect_accepted_at_most(int count)
+{
+    rig_shell(rig_current_fabric == RIG_HOSTS ? 0 : RIG_NO_HOST,
+              "awk '/^Tcp: [0-9]/ { exit $7 > %d }' /proc/net/snmp", count);
+}
+
+static void knock_in_vain(void)
+{
+    for (int knocks = 0; knocks < KNOCKS; knocks += AT_ONCE)
+        EXPECT_EQUAL(knock(), 0);
+    rig_mark("done");
+}
+
+static void sum_until_done(convoy_member *member)
+{
+    exchange_with(member, 1 - convoy_self(member));
+    rig_mark("running");
+    for (convoy_verdict verdict = {.committed = true}; verdict.committed;) {
+        EXPECT_OK(checked_allreduce(convoy_world(member), SMALL));
+        EXPECT_OK(convoy_commit(convoy_world(member), !rig_marks("done"), &verdict));
+        EXPECT_EQUAL(convoy_size(convoy_world(member)), 2);
+    }
+}
+
+static void running_jobs_data_port_answers_nobody(void)
+{
+    rig_set("port_range", PORT_RANGE);
+    rig_found(2, sum_until_done);
+    rig_await("running", 2);
+    rig_shell(rig_current_fabric == RIG_HOSTS ? 0 : RIG_NO_HOST, "ss -Hltn | grep -q :%d",
+              UCX_PORT);
+    rig_spawn(knock_in_vain);
+}
+
+static void knock_from_the_peers_address(void)
+{
+    for (int answered = 0; answered < KNOCKS;)
+        answered += knock();
+    rig_mark("knocked");
+}
+
+static void wait_then_open_link(convoy_member *member)
+{
+    rig_mark("inside");
+    rig_await("go", 1);
+    exchange_with(member, 1 - convoy_self(member));
+}
+
+/* A frozen peer keeps the gate open, and on loopback everybody has its address. */
+static void strangers_get_no_connection_while_a_link_opens(void)
+{
+    rig_set("port_range", PORT_RANGE);
+    rig_found(2, wait_then_open_link);
+    rig_await("inside", 2);
+    rig_freeze(rig_at(1));
+    rig_mark("go");
+    rig_spawn(knock_from_the_peers_address);
+    rig_await("knocked", 1);
+    rig_thaw(rig_at(1));
+    rig_finish();
+    expect_accepted_at_most(20); /* the members' own */
+}
+
+const rig_case stranger_cases[] = {
+    RIG_CASE(running_jobs_data_port_answers_nobody, RIG_TCP | RIG_HOSTS),
+    RIG_CASE(strangers_get_no_connection_while_a_link_opens, RIG_TCP),
+    {0},
+};

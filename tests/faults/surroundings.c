@@ -284,15 +284,21 @@ static void step_until_killed(convoy_member *member)
     rig_idle();
 }
 
-/* The first job's connections linger in TIME_WAIT. Control takes its ports again; UCX cannot. */
+/* A connection in TIME_WAIT would hold its port against UCX. Either end may be the first to close.
+ */
 static void requeued_job_starts_at_once_in_the_same_port_range(void)
 {
-    rig_set("port_range", rig_current_fabric == RIG_SHM ? "5000-5001" : "5000-5005");
-    rig_found(2, step_until_killed);
-    rig_await("ready", 2);
-    rig_kill(rig_at(0));
-    rig_kill(rig_at(1));
-    rig_found(2, take_a_step);
+    rig_set("port_range", rig_current_fabric == RIG_SHM ? "5000-5001" : "5000-5003");
+    for (int round = 0; round < 6; round++) {
+        rig_found(2, step_until_killed);
+        rig_await("ready", 2 * round + 2);
+        rig_kill(rig_at(2 * round + round % 2));
+        rig_kill(rig_at(2 * round + 1 - round % 2));
+    }
+    for (int round = 0; round < 3; round++) {
+        rig_found(2, take_a_step);
+        rig_finish();
+    }
 }
 
 static void twelve_members_use_every_port_of_their_range(void)

@@ -2,7 +2,7 @@
  * anything into its window. A frame that comes out must lie within memory that the link has. */
 #include "fuzz.h"
 
-#include "network.h"
+#include "rdma.h"
 #include "wire/ring.h"
 
 enum { REGION_SIZE = 1000 };
@@ -17,19 +17,14 @@ static void touch(const volatile char *payload, const struct frame *frame)
 static void run_batches(struct reader input)
 {
     struct network network = {.is_tcp = true};
-    struct network_link link = {.link.lending = &loans_methods, .network = &network};
-    struct list *lists[] = {&network.closed, &link.node, &link.unsettled_node, &link.arrived,
-                            &link.in_flight};
-    for (size_t i = 0; i < COUNT_OF(lists); i++)
-        list_init(lists[i]);
+    struct network_link link = {.link.lending = &loans_methods};
     batches_init(&network);
-    REQUIRE(table_put(&network.links, 0, &link));
+    REQUIRE(batches_open(&link, &network) && table_put(&network.links, 0, &link));
     while (input.left > 0) {
         struct reader header = next_piece(&input), body = next_piece(&input);
         void *header_copy = copy_of(header.data, header.left),
              *data = copy_of(body.data, body.left);
-        batches_arrive(&network, header_copy, header.left, data, body.left,
-                       &(ucp_am_recv_param_t){0});
+        batches_arrive(&network, header_copy, header.left, data, body.left);
         free(header_copy);
         free(data);
         struct frame frame;
@@ -41,7 +36,6 @@ static void run_batches(struct reader input)
     }
     batches_close(&link);
     batches_destroy(&network);
-    table_free(&network.links);
 }
 
 static void use_ring(struct ring *ring, size_t length)

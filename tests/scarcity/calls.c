@@ -13,8 +13,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/stat.h>
-#include <ucp/api/ucp.h>
+#include <uct/api/uct.h>
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments form declarations. */
 #define WRAP(type, name, parameters) \
@@ -47,13 +49,6 @@
         if (status == 0)                                                               \
             inject_hold(#name, *made);                                                 \
         return status;                                                                 \
-    }
-
-#define RELEASER(type, name, parameters, arguments) \
-    WRAP(type, name, parameters)                    \
-    {                                               \
-        inject_release(thing);                      \
-        return __real_##name arguments;             \
     }
 
 #define FREER(name, parameters, arguments) \
@@ -123,6 +118,10 @@ SYSTEM(stat, (const char *path, struct stat *status), (path, status), OTHER, ENO
 SYSTEM(scandir, (const char *path, struct dirent ***entries, void *filter, void *compare),
        (path, entries, filter, compare), DESCRIPTORS, EMFILE)
 
+SYSTEM(shmctl, (int id, int command, struct shmid_ds *status), (id, command, status), OTHER, ENOMEM)
+CALL(void *, shmat, (int id, const void *address, int flags), (id, address, flags), MEMORY, ENOMEM,
+     MAP_FAILED)
+
 /* ---- Sockets ---- */
 
 SYSTEM(socket, (int family, int type, int protocol), (family, type, protocol), DESCRIPTORS, EMFILE)
@@ -163,6 +162,7 @@ CALL(int, pthread_create, (pthread_t *thread, const pthread_attr_t *attributes,
      void *(*run)(void *), void *argument), (thread, attributes, run, argument), OTHER, EAGAIN, EAGAIN)
 SYSTEM(sched_getaffinity, (pid_t pid, size_t size, cpu_set_t *set), (pid, size, set), OTHER, EINVAL)
 SYSTEM(gethostname, (char *name, size_t size), (name, size), OTHER, ENAMETOOLONG)
+SYSTEM(getentropy, (void *bytes, size_t size), (bytes, size), OTHER, EIO)
 SYSTEM(sodium_init, (void), (), OTHER, EIO)
 SYSTEM(hwloc_topology_init, (hwloc_topology_t *topology), (topology), MEMORY, ENOMEM)
 SYSTEM(hwloc_topology_load, (hwloc_topology_t topology), (topology), MEMORY, ENOMEM)
@@ -171,37 +171,33 @@ FREER(hwloc_bitmap_free, (hwloc_bitmap_t thing), (thing))
 
 /* ---- UCX ---- */
 
-UCX_MAKER(ucp_config_read, (const char *prefix, const char *file, ucp_config_t **made),
-          (prefix, file, made))
-FREER(ucp_config_release, (ucp_config_t *thing), (thing))
-UCX(ucp_config_modify, (ucp_config_t *config, const char *key, const char *value),
-    (config, key, value))
-UCX_MAKER(ucp_init_version, (unsigned major, unsigned minor, const ucp_params_t *parameters,
-          const ucp_config_t *config, ucp_context_h *made), (major, minor, parameters, config, made))
-FREER(ucp_cleanup, (ucp_context_h thing), (thing))
-UCX_MAKER(ucp_worker_create, (ucp_context_h context, const ucp_worker_params_t *parameters,
-          ucp_worker_h *made), (context, parameters, made))
-FREER(ucp_worker_destroy, (ucp_worker_h thing), (thing))
-UCX_MAKER(ucp_worker_get_address, (ucp_worker_h worker, ucp_address_t **made, size_t *size),
-          (worker, made, size))
-FREER(ucp_worker_release_address, (ucp_worker_h worker, ucp_address_t *thing), (worker, thing))
-UCX(ucp_worker_get_efd, (ucp_worker_h worker, int *fd), (worker, fd))
-UCX(ucp_worker_arm, (ucp_worker_h worker), (worker))
-UCX(ucp_worker_set_am_recv_handler, (ucp_worker_h worker, const ucp_am_handler_param_t *handler),
-    (worker, handler))
-UCX_MAKER(ucp_mem_map, (ucp_context_h context, const ucp_mem_map_params_t *parameters,
-          ucp_mem_h *made), (context, parameters, made))
-RELEASER(ucs_status_t, ucp_mem_unmap, (ucp_context_h context, ucp_mem_h thing), (context, thing))
-UCX_MAKER(ucp_rkey_pack, (ucp_context_h context, ucp_mem_h memory, void **made, size_t *size),
-          (context, memory, made, size))
-FREER(ucp_rkey_buffer_release, (void *thing), (thing))
-UCX_MAKER(ucp_ep_rkey_unpack, (ucp_ep_h endpoint, const void *packed, ucp_rkey_h *made),
-          (endpoint, packed, made))
-FREER(ucp_rkey_destroy, (ucp_rkey_h thing), (thing))
-UCX(ucp_rkey_ptr, (ucp_rkey_h key, uint64_t address, void **pointer), (key, address, pointer))
-UCX(ucp_ep_create, (ucp_worker_h worker, const ucp_ep_params_t *parameters, ucp_ep_h *endpoint),
-    (worker, parameters, endpoint))
-CALL(ucs_status_ptr_t, ucp_am_send_nbx, (ucp_ep_h endpoint, unsigned id, const void *header,
-     size_t header_size, const void *bytes, size_t size, const ucp_request_param_t *parameters),
-     (endpoint, id, header, header_size, bytes, size, parameters), OTHER, ENOMEM,
-     UCS_STATUS_PTR(UCS_ERR_NO_MEMORY)) /* NOLINT(performance-no-int-to-ptr) */
+UCX_MAKER(uct_query_components, (uct_component_h **made, unsigned *count), (made, count))
+FREER(uct_release_component_list, (uct_component_h *thing), (thing))
+UCX_MAKER(uct_md_config_read, (uct_component_h component, const char *prefix, const char *file,
+          uct_md_config_t **made), (component, prefix, file, made))
+UCX_MAKER(uct_md_iface_config_read, (uct_md_h domain, const char *name, const char *prefix,
+          const char *file, uct_iface_config_t **made), (domain, name, prefix, file, made))
+FREER(uct_config_release, (void *thing), (thing))
+UCX(uct_config_modify, (void *config, const char *key, const char *value), (config, key, value))
+UCX_MAKER(uct_md_open, (uct_component_h component, const char *name, const uct_md_config_t *config,
+          uct_md_h *made), (component, name, config, made))
+FREER(uct_md_close, (uct_md_h thing), (thing))
+UCX_MAKER(ucs_async_context_create, (ucs_async_mode_t mode, ucs_async_context_t **made),
+          (mode, made))
+FREER(ucs_async_context_destroy, (ucs_async_context_t *thing), (thing))
+UCX_MAKER(uct_worker_create, (ucs_async_context_t *async, ucs_thread_mode_t mode,
+          uct_worker_h *made), (async, mode, made))
+FREER(uct_worker_destroy, (uct_worker_h thing), (thing))
+UCX_MAKER(uct_iface_open, (uct_md_h domain, uct_worker_h worker,
+          const uct_iface_params_t *parameters, const uct_iface_config_t *config, uct_iface_h *made),
+          (domain, worker, parameters, config, made))
+FREER(uct_iface_close, (uct_iface_h thing), (thing))
+UCX(uct_iface_query, (uct_iface_h interface, uct_iface_attr_t *attributes), (interface, attributes))
+UCX(uct_iface_event_fd_get, (uct_iface_h interface, int *fd), (interface, fd))
+UCX(uct_iface_set_am_handler, (uct_iface_h interface, uint8_t id, uct_am_callback_t handler,
+    void *argument, uint32_t flags), (interface, id, handler, argument, flags))
+UCX_MAKER(uct_ep_create, (const uct_ep_params_t *parameters, uct_ep_h *made), (parameters, made))
+FREER(uct_ep_destroy, (uct_ep_h thing), (thing))
+UCX(uct_ep_get_address, (uct_ep_h endpoint, uct_ep_addr_t *address), (endpoint, address))
+UCX(uct_ep_connect_to_ep, (uct_ep_h endpoint, const uct_device_addr_t *device,
+    const uct_ep_addr_t *address), (endpoint, device, address))

@@ -9,16 +9,13 @@
 #include "base/text.h"
 
 #include <dirent.h>
-#include <dlfcn.h>
 #include <execinfo.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <ucp/api/ucp.h>
 #include <unistd.h>
 
 enum {
@@ -27,7 +24,6 @@ enum {
     MAX_DEFECTS = 12,
     MAX_DELAYED = 10, /* trials in which nothing was made to fail, but a timeout struck */
     MIN_TRIALS = 5,
-    EXIT_UCX_ASSERTION = 77,
 };
 
 static const char *folder;
@@ -70,27 +66,6 @@ static void await_threads(int count)
 {
     while (count_entries("/proc/self/task") > count)
         usleep(500);
-}
-
-/* UCX 1.13 with its assertions on can abort when a TCP connection ends while it is being set up,
- * whatever its caller does. Such a trial is counted apart. */
-static void note_abort(int signal_number)
-{
-    (void)signal_number;
-    void *frames[MAX_DEPTH];
-    Dl_info place;
-    for (int i = backtrace(frames, MAX_DEPTH); i-- > 0;)
-        if (dladdr(frames[i], &place) && place.dli_sname &&
-            strcmp(place.dli_sname, "ucs_fatal_error_format") == 0)
-            _exit(EXIT_UCX_ASSERTION);
-}
-
-static void excuse_old_ucx(bool uses_tcp)
-{
-    unsigned major, minor, release;
-    ucp_get_version(&major, &minor, &release);
-    bool excused = uses_tcp && major == 1 && minor <= 13;
-    sigaction(SIGABRT, &(struct sigaction){.sa_handler = excused ? note_abort : SIG_DFL}, NULL);
 }
 
 _Noreturn static void play_side(scene *play, struct sweep *sweep, struct trial *trial, int side)
@@ -146,9 +121,7 @@ static bool run_trial(scene *play, struct sweep *sweep, struct trial *trial)
     close(trial->launcher[1]);
     for (int ended = 0, status; ended < 2; ended++) {
         int side = wait(&status) == pids[1];
-        bool excused = WIFEXITED(status) && WEXITSTATUS(status) == EXIT_UCX_ASSERTION;
-        sweep->excused += excused;
-        statuses[side] = excused ? 0 : status;
+        statuses[side] = status;
         trial->sides[side].done = true;
     }
     unlink(trial->address_file);
@@ -184,8 +157,7 @@ static bool run_sweep(const char *name, scene *play, const char *path, struct sw
 {
     bool passed = true;
     setenv("CONVOY_PATHS", path, true);
-    excuse_old_ucx(strcmp(path, "tcp") == 0);
-    sweep->trials = sweep->excused = sweep->refusals = sweep->defects = 0;
+    sweep->trials = sweep->refusals = sweep->defects = 0;
     for (int i = 0; i < WORKERS; i++)
         if (start_process() == 0)
             work(play, sweep);
@@ -195,8 +167,6 @@ static bool run_sweep(const char *name, scene *play, const char *path, struct sw
     printf("%s %s over %s, %s\n# %d calls failed: %d gave an error, and the rest were got around\n",
            passed ? "ok" : "not ok", name, path, sweep->lasts ? "for good" : "once", sweep->trials,
            sweep->refusals);
-    if (sweep->excused > 0)
-        printf("# in %d an assertion of UCX 1.13 ended a process\n", sweep->excused);
     return passed;
 }
 

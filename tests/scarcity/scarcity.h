@@ -23,7 +23,7 @@ struct sweep {
     int depth;                           /* of the stacks that tell calls apart */
     bool lasts;                          /* once memory or descriptors have run out, they stay so */
     _Atomic uint64_t stacks[MAX_STACKS]; /* hashes of those that have failed */
-    _Atomic int trials, refusals, defects, excused;
+    _Atomic int trials, refusals, defects;
 };
 
 struct trial {

@@ -1,81 +1,276 @@
-/* The tcp path, with its two ends in two threads. */
+/* The tcp and shm paths, with both ends in one thread, which moves each a step at a time. */
 #include "unit.h"
 
+#include "base/clock.h"
 #include "engine/transport.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <sys/socket.h>
+#include <malloc.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum { MOST_DESCRIPTORS = 256 };
 
 struct end {
     struct transport *transport;
     struct link *link;
     struct writer offer;
-    _Atomic bool stops;
 };
 
-static void prepare_end(struct end *end)
+static const struct settings settings = {.peer_timeout = 3600 * SECOND};
+
+static void open_ends(struct end ends[2], enum path path)
 {
-    static const struct settings settings;
-    end->transport = transport_open(PATH_TCP, "lo", AF_INET, &settings);
-    assert_non_null(end->transport);
+    for (int i = 0; i < 2; i++) {
+        ends[i] = (struct end){.transport = transport_open(path, "lo", AF_INET, &settings)};
+        if (!ends[i].transport)
+            fail_msg("%s", convoy_last_error());
+    }
+}
+
+static void prepare(struct end *end)
+{
     end->link = end->transport->methods->prepare(
         end->transport, &(struct card){.address = "127.0.0.1:1"}, &end->offer);
     assert_non_null(end->link);
 }
 
-static void connect_and_send(struct end *end, const struct end *other)
+static bool connect_end(struct end *end, const struct end *other)
 {
-    assert_true(end->transport->methods->connect(end->link,
-                                                 reader_of(other->offer.data, other->offer.size)));
-    assert_non_null(end->link->methods->reserve(end->link, 0));
-    end->link->methods->commit(end->link, &(struct frame){.kind = FRAME_PROBE});
+    return end->transport->methods->connect(end->link,
+                                            reader_of(other->offer.data, other->offer.size));
+}
+
+static bool send_frame(struct end *end, uint32_t length)
+{
+    if (!end->link->methods->reserve(end->link, length))
+        return false;
+    end->link->methods->commit(end->link, &(struct frame){.kind = FRAME_PROBE, .length = length});
+    return true;
+}
+
+static bool step(struct end *end)
+{
+    return end->transport->methods->progress && end->transport->methods->progress(end->transport);
+}
+
+static bool take_frame(struct end *end)
+{
+    if (!end->link->methods->peek(end->link, &(struct frame){0}))
+        return false;
+    end->link->methods->consume(end->link);
+    return true;
+}
+
+static void begin_link(struct end ends[2])
+{
+    prepare(&ends[0]);
+    prepare(&ends[1]);
+    for (int i = 0; i < 2; i++)
+        assert_true(connect_end(&ends[i], &ends[!i]) && send_frame(&ends[i], 0));
+}
+
+static void open_link(struct end ends[2])
+{
+    begin_link(ends);
+    for (int i = 0; i < 2; i++) {
+        while (!take_frame(&ends[i])) {
+            step(&ends[0]), step(&ends[1]);
+            assert_null(ends[i].link->error);
+        }
+    }
+}
+
+static void close_link(struct end *end)
+{
+    end->link->methods->close(end->link);
+    writer_free(&end->offer);
 }
 
 static void close_end(struct end *end)
 {
-    end->link->methods->close(end->link);
+    close_link(end);
     end->transport->methods->destroy(end->transport);
-    writer_free(&end->offer);
 }
 
-static void *keep_moving(void *argument)
+/* Each bit of a script says which end moves next. An end's first move is to connect. */
+static void play_and_leave(struct end ends[2], unsigned script, int leaver)
 {
-    struct end *end = argument;
-    while (!end->stops)
-        if (!end->transport->methods->progress(end->transport))
-            sched_yield();
-    return NULL;
-}
-
-/* UCX 1.13 would abort. The frame arrives, since its connection gets time to come about. */
-TEST(one_end_may_go_while_the_connection_is_set_up)
-{
-    enum { ROUNDS = 8 };
-    int arrivals = 0;
-    for (int turns = 0; turns < ROUNDS; turns++) {
-        struct end stayer = {0}, leaver = {0};
-        pthread_t thread;
-        prepare_end(&stayer);
-        prepare_end(&leaver);
-        connect_and_send(&stayer, &leaver);
-        connect_and_send(&leaver, &stayer);
-        assert_int_equal(pthread_create(&thread, NULL, keep_moving, &stayer), 0);
-        for (int i = 0; i < turns; i++)
-            leaver.transport->methods->progress(leaver.transport);
-        close_end(&leaver);
-        stayer.stops = true;
-        assert_int_equal(pthread_join(thread, NULL), 0);
-        arrivals += stayer.link->methods->peek(stayer.link, &(struct frame){0}) != NULL;
-        close_end(&stayer);
+    bool tried[2] = {false, false};
+    prepare(&ends[0]);
+    prepare(&ends[1]);
+    for (; script > 1; script >>= 1) {
+        unsigned i = script & 1;
+        if (tried[i])
+            step(&ends[i]);
+        else if (connect_end(&ends[i], &ends[!i]))
+            send_frame(&ends[i], FRAME_MAX);
+        tried[i] = true;
     }
-    assert_in_range(arrivals, ROUNDS / 2, ROUNDS); /* a loaded machine may miss some */
+    ends[leaver].link->methods->close(ends[leaver].link);
+    if (!tried[!leaver] && connect_end(&ends[!leaver], &ends[leaver]))
+        send_frame(&ends[!leaver], FRAME_MAX);
+    for (int i = 0; i < 6; i++)
+        step(&ends[!leaver]);
+    close_link(&ends[!leaver]);
+    writer_free(&ends[leaver].offer);
+}
+
+TEST(either_end_may_go_at_any_step_of_an_opening)
+{
+    for (enum path path = PATH_SHM; path <= PATH_TCP; path += PATH_TCP - PATH_SHM) {
+        struct end ends[2];
+        open_ends(ends, path);
+        for (unsigned script = 1; script < (path == PATH_TCP ? 1U << 10 : 1U << 3); script++)
+            for (int leaver = 0; leaver < 2; leaver++)
+                play_and_leave(ends, script, leaver);
+        open_link(ends);
+        close_end(&ends[0]);
+        close_end(&ends[1]);
+    }
+}
+
+TEST(an_offer_of_memory_that_has_gone_is_refused)
+{
+    struct end ends[2];
+    open_ends(ends, PATH_SHM);
+    prepare(&ends[0]);
+    prepare(&ends[1]);
+    ends[1].link->methods->close(ends[1].link);
+    assert_false(connect_end(&ends[0], &ends[1]));
+    assert_contains(convoy_last_error(), "it is gone");
+    close_end(&ends[0]);
+    ends[1].transport->methods->destroy(ends[1].transport);
+    writer_free(&ends[1].offer);
+}
+
+static size_t memory_in_use(void)
+{
+    struct mallinfo2 usage = mallinfo2();
+    return usage.uordblks + usage.hblkhd;
+}
+
+TEST(closed_links_leave_nothing_though_the_peer_never_answers)
+{
+    struct end ends[2];
+    size_t before = 0;
+    open_ends(ends, PATH_TCP);
+    for (int round = 0; round < 1100; round++) {
+        before = round == 100 ? memory_in_use() : before;
+        open_link(ends);
+        while (round % 100 == 0 && send_frame(&ends[0], FRAME_MAX))
+            step(&ends[0]);
+        close_link(&ends[0]);
+        close_link(&ends[1]);
+    }
+    assert_true(memory_in_use() <= before + 8 * KIB);
+    for (int i = 0; i < 2; i++) {
+        assert_int_equal(ends[i].transport->unfinished, 0);
+        ends[i].transport->methods->destroy(ends[i].transport);
+    }
+}
+
+TEST(a_sender_waits_for_a_receiver_that_consumes_nothing)
+{
+    enum { HELD = 32 * MIB / FRAME_MAX };
+    struct end ends[2];
+    int sent = 0, taken = 0;
+    open_ends(ends, PATH_TCP);
+    open_link(ends);
+    for (int turn = 0; turn < 8 * HELD; turn++) {
+        sent += send_frame(&ends[0], FRAME_MAX);
+        step(&ends[0]), step(&ends[1]);
+    }
+    assert_in_range(sent, 1, HELD);
+    while (taken < 4 * HELD) {
+        sent += send_frame(&ends[0], FRAME_MAX);
+        step(&ends[0]), step(&ends[1]);
+        taken += take_frame(&ends[1]);
+        assert_null(ends[1].link->error);
+    }
+    close_end(&ends[0]);
+    close_end(&ends[1]);
+}
+
+static int option_of(int fd, int level, int name)
+{
+    int value = -1;
+    return getsockopt(fd, level, name, &value, &(socklen_t){sizeof value}) == 0 ? value : -1;
+}
+
+static bool is_connection(int fd)
+{
+    return option_of(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP &&
+           !option_of(fd, SOL_SOCKET, SO_ACCEPTCONN);
+}
+
+TEST(the_kernel_outwaits_peer_timeout)
+{
+    struct end ends[2];
+    int connections = 0;
+    open_ends(ends, PATH_TCP);
+    open_link(ends);
+    for (int fd = STDERR_FILENO + 1; fd < MOST_DESCRIPTORS; fd++) {
+        if (!is_connection(fd))
+            continue;
+        connections++;
+        int64_t probing = option_of(fd, IPPROTO_TCP, TCP_KEEPCNT) * SECOND *
+                          option_of(fd, IPPROTO_TCP, TCP_KEEPINTVL);
+        assert_true(!option_of(fd, SOL_SOCKET, SO_KEEPALIVE) ||
+                    probing > 2 * settings.peer_timeout);
+        assert_true(option_of(fd, IPPROTO_TCP, TCP_USER_TIMEOUT) * MILLISECOND >
+                    2 * settings.peer_timeout);
+    }
+    assert_int_equal(connections, 2);
+    close_end(&ends[0]);
+    close_end(&ends[1]);
+}
+
+/* UCX 1.13 takes no IPv6 address on loopback. */
+TEST(ipv4_never_stands_in_for_ipv6)
+{
+    struct end ends[2] = {{.transport = transport_open(PATH_TCP, "lo", AF_INET, &settings)},
+                          {.transport = transport_open(PATH_TCP, "lo", AF_INET6, &settings)}};
+    prepare(&ends[0]);
+    if (ends[1].transport) {
+        prepare(&ends[1]);
+        assert_false(connect_end(&ends[0], &ends[1]));
+        close_end(&ends[1]);
+    }
+    assert_contains(convoy_last_error(), "IPv6");
+    close_end(&ends[0]);
+}
+
+TEST(a_lack_of_descriptors_fails_one_link_and_spares_the_listener)
+{
+    struct end ends[2];
+    struct rlimit limit;
+    open_ends(ends, PATH_TCP);
+    begin_link(ends);
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1, limit.rlim_max}), 0);
+    while (!ends[0].link->error && !ends[1].link->error)
+        step(&ends[0]), step(&ends[1]);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    assert_contains(ends[ends[0].link->error == NULL].link->error, "ulimit -n");
+    close_link(&ends[0]);
+    close_link(&ends[1]);
+    open_link(ends);
+    close_end(&ends[0]);
+    close_end(&ends[1]);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(one_end_may_go_while_the_connection_is_set_up),
+        cmocka_unit_test(either_end_may_go_at_any_step_of_an_opening),
+        cmocka_unit_test(an_offer_of_memory_that_has_gone_is_refused),
+        cmocka_unit_test(closed_links_leave_nothing_though_the_peer_never_answers),
+        cmocka_unit_test(a_sender_waits_for_a_receiver_that_consumes_nothing),
+        cmocka_unit_test(the_kernel_outwaits_peer_timeout),
+        cmocka_unit_test(ipv4_never_stands_in_for_ipv6),
+        cmocka_unit_test(a_lack_of_descriptors_fails_one_link_and_spares_the_listener),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,214 @@
+/* The rdma path: a worker of UCX, and an endpoint in peer-error mode for each link. */
+#include "rdma.h"
+
+#include "base/clock.h"
+
+#include <stdlib.h>
+
+static void sent(void *request, ucs_status_t status, void *packet)
+{
+    batches_sent(packet, status);
+    ucp_request_free(request);
+}
+
+static ucs_status_t send_message(struct network_link *link, const void *header, size_t header_size,
+                                 const void *bytes, size_t size, struct packet *packet)
+{
+    ucp_request_param_t parameters = {.op_attr_mask =
+                                          UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                          UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                      .flags = UCP_AM_SEND_FLAG_EAGER,
+                                      .cb.send = sent,
+                                      .user_data = packet,
+                                      .memory_type = UCS_MEMORY_TYPE_HOST};
+    ucx_capture(rdma_of(&link->network->transport)->ucx.log);
+    void *request = ucp_am_send_nbx(rdma_link_of(link)->endpoint, ACTIVE_MESSAGE_ID, header,
+                                    header_size, bytes, size, &parameters);
+    ucx_capture(NULL);
+    return UCS_PTR_STATUS(request);
+}
+
+static ucs_status_t arrive(void *network, const void *header, size_t header_size, void *bytes,
+                           size_t size, const ucp_am_recv_param_t *parameters)
+{
+    if (!(parameters->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+        batches_arrive(network, header, header_size, bytes, size);
+    return UCS_OK;
+}
+
+static void close_endpoint(struct rdma_link *link)
+{
+    ucp_request_param_t parameters = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void *request = ucp_ep_close_nbx(link->endpoint, &parameters);
+    link->endpoint = NULL;
+    link->closing = UCS_PTR_IS_PTR(request) ? request : NULL;
+}
+
+static void close_link(struct link *base)
+{
+    struct network_link *link = link_of(base);
+    loans_revoke(base, NULL);
+    batches_close(link);
+    list_append(&rdma_of(&link->network->transport)->closed, &link->node);
+}
+
+static void free_closed(struct rdma *rdma)
+{
+    list_each_safe (struct rdma_link, link, &rdma->closed, link.node) {
+        if (link->endpoint)
+            close_endpoint(link);
+        if (link->closing && ucp_request_check_status(link->closing) != UCS_INPROGRESS) {
+            ucp_request_free(link->closing);
+            link->closing = NULL;
+        }
+        if (!link->closing && list_empty(&link->link.in_flight) && link->link.loan_count == 0) {
+            list_remove(&link->link.node);
+            free(link);
+        }
+    }
+}
+
+static struct link *prepare(struct transport *transport, const struct card *peer,
+                            struct writer *offer)
+{
+    (void)peer;
+    static const struct link_methods methods = {batches_reserve, batches_commit, batches_peek,
+                                                batches_consume, close_link};
+    struct rdma *rdma = rdma_of(transport);
+    struct rdma_link *link = calloc(1, sizeof *link);
+    if (!link || !batches_open(&link->link, &rdma->network)) {
+        free(link);
+        error_record(CONVOY_ANY_PEER, "out of memory");
+        return NULL;
+    }
+    link->link.link.methods = &methods;
+    link->link.link.lending = &loans_methods;
+    put_u64(offer, link->link.token);
+    ucx_put_address(&rdma->ucx, offer);
+    return &link->link.link;
+}
+
+static void endpoint_failed(void *link, ucp_ep_h endpoint, ucs_status_t status)
+{
+    (void)endpoint;
+    note_error(link, status);
+}
+
+static bool connect_link(struct link *base, struct reader offer)
+{
+    struct network_link *link = link_of(base);
+    link->their_token = get_u64(&offer);
+    rdma_link_of(link)->endpoint = ucx_connect(&rdma_of(&link->network->transport)->ucx, offer,
+                                               (ucp_err_handler_t){endpoint_failed, link});
+    return rdma_link_of(link)->endpoint;
+}
+
+static void describe(struct link *link, convoy_path_info *info)
+{
+    ucx_describe(rdma_link_of(link_of(link))->endpoint, info);
+}
+
+static bool progress(struct transport *transport)
+{
+    struct rdma *rdma = rdma_of(transport);
+    batches_flush(transport);
+    ucx_capture(rdma->ucx.log);
+    bool moved = ucp_worker_progress(rdma->ucx.worker) > 0;
+    if (unlikely(!list_empty(&rdma->closed)))
+        free_closed(rdma);
+    ucx_capture(NULL);
+    if (!list_empty(&rdma->loans))
+        moved |= loans_judge(rdma);
+    if (unlikely(rdma->has_stale_pins))
+        loans_drop_stale_pins(rdma);
+    return moved;
+}
+
+static int arm(struct transport *transport)
+{
+    struct rdma *rdma = rdma_of(transport);
+    return ucp_worker_arm(rdma->ucx.worker) == UCS_ERR_BUSY ? ARM_BUSY : rdma->event_fd;
+}
+
+static void destroy(struct transport *transport)
+{
+    struct rdma *rdma = rdma_of(transport);
+    for (int64_t deadline = clock_now() + SECOND;
+         !list_empty(&rdma->closed) && clock_now() < deadline;)
+        progress(transport);
+    loans_unpin_all(rdma);
+    ucx_close(&rdma->ucx);
+    loans_destroy(rdma);
+    list_each_safe (struct rdma_link, link, &rdma->closed, link.node) {
+        batches_abandon(&link->link);
+        free(link);
+    }
+    batches_destroy(&rdma->network);
+    free(rdma);
+}
+
+/* Naming the path in `paths` accepts the risk, which a build without assertions may not have. */
+static bool can_trust_with_rdma(const struct settings *settings)
+{
+    unsigned major, minor, release;
+    ucp_get_version(&major, &minor, &release);
+    if (major > 1 || minor > 13 || settings->paths_given)
+        return true;
+    error_record(CONVOY_ANY_PEER,
+                 "UCX %u.%u can abort when an RDMA connection fails; use UCX 1.22, or name rdma in "
+                 "the setting `paths`",
+                 major, minor);
+    return false;
+}
+
+struct transport *ucx_open_rdma(const char *ports, const struct settings *settings)
+{
+    static const struct transport_methods methods = {.prepare = prepare,
+                                                     .connect = connect_link,
+                                                     .describe = describe,
+                                                     .progress = progress,
+                                                     .flush = batches_flush,
+                                                     .arm = arm,
+                                                     .let_go = loans_let_go,
+                                                     .destroy = destroy};
+    const struct ucx_option options[] = {
+        {"TLS", "ib", false},
+        {"NET_DEVICES", ports, false},
+        {"MAX_EAGER_RAILS", "1", true},
+    };
+    struct rdma *rdma = calloc(1, sizeof *rdma);
+    if (!rdma) {
+        error_record(CONVOY_ANY_PEER, "out of memory");
+        return NULL;
+    }
+    if (!can_trust_with_rdma(settings) || !ucx_can_pin_buffers(ports) ||
+        !ucx_open(&rdma->ucx, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP, options, COUNT_OF(options),
+                  &settings->log)) {
+        free(rdma);
+        return NULL;
+    }
+    struct transport *transport = &rdma->network.transport;
+    transport->methods = &methods;
+    transport->takes_gpu_memory = ucx_has_module("cuda");
+    rdma->network.send = send_message;
+    list_init(&rdma->closed);
+    list_init(&rdma->loans);
+    list_init(&rdma->registrations);
+    batches_init(&rdma->network);
+    ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                      UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
+        .id = ACTIVE_MESSAGE_ID,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = arrive,
+        .arg = &rdma->network};
+    ucs_status_t status = ucp_worker_set_am_recv_handler(rdma->ucx.worker, &handler);
+    if (status == UCS_OK)
+        status = ucp_worker_get_efd(rdma->ucx.worker, &rdma->event_fd);
+    if (status == UCS_OK)
+        return transport;
+    ucx_fail("receive active messages", status);
+    destroy(transport);
+    return NULL;
+}
