@@ -6,7 +6,6 @@
 
 #include "topo/topo.h"
 
-#include <arpa/inet.h>
 #include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -75,13 +74,10 @@ static void check_interfaces(struct findings *findings, const struct interfaces 
     char list[768] = "";
     for (int i = 0; i < interfaces->count; i++) {
         const struct interface *one = &interfaces->items[i];
-        char address[INET6_ADDRSTRLEN] = "";
-        if (one->loopback || !one->allowed)
+        if (one->rank >= RANK_SCOPED || !one->allowed)
             continue;
-        inet_ntop(one->address.size == 4 ? AF_INET : AF_INET6, one->address.bytes, address,
-                  sizeof address);
-        text_append(list, sizeof list, "%s%s %s/%d", list[0] ? ", " : "", one->name, address,
-                    one->prefix);
+        text_append(list, sizeof list, "%s%s %s/%d", list[0] ? ", " : "", one->name,
+                    ip_format(&one->address).text, one->prefix);
     }
     if (list[0])
         findings_add(findings, LEVEL_OK, "interfaces", NULL, "%s", list);

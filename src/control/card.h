@@ -8,7 +8,7 @@
 #include <convoy.h>
 #include <sched.h>
 
-enum { JOB_ID_SIZE = 16, JOB_KEY_SIZE = 32, ADDRESS_SIZE = 192 };
+enum { JOB_ID_SIZE = 16, JOB_KEY_SIZE = 32, ADDRESS_SIZE = 384 };
 
 /* A joiner's id is the job's age in milliseconds, above this many random bits. So ids need no
  * agreement, never repeat, and order members by seniority. */
@@ -22,7 +22,7 @@ struct job {
 
 struct card {
     convoy_id id;
-    uint64_t kernel, network, memory; /* equal for members that share processors, loopback, shm */
+    uint64_t kernel, network, memory; /* see base/host.h */
     uint8_t paths, ports; /* a bit for each path that it offers; its working RDMA ports */
     bool keeps_file;
     cpu_set_t processors; /* on which it could run when it came in */

@@ -14,20 +14,50 @@
 #include <string.h>
 #include <unistd.h>
 
+_Static_assert(MAX_IPV4 * sizeof "255.255.255.255:65535" +
+                       MAX_IPV6 * sizeof "[ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff]:65535" <=
+                   ADDRESS_SIZE,
+               "a card has room for its addresses");
+
 static void append_address(char list[ADDRESS_SIZE], const struct ip *ip, int port)
 {
-    char host[INET6_ADDRSTRLEN] = "", entry[INET6_ADDRSTRLEN + 16];
-    inet_ntop(ip->size == 4 ? AF_INET : AF_INET6, ip->bytes, host, sizeof host);
-    text_format(entry, sizeof entry, ip->size == 4 ? "%s%s:%d" : "%s[%s]:%d", list[0] ? "," : "",
-                host, port);
-    if (strlen(list) + strlen(entry) < ADDRESS_SIZE)
-        text_append(list, ADDRESS_SIZE, "%s", entry);
+    text_append(list, ADDRESS_SIZE, ip->size == 4 ? "%s%s:%d" : "%s[%s]:%d", list[0] ? "," : "",
+                ip_format(ip).text, port);
+}
+
+union endpoint endpoint_of(const struct ip *ip)
+{
+    union endpoint endpoint = {.v6.sin6_family = ip->size == 4 ? AF_INET : AF_INET6};
+    memcpy(ip->size == 4 ? (void *)&endpoint.v4.sin_addr : &endpoint.v6.sin6_addr, ip->bytes,
+           ip->size);
+    return endpoint;
 }
 
 bool net_is_loopback(const union endpoint *endpoint)
 {
     struct ip ip = ip_of(&endpoint->any);
-    return ip.size == 4 ? ip.bytes[0] == 127 : IN6_IS_ADDR_LOOPBACK(&endpoint->v6.sin6_addr);
+    return ip_is_loopback(&ip);
+}
+
+static bool needs_scope(const union endpoint *endpoint)
+{
+    return endpoint->any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&endpoint->v6.sin6_addr);
+}
+
+/* A scoped address may lie behind any interface, so it is added once for each. */
+static int add_endpoint(const struct interfaces *interfaces, union endpoint endpoint,
+                        union endpoint endpoints[MAX_ENDPOINTS], int count)
+{
+    if (!needs_scope(&endpoint) && count < MAX_ENDPOINTS)
+        endpoints[count++] = endpoint;
+    for (int i = 0; needs_scope(&endpoint) && i < interfaces->count && count < MAX_ENDPOINTS; i++) {
+        const struct interface *item = &interfaces->items[i];
+        if (item->rank == RANK_SCOPED && item->allowed) {
+            endpoint.v6.sin6_scope_id = if_nametoindex(item->name);
+            endpoints[count++] = endpoint;
+        }
+    }
+    return count;
 }
 
 static bool parse_numeric(const char *host, int port, union endpoint *endpoint)
@@ -44,8 +74,14 @@ static bool parse_numeric(const char *host, int port, union endpoint *endpoint)
 int net_resolve(const char *host, int port, union endpoint endpoints[MAX_ENDPOINTS],
                 const char **error)
 {
-    if (parse_numeric(host, port, &endpoints[0]))
-        return 1;
+    if (parse_numeric(host, port, &endpoints[0])) {
+        struct interfaces interfaces;
+        if (!needs_scope(&endpoints[0]))
+            return 1;
+        interfaces_scan(&interfaces, "");
+        *error = "it is link-local, and no interface here is";
+        return add_endpoint(&interfaces, endpoints[0], endpoints, 0);
+    }
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *found;
     int status = getaddrinfo(host, NULL, &hints, &found), count = 0;
     *error = gai_strerror(status ? status : EAI_FAMILY);
@@ -77,20 +113,25 @@ static int parse_list(const char *list, union endpoint endpoints[MAX_ENDPOINTS])
     return count;
 }
 
-/* Connecting a datagram socket sends nothing, but makes the kernel choose a route. */
-static const struct interface *route_to(const struct interfaces *interfaces,
-                                        const union endpoint *to)
+/* Connecting a datagram socket sends nothing, but makes the kernel choose a route. The size is 0 if
+ * there is none. */
+static struct ip source_toward(const union endpoint *to)
 {
     union endpoint source = {0};
     socklen_t size = sizeof source;
     int fd = socket(to->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (fd < 0)
-        return NULL;
+        return (struct ip){0};
     bool found =
         connect(fd, &to->any, endpoint_size(to)) == 0 && getsockname(fd, &source.any, &size) == 0;
     close(fd);
-    struct ip ip = ip_of(&source.any);
-    return found ? interfaces_find(interfaces, &ip, false) : NULL;
+    return ip_of(found ? &source.any : NULL);
+}
+
+const struct interface *net_source(const struct interfaces *interfaces, const union endpoint *to)
+{
+    struct ip source = source_toward(to);
+    return interfaces_find(interfaces, &source, false);
 }
 
 /* Both ends of a pair order their shared subnets alike, and so try them in step. */
@@ -98,6 +139,14 @@ static int compare_endpoints(const void *left, const void *right)
 {
     struct ip a = ip_of(left), b = ip_of(right);
     return a.size != b.size ? (int)a.size - (int)b.size : memcmp(a.bytes, b.bytes, a.size);
+}
+
+static bool is_allowed(const struct interfaces *interfaces, const union endpoint *endpoint)
+{
+    if (!interfaces->restricted || needs_scope(endpoint))
+        return true;
+    const struct interface *source = net_source(interfaces, endpoint);
+    return source && source->allowed;
 }
 
 static int choose_remote(const struct interfaces *interfaces, const struct card *peer,
@@ -109,47 +158,55 @@ static int choose_remote(const struct interfaces *interfaces, const struct card 
     for (int near = 1; near >= 0; near--) {
         for (int i = 0; i < total; i++) {
             struct ip ip = ip_of(&all[i].any);
-            const struct interface *way =
-                interfaces->restricted ? route_to(interfaces, &all[i]) : NULL;
             /* An address that this host has too, like a container bridge's, leads back here. */
             if (!interfaces_find(interfaces, &ip, false) &&
                 (interfaces_find(interfaces, &ip, true) != NULL) == near &&
-                (!interfaces->restricted || (way && way->allowed)))
-                endpoints[count++] = all[i];
+                is_allowed(interfaces, &all[i]))
+                count = add_endpoint(interfaces, all[i], endpoints, count);
         }
     }
     return count;
 }
 
+/* The addresses that the peer listed may have gone since. Unless it listens on just one of them,
+ * loopback then still reaches it. */
+static int choose_local(const struct card *peer, union endpoint *endpoint)
+{
+    union endpoint all[MAX_ENDPOINTS];
+    int total = parse_list(peer->address, all);
+    if (total == 0)
+        return 0;
+    *endpoint = all[0];
+    if (net_is_loopback(endpoint))
+        return 1;
+    struct ip source = source_toward(endpoint), listed = ip_of(&endpoint->any);
+    if (total > 1 || source.size != listed.size ||
+        memcmp(source.bytes, listed.bytes, listed.size) != 0)
+        parse_numeric("127.0.0.1", ntohs(endpoint->v4.sin_port), endpoint);
+    return 1;
+}
+
 int net_candidates(const struct settings *settings, const struct card *self,
                    const struct card *peer, union endpoint endpoints[MAX_ENDPOINTS])
 {
-    if (self->network == peer->network) {
-        int count = parse_list(peer->address, endpoints);
-        return MIN(count, 1);
-    }
+    if (self->network == peer->network)
+        return choose_local(peer, endpoints);
     struct interfaces interfaces;
     interfaces_scan(&interfaces, settings->interfaces);
     return choose_remote(&interfaces, peer, endpoints);
 }
 
-int net_interfaces_toward(const struct settings *settings, const struct card *self,
-                          const struct card *peer, char names[MAX_ENDPOINTS][IF_NAMESIZE])
+unsigned net_count_distinct(const struct card *card, const struct card *other, int family)
 {
-    text_copy(names[0], IF_NAMESIZE, "lo");
-    if (self->network == peer->network)
-        return 1;
-    union endpoint endpoints[MAX_ENDPOINTS];
-    struct interfaces interfaces;
-    interfaces_scan(&interfaces, settings->interfaces);
-    int total = choose_remote(&interfaces, peer, endpoints), count = 0;
-    for (int i = 0; i < total; i++) {
-        const struct interface *way = route_to(&interfaces, &endpoints[i]);
-        int known = 0;
-        while (way && known < count && strcmp(names[known], way->name) != 0)
-            known++;
-        if (way && known == count)
-            text_copy(names[count++], IF_NAMESIZE, way->name);
+    union endpoint own[MAX_ENDPOINTS], theirs[MAX_ENDPOINTS];
+    int own_count = parse_list(card->address, own),
+        their_count = parse_list(other->address, theirs);
+    unsigned count = 0;
+    for (int i = 0; i < own_count; i++) {
+        bool distinct = own[i].any.sa_family == family;
+        for (int j = 0; j < their_count; j++)
+            distinct &= compare_endpoints(&own[i], &theirs[j]) != 0;
+        count += distinct;
     }
     return count;
 }
@@ -158,6 +215,23 @@ static bool is_wildcard(const union endpoint *endpoint)
 {
     return endpoint->any.sa_family == AF_INET ? endpoint->v4.sin_addr.s_addr == INADDR_ANY
                                               : IN6_IS_ADDR_UNSPECIFIED(&endpoint->v6.sin6_addr);
+}
+
+/* Scoped addresses are a last resort, since each costs a dial on every interface. */
+static void list_best(const struct interfaces *interfaces, bool has_ipv6, int port,
+                      char address[ADDRESS_SIZE])
+{
+    int room[] = {MAX_IPV4, has_ipv6 ? MAX_IPV6 : 0};
+    bool leads_here = false;
+    for (enum rank rank = 0; rank < (leads_here ? RANK_SCOPED : RANK_LOOPBACK); rank++) {
+        for (int i = 0; i < interfaces->count; i++) {
+            const struct interface *item = &interfaces->items[i];
+            if (item->rank != rank || !item->allowed || room[item->address.size == 16]-- <= 0)
+                continue;
+            append_address(address, &item->address, port);
+            leads_here |= rank < RANK_GATEWAY;
+        }
+    }
 }
 
 void net_advertise(const struct settings *settings, const union endpoint *listener,
@@ -172,15 +246,7 @@ void net_advertise(const struct settings *settings, const union endpoint *listen
     }
     struct interfaces interfaces;
     interfaces_scan(&interfaces, settings->interfaces);
-    for (size_t size = 4, listed = 0; size <= ip.size; size *= 4) {
-        for (int i = 0; i < interfaces.count && listed < MAX_ENDPOINTS; i++) {
-            const struct interface *item = &interfaces.items[i];
-            if (item->allowed && !item->loopback && item->address.size == size) {
-                append_address(address, &item->address, port);
-                listed++;
-            }
-        }
-    }
+    list_best(&interfaces, ip.size == 16, port, address);
     if (!address[0])
         text_format(address, ADDRESS_SIZE, "127.0.0.1:%d", port);
 }

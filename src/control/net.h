@@ -6,7 +6,8 @@
 #include "control/card.h"
 #include "topo/interfaces.h"
 
-enum { MAX_ENDPOINTS = 8 };
+/* What a card lists of each family. */
+enum { MAX_IPV4 = 8, MAX_IPV6 = 4, MAX_ENDPOINTS = MAX_IPV4 + MAX_IPV6 };
 
 union endpoint {
     struct sockaddr any;
@@ -24,6 +25,9 @@ static inline void endpoint_set_port(union endpoint *endpoint, int port)
     endpoint->v4.sin_port = htons((uint16_t)port); /* at the same place in both families */
 }
 
+/* With port 0, and no scope. */
+union endpoint endpoint_of(const struct ip *ip);
+
 /* May ask the name service. Returns how many endpoints it found; with none, *error says why. */
 int net_resolve(const char *host, int port, union endpoint endpoints[MAX_ENDPOINTS],
                 const char **error);
@@ -34,9 +38,11 @@ bool net_is_loopback(const union endpoint *endpoint);
 int net_candidates(const struct settings *settings, const struct card *self,
                    const struct card *peer, union endpoint endpoints[MAX_ENDPOINTS]);
 
-/* The allowed interfaces that lead to `peer`, in that order. Returns how many there are. */
-int net_interfaces_toward(const struct settings *settings, const struct card *self,
-                          const struct card *peer, char names[MAX_ENDPOINTS][IF_NAMESIZE]);
+/* How many addresses of a family `card` lists that `other` does not. */
+unsigned net_count_distinct(const struct card *card, const struct card *other, int family);
+
+/* This host's address from which traffic to `to` would leave. NULL if there is no route. */
+const struct interface *net_source(const struct interfaces *interfaces, const union endpoint *to);
 
 /* Lists the addresses at which others are to dial a socket that is bound to `listener`. */
 void net_advertise(const struct settings *settings, const union endpoint *listener,

@@ -2,7 +2,11 @@
  *
  * A gauge sends frames that the peer's engine echoes, so neither application takes part. First come
  * small frames, one at a time, and then a stream of large ones. Both ends copy each payload, as
- * they would a tensor's. */
+ * they would a tensor's.
+ *
+ * The job may never need these two to talk, so nothing that fails here may count against either. A
+ * control message that cannot be delivered would. So each end first sounds the other: this one then
+ * knocks, and the peer begins the search. */
 #include "engine/observe.h"
 
 #include "base/text.h"
@@ -12,6 +16,7 @@
 #include <string.h>
 
 #define STAGE_TIME (40 * MILLISECOND)
+#define KNOCK_PATIENCE (15 * SECOND)
 
 enum {
     MIN_TRIPS = 5,
@@ -21,11 +26,11 @@ enum {
     ECHO_TICKS = 2,
 };
 
-enum stage { STAGE_OPENING, STAGE_LATENCY, STAGE_BANDWIDTH };
+enum stage { STAGE_SOUNDING, STAGE_OPENING, STAGE_LATENCY, STAGE_BANDWIDTH };
 
 struct gauge {
     struct list node;
-    uint64_t ticket;
+    uint64_t ticket; /* 0 if the peer has the observer, and this gauge only answers its knock */
     struct peer *peer;
     bool measures;
     enum stage stage;
@@ -84,9 +89,53 @@ static void finish(struct gauge *gauge, enum path_outcome outcome)
         describe_link(peer, record);
     else if (outcome == OUTCOME_NO_PATH)
         describe_search(peer, record->remark, sizeof record->remark);
-    answer(peer->member, gauge->ticket, record);
+    if (gauge->ticket)
+        answer(peer->member, gauge->ticket, record);
     list_remove(&gauge->node);
     free(gauge);
+}
+
+static void sound(struct gauge *gauge)
+{
+    struct peer *peer = gauge->peer;
+    struct control *control = peer->member->control;
+    if (peer->link || peer->negotiation.searching || peer == peer->member->self) {
+        path_seek(peer);
+        gauge->stage = STAGE_OPENING;
+        return;
+    }
+    control_watch(control, peer->id);
+    if (!control_reaches(control, peer->id))
+        return;
+    peer->negotiation.failed = false;
+    if (gauge->ticket)
+        path_knock(peer);
+    else
+        path_seek(peer);
+    gauge->stage = STAGE_OPENING;
+}
+
+/* Lack of memory is no reason to drop out of the job here: the observer gets no answer. */
+static void add_gauge(struct peer *peer, uint64_t ticket, bool measures, int64_t patience)
+{
+    struct gauge *gauge = scratch_of(peer->member) ? malloc(sizeof *gauge) : NULL;
+    if (!gauge)
+        return;
+    *gauge = (struct gauge){
+        .ticket = ticket, .peer = peer, .measures = measures, .deadline = clock_now() + patience};
+    list_append(&peer->member->gauges, &gauge->node);
+    sound(gauge);
+}
+
+void gauges_take_knock(struct peer *peer)
+{
+    list_each (struct gauge, gauge, &peer->member->gauges, node) {
+        if (gauge->peer == peer && !gauge->ticket && gauge->stage == STAGE_SOUNDING) {
+            gauge->deadline = clock_now() + KNOCK_PATIENCE;
+            return;
+        }
+    }
+    add_gauge(peer, 0, false, KNOCK_PATIENCE);
 }
 
 void gauges_start(convoy_member *member, uint64_t ticket, struct reader question)
@@ -99,16 +148,7 @@ void gauges_start(convoy_member *member, uint64_t ticket, struct reader question
                &(struct path_record){.outcome = OUTCOME_PEER_GONE, .remark = "it is not known"});
         return;
     }
-    /* Lack of memory is no reason to drop out of the job here: the observer gets no answer. */
-    struct gauge *gauge = scratch_of(member) ? malloc(sizeof *gauge) : NULL;
-    if (!gauge)
-        return;
-    *gauge = (struct gauge){.ticket = ticket,
-                            .peer = peer,
-                            .measures = measures,
-                            .deadline = clock_now() + (int64_t)MIN(patience, 3600 * SECOND)};
-    list_append(&member->gauges, &gauge->node);
-    path_open(peer);
+    add_gauge(peer, ticket, measures, (int64_t)MIN(patience, 3600 * SECOND));
 }
 
 void gauges_take_frame(struct peer *peer, const struct frame *frame, const void *payload)
@@ -200,11 +240,15 @@ static bool advance(struct gauge *gauge)
     const struct peer *peer = gauge->peer;
     if (peer->fault.status != CONVOY_OK)
         finish(gauge, peer->standing == STANDING_LIVE ? OUTCOME_NO_PATH : OUTCOME_PEER_GONE);
+    else if (gauge->stage > STAGE_SOUNDING && peer->negotiation.failed)
+        finish(gauge, OUTCOME_NO_PATH);
+    else if (gauge->stage > STAGE_SOUNDING && !gauge->ticket)
+        finish(gauge, OUTCOME_WORKS);
     else if (!peer->link || peer->member->leaving)
         return false;
     else if (!gauge->measures)
         finish(gauge, OUTCOME_WORKS);
-    else if (gauge->stage == STAGE_OPENING)
+    else if (gauge->stage <= STAGE_OPENING)
         begin_stage(gauge, STAGE_LATENCY);
     else
         return gauge->stage == STAGE_LATENCY ? time_trips(gauge) : time_stream(gauge);
@@ -222,11 +266,15 @@ bool gauges_poll(convoy_member *member)
 void gauges_tend(convoy_member *member, int64_t now)
 {
     member->echo_ticks -= member->echo_ticks > 0;
-    list_each_safe (struct gauge, gauge, &member->gauges, node)
+    list_each_safe (struct gauge, gauge, &member->gauges, node) {
+        const struct peer *peer = gauge->peer;
         if (now >= gauge->deadline)
-            finish(gauge, gauge->peer->link                                   ? OUTCOME_STALLED
-                          : control_reaches(member->control, gauge->peer->id) ? OUTCOME_NO_PATH
-                                                                              : OUTCOME_NO_CONTROL);
+            finish(gauge, peer->link                    ? OUTCOME_STALLED
+                          : peer->negotiation.searching ? OUTCOME_NO_PATH
+                                                        : OUTCOME_NO_CONTROL);
+        else if (gauge->stage == STAGE_SOUNDING)
+            sound(gauge);
+    }
 }
 
 void gauges_destroy(convoy_member *member)

@@ -65,6 +65,9 @@ void observe_answer(convoy_member *member, uint64_t ticket, struct reader questi
 /* Takes on a QUESTION_PATH, and answers it later. */
 void gauges_start(convoy_member *member, uint64_t ticket, struct reader question);
 
+/* The peer has a gauge for this member, and waits for it to begin the search for a path. */
+void gauges_take_knock(struct peer *peer);
+
 void gauges_take_frame(struct peer *peer, const struct frame *frame, const void *payload);
 bool gauges_poll(convoy_member *member);
 void gauges_tend(convoy_member *member, int64_t now);

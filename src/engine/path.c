@@ -5,17 +5,16 @@
  * either fails, both go on to the next attempt.
  *
  * A peer's death looks like a path's failure at first. So a peer counts as unreachable only once it
- * has itself given up, which proves that it lives. */
+ * has itself given up, which proves that it lives. So does an outage of the network, and therefore
+ * the two go round again until the attempts have met silence for longer than an outage may last. */
 #include "engine/peer.h"
 
 #include "base/text.h"
 #include "engine/direct.h"
+#include "engine/observe.h"
 #include "engine/regions.h"
 #include "engine/transfer.h"
 #include "wire/ring.h"
-
-#include <inttypes.h>
-#include <string.h>
 
 /* For unreceived messages: what all peers share, and the bounds for each. */
 #define CREDIT_BUDGET (16 * MIB)
@@ -24,12 +23,17 @@
 
 enum path_message {
     PATH_OFFER,
-    PATH_TICK, /* "I am connected, and polling": only such time counts against a probe */
+    PATH_ASK,
+    PATH_TICK, /* answers it: "I am connected, and polling" */
     PATH_CONFIRM,
     PATH_FAIL,
     PATH_GIVE_UP,
+    PATH_KNOCK,
     PATH_MESSAGES
 };
+
+/* What an end says as it gives up. Both ends decide by the union of the two. */
+enum outlook { OUTLOOK_NEEDED = 1, OUTLOOK_MAY_PASS = 2, OUTLOOK_MPI_TRIED = 4 };
 
 static void tell(struct peer *peer, enum path_message type, struct writer *body)
 {
@@ -44,11 +48,22 @@ static void tell(struct peer *peer, enum path_message type, struct writer *body)
     writer_free(body);
 }
 
-static void tell_why(struct peer *peer, enum path_message type, const char *reason)
+static void tell_why(struct peer *peer, enum path_message type, unsigned detail, const char *reason)
 {
     struct writer body = {0};
+    put_u8(&body, detail);
     put_text(&body, reason);
     tell(peer, type, &body);
+}
+
+void path_knock(struct peer *peer)
+{
+    tell(peer, PATH_KNOCK, &(struct writer){0});
+}
+
+void path_ask(struct peer *peer)
+{
+    tell(peer, PATH_ASK, &(struct writer){0});
 }
 
 static void close_link(struct peer *peer, struct link **link)
@@ -68,14 +83,15 @@ static void end_attempt(struct peer *peer)
     close_link(peer, &negotiation->link);
     negotiation->connected = negotiation->they_confirmed = negotiation->they_ticked = false;
     negotiation->probes_sent = negotiation->probes_heard = negotiation->probes_they_heard = 0;
-    negotiation->waited = 0;
+    negotiation->searched += negotiation->waited;
+    negotiation->waited = negotiation->unheard = negotiation->excused = 0;
+    negotiation->caveat = negotiation->their_caveat = CAVEAT_NONE;
     list_remove(&negotiation->node);
 }
 
-void path_close(struct peer *peer)
+static void release(struct peer *peer)
 {
     end_attempt(peer);
-    peer->negotiation.ended = true;
     if (peer->direct)
         direct_close(peer);
     close_link(peer, &peer->link);
@@ -86,43 +102,56 @@ void path_close(struct peer *peer)
     list_remove(&peer->flushing_node);
 }
 
-/* `finding` is "WHERE: REASON". Ports tend to fail alike, so a reason is spelt out only once. */
-static void note_failure(struct peer *peer, const char *finding, bool theirs)
+void path_close(struct peer *peer)
 {
-    char *failures = peer->negotiation.failures;
-    const char *reason = strstr(finding, ": ");
-    bool same = reason && strstr(failures, reason);
-    text_append(failures, sizeof peer->negotiation.failures, "%s%s%.*s%s", failures[0] ? "; " : "",
-                theirs ? "at the peer, " : "", same ? (int)(reason - finding) : INT_MAX, finding,
-                same ? ": likewise" : "");
+    peer->negotiation.ended = true;
+    release(peer);
 }
 
-static void describe_failure(const struct peer *peer, const char *reason, char *text, size_t size)
-{
-    const char *device = peer->negotiation.device;
-    text_format(text, size, "%s%s%.64s: %s", path_names[peer->path], device[0] ? " on " : "",
-                device, reason);
-}
-
+/* With no reason, the attempt is passed over in silence. */
 static void report_failure(struct peer *peer, const char *reason)
 {
-    char finding[ERROR_TEXT_SIZE];
-    describe_failure(peer, reason, finding, sizeof finding);
-    note_failure(peer, finding, false);
-    tell_why(peer, PATH_FAIL, finding);
+    char finding[FINDING_SIZE] = "";
+    if (reason)
+        path_word_finding(peer, reason, finding);
+    path_note_failure(peer, finding, false);
+    tell_why(peer, PATH_FAIL, peer->negotiation.caveat, finding);
+}
+
+/* A link that was open before the job turned to it has seen no path_open. */
+static bool is_needed(const struct peer *peer)
+{
+    return peer->negotiation.wanted || !queue_empty(&peer->out.held) ||
+           !list_empty(&peer->out.wanted) || !list_empty(&peer->channels) || peer->out.opened > 0 ||
+           peer->in.opened > 0;
+}
+
+/* The first round may have run out in an outage, with no word from the peer, for lack of a carrier
+ * or a route. Any later one began when the control plane had just worked both ways. */
+static bool may_pass(const struct peer *peer)
+{
+    const struct negotiation *negotiation = &peer->negotiation;
+    return !peer->link && (negotiation->is_first_round ||
+                           (negotiation->met_silence &&
+                            negotiation->searched_before < peer->member->settings.peer_timeout));
 }
 
 static void give_up(struct peer *peer)
 {
-    path_close(peer);
-    tell_why(peer, PATH_GIVE_UP, peer->negotiation.failures);
+    struct negotiation *negotiation = &peer->negotiation;
+    negotiation->spent = true;
+    negotiation->outlook = (is_needed(peer) ? OUTLOOK_NEEDED : 0) |
+                           (may_pass(peer) ? OUTLOOK_MAY_PASS : 0) |
+                           (negotiation->mpi_tried ? OUTLOOK_MPI_TRIED : 0);
+    release(peer);
+    tell_why(peer, PATH_GIVE_UP, negotiation->outlook, negotiation->failures);
 }
 
 void path_break(struct peer *peer, const char *reason)
 {
-    char finding[ERROR_TEXT_SIZE];
-    describe_failure(peer, reason, finding, sizeof finding);
-    note_failure(peer, finding, false);
+    char finding[FINDING_SIZE];
+    path_word_finding(peer, reason, finding);
+    path_note_failure(peer, finding, false);
     give_up(peer);
 }
 
@@ -135,6 +164,9 @@ static bool make_offer(struct peer *peer)
     peer->in.grant = CLAMP(CREDIT_BUDGET / member->live_count, CREDIT_MIN, CREDIT_MAX);
     put_u32(&offer, (uint32_t)peer->in.grant);
     put_u8(&offer, negotiation->repeats);
+    put_u8(&offer, negotiation->caveat);
+    put_u8(&offer, (unsigned)negotiation->address.size);
+    put_bytes(&offer, negotiation->address.bytes, negotiation->address.size);
     negotiation->link =
         transport ? transport->methods->prepare(transport, &peer->card, &offer) : NULL;
     if (!transport || !negotiation->link) {
@@ -143,6 +175,7 @@ static bool make_offer(struct peer *peer)
     }
     peer->transport = transport;
     transport->links++;
+    negotiation->mpi_tried |= peer->path == PATH_MPI;
     list_append(&member->negotiating, &negotiation->node);
     tell(peer, PATH_OFFER, &offer);
     return true;
@@ -156,10 +189,27 @@ static void attempt(struct peer *peer)
         for (; *turn < route_turns(peer, peer->path); ++*turn) {
             if (make_offer(peer))
                 return;
-            report_failure(peer, convoy_last_error());
+            report_failure(peer, peer->negotiation.repeats ? NULL : convoy_last_error());
+            end_attempt(peer);
         }
     }
     give_up(peer);
+}
+
+static void begin_round(struct peer *peer, bool is_first)
+{
+    struct negotiation *negotiation = &peer->negotiation;
+    if (is_first) {
+        negotiation->failures[0] = '\0';
+        negotiation->searched = 0;
+    }
+    negotiation->searching = true;
+    negotiation->is_first_round = is_first;
+    negotiation->searched_before = negotiation->searched;
+    negotiation->failed = negotiation->met_silence = false;
+    peer->path = 0;
+    negotiation->turn = 0;
+    attempt(peer);
 }
 
 static void attempt_next(struct peer *peer)
@@ -184,6 +234,7 @@ static void set_credit(struct peer *peer, size_t grant)
 static void open_link(struct peer *peer, struct link *link)
 {
     peer->link = link;
+    peer->unanswered = 0;
     list_append(&peer->member->linked, &peer->linked_node);
     peer_want_flush(peer);
 }
@@ -200,36 +251,28 @@ static void open_loop(struct peer *self)
     open_link(self, link);
 }
 
-void path_open(struct peer *peer)
+static bool may_begin(const struct peer *peer)
 {
-    struct negotiation *negotiation = &peer->negotiation;
-    if (peer->link || negotiation->link || negotiation->ended || peer->member->leaving)
+    const struct negotiation *negotiation = &peer->negotiation;
+    return !peer->link && !negotiation->searching && !negotiation->ended && !peer->member->leaving;
+}
+
+void path_seek(struct peer *peer)
+{
+    if (!may_begin(peer))
         return;
-    negotiation->wanted = true;
     if (peer == peer->member->self)
         open_loop(peer);
     else if (peer->known)
-        attempt(peer);
-    else
-        control_watch(peer->member->control, peer->id);
+        begin_round(peer, true);
 }
 
-/* A fallback is worth one warning for each path fallen to, not one for each peer. */
-static void log_choice(const struct peer *peer)
+void path_open(struct peer *peer)
 {
-    convoy_member *member = peer->member;
-    const struct negotiation *negotiation = &peer->negotiation;
-    char causes[sizeof negotiation->failures + REASON_SIZE] = "";
-    if (member->plan.rdma_is_broken && peer->path > PATH_RDMA)
-        text_format(causes, sizeof causes, "rdma: %s", member->plan.reasons[PATH_RDMA]);
-    if (negotiation->failures[0])
-        text_append(causes, sizeof causes, "%s%s", causes[0] ? "; " : "", negotiation->failures);
-    bool warn = causes[0] && !(member->warned_paths >> peer->path & 1);
-    member->warned_paths |= (unsigned)warn << peer->path;
-    log_line(&member->settings.log, warn ? LOG_WARNING : LOG_INFO,
-             "using %s%s%.64s to member %" PRIu64 " (%s)%s%s", path_names[peer->path],
-             negotiation->device[0] ? " on " : "", negotiation->device, peer->id, peer->card.name,
-             causes[0] ? ", after " : "", causes);
+    peer->negotiation.wanted = true;
+    if (!peer->known && peer != peer->member->self && may_begin(peer))
+        control_watch(peer->member->control, peer->id);
+    path_seek(peer);
 }
 
 static void open_if_confirmed(struct peer *peer)
@@ -241,7 +284,7 @@ static void open_if_confirmed(struct peer *peer)
     peer->transport->proven = true;
     negotiation->link = NULL;
     end_attempt(peer);
-    log_choice(peer);
+    path_log_choice(peer);
 }
 
 static void take_offer(struct peer *peer, struct reader offer)
@@ -249,35 +292,59 @@ static void take_offer(struct peer *peer, struct reader offer)
     struct negotiation *negotiation = &peer->negotiation;
     size_t grant = get_u32(&offer);
     bool they_repeat = get_u8(&offer);
-    if (negotiation->connected || grant == 0)
+    enum caveat caveat = (enum caveat)get_enum(&offer, CAVEATS);
+    struct ip address = {.size = get_u8(&offer)};
+    if (negotiation->connected || grant == 0 ||
+        (address.size != 0 && address.size != 4 && address.size != 16))
         return;
+    get_bytes(&offer, address.bytes, address.size);
+    negotiation->their_caveat = caveat;
     set_credit(peer, grant);
     if (they_repeat && negotiation->repeats)
         attempt_next(peer); /* as they will, on reading this end's offer */
+    else if (address.size > 0 && !ways_allow(&peer->member->settings, &address))
+        fail_attempt(peer, "the peer's UCX listens outside the setting `interfaces`");
     else if (peer->transport->methods->connect(negotiation->link, offer))
         negotiation->connected = true;
     else
         fail_attempt(peer, convoy_last_error());
 }
 
-static void take_give_up(struct peer *peer, const char *reason)
+/* Each end is silent from its own giving up to the other's, so no message outlives its round. */
+static void take_give_up(struct peer *peer, unsigned outlook, const char *reason)
 {
     struct negotiation *negotiation = &peer->negotiation;
     member_drain(peer->member, peer);
-    if (!negotiation->ended) {
+    if (negotiation->ended)
+        return;
+    if (!negotiation->spent) {
         text_copy(negotiation->failures, sizeof negotiation->failures, reason);
         give_up(peer);
     }
-    if (peer->fault.status != CONVOY_OK)
+    outlook |= negotiation->outlook;
+    negotiation->spent = negotiation->searching = false;
+    negotiation->shuns_mpi = outlook & OUTLOOK_MPI_TRIED;
+    if (!(outlook & OUTLOOK_NEEDED)) {
+        negotiation->failed = true;
+        if (negotiation->wanted)
+            path_seek(peer);
+    } else if (outlook & OUTLOOK_MAY_PASS) {
+        if (may_begin(peer))
+            begin_round(peer, false);
+    } else if (peer->fault.status == CONVOY_OK) {
+        path_set_unreachable(peer);
+        peer_fail(peer);
+    }
+}
+
+static void answer_ask(struct peer *peer)
+{
+    if (!(peer->link || peer->negotiation.connected) || !peer->transport ||
+        !probe_is_attended(peer->transport))
         return;
-    char untried[sizeof negotiation->failures];
-    route_explain(peer, untried, sizeof untried);
-    fault_set(&peer->fault, CONVOY_ERR_UNREACHABLE, peer->id,
-              "member %" PRIu64 " (%s) is alive, but no path carries data between it and member "
-              "%" PRIu64 " (%s): %s",
-              peer->id, peer->card.name, peer->member->card.id, peer->member->card.name,
-              negotiation->failures[0] ? negotiation->failures : untried);
-    peer_fail(peer);
+    struct writer tick = {0};
+    put_u8(&tick, (uint8_t)peer->negotiation.probes_heard);
+    tell(peer, PATH_TICK, &tick);
 }
 
 void path_receive(struct peer *peer, struct reader message)
@@ -285,28 +352,34 @@ void path_receive(struct peer *peer, struct reader message)
     struct negotiation *negotiation = &peer->negotiation;
     char reason[sizeof negotiation->failures] = "";
     enum path_message type = (enum path_message)get_enum(&message, PATH_MESSAGES);
-    unsigned path = get_u8(&message), turn = get_u8(&message);
-    if (type == PATH_FAIL || type == PATH_GIVE_UP)
+    unsigned path = get_u8(&message), turn = get_u8(&message), detail = 0;
+    if (type == PATH_FAIL || type == PATH_GIVE_UP) {
+        detail = type == PATH_FAIL ? get_enum(&message, CAVEATS) : get_u8(&message);
         get_text(&message, reason, sizeof reason);
+    }
     if (message.failed)
         return;
+    if (type == PATH_OFFER || type == PATH_FAIL)
+        path_seek(peer);
+    bool is_current = path == peer->path && turn == negotiation->turn;
+    bool is_of_attempt = is_current && negotiation->link;
     if (type == PATH_GIVE_UP) {
-        take_give_up(peer, reason);
-        return;
-    }
-    path_open(peer);
-    if (!negotiation->link || path != peer->path || turn != negotiation->turn)
-        return;
-    if (type == PATH_OFFER) {
-        take_offer(peer, message);
-    } else if (type == PATH_TICK) {
+        take_give_up(peer, detail, reason);
+    } else if (type == PATH_KNOCK) {
+        gauges_take_knock(peer);
+    } else if (type == PATH_ASK && is_current) {
+        answer_ask(peer);
+    } else if (type == PATH_TICK && is_current && peer->transport) {
         negotiation->they_ticked = true;
         negotiation->probes_they_heard = (int)get_u8(&message);
-    } else if (type == PATH_CONFIRM) {
+    } else if (type == PATH_OFFER && is_of_attempt) {
+        take_offer(peer, message);
+    } else if (type == PATH_CONFIRM && is_of_attempt) {
         negotiation->they_confirmed = true;
         open_if_confirmed(peer);
-    } else {
-        note_failure(peer, reason, true);
+    } else if (type == PATH_FAIL && is_of_attempt) {
+        negotiation->their_caveat = (enum caveat)detail;
+        path_note_failure(peer, reason, true);
         attempt_next(peer);
     }
 }
@@ -335,41 +408,10 @@ bool path_poll(struct peer *peer)
 void path_tend(struct peer *peer)
 {
     struct negotiation *negotiation = &peer->negotiation;
-    control_watch(peer->member->control, peer->id);
-    if (!negotiation->connected || (peer->transport->confined && !peer->transport->attended))
+    if (negotiation->wanted)
+        control_watch(peer->member->control, peer->id);
+    if (!probe_is_overdue(peer))
         return;
-    struct writer tick = {0};
-    put_u8(&tick, (uint8_t)negotiation->probes_heard);
-    tell(peer, PATH_TICK, &tick);
-    negotiation->waited += negotiation->they_ticked ? TEND_INTERVAL : 0;
-    negotiation->they_ticked = false;
-    if (negotiation->probes_heard < PROBES && negotiation->waited > probe_patience(peer))
-        fail_attempt(peer, probe_diagnosis(negotiation));
-}
-
-static bool is_settled(const void *argument)
-{
-    const struct peer *peer = argument;
-    return peer->link || peer->fault.status != CONVOY_OK;
-}
-
-void path_describe(const struct peer *peer, convoy_path_info *info)
-{
-    text_copy(info->path, sizeof info->path, peer->transport ? path_names[peer->path] : "self");
-    if (!peer->transport)
-        return;
-    text_copy(info->device, sizeof info->device, peer->negotiation.device);
-    peer->transport->methods->describe(peer->link, info);
-    route_explain(peer, info->passed_over, sizeof info->passed_over);
-}
-
-convoy_status path_report(struct peer *peer, convoy_path_info *info)
-{
-    path_open(peer);
-    if (member_wait(peer->member, is_settled, peer, NEVER) == WAIT_INTERRUPTED)
-        return fail(CONVOY_ERR_CANCELLED, "the search for a path was interrupted");
-    if (peer->fault.status != CONVOY_OK)
-        return fault_raise(&peer->fault);
-    path_describe(peer, info);
-    return CONVOY_OK;
+    negotiation->met_silence = true;
+    fail_attempt(peer, probe_diagnosis(negotiation));
 }

@@ -3,19 +3,18 @@
  *   shm    once, if they share memory
  *   rdma   with all working ports, among which UCX chooses; then port by port
  *   mpi    once
- *   tcp    interface by interface
+ *   tcp    interface by interface, over IPv4 and then over IPv6
  *
  * Both ends count the same attempts, since the count follows from their two cards. */
 #include "engine/peer.h"
 
 #include "base/text.h"
-#include "control/net.h"
 #include "engine/regions.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_PORT_PAIRS = 8, MAX_TCP_ATTEMPTS = 4 };
+enum { MAX_PORT_PAIRS = 8, MAX_FAMILY_ATTEMPTS = 4 };
 
 /* A transport that could not be opened, kept so that each peer does not cost another try. */
 struct dead_end {
@@ -25,12 +24,25 @@ struct dead_end {
     char reason[ERROR_TEXT_SIZE];
 };
 
-static unsigned count_addresses(const struct card *card)
+/* 0 unless both list the family. */
+static unsigned count_addresses(const struct peer *peer, int family)
 {
-    unsigned count = 1;
-    for (const char *at = card->address; *at; at++)
-        count += *at == ',';
-    return count;
+    const struct card *self = &peer->member->card, *other = &peer->card;
+    unsigned own = net_count_distinct(self, other, family);
+    unsigned theirs = net_count_distinct(other, self, family);
+    return own && theirs ? MIN(MAX(own, theirs), MAX_FAMILY_ATTEMPTS) : 0;
+}
+
+static int other_family(int family)
+{
+    return family == AF_INET ? AF_INET6 : AF_INET;
+}
+
+/* Cards with no family in common may still belong to interfaces that have one. */
+static unsigned family_turns(const struct peer *peer, int family)
+{
+    unsigned count = count_addresses(peer, family);
+    return count > 0 ? count : count_addresses(peer, other_family(family)) == 0;
 }
 
 unsigned route_turns(const struct peer *peer, enum path path)
@@ -44,8 +56,9 @@ unsigned route_turns(const struct peer *peer, enum path path)
     if (path == PATH_RDMA)
         return pairs <= 1 ? pairs : 1 + MIN(pairs, MAX_PORT_PAIRS);
     if (path == PATH_TCP && self->network != other->network)
-        return MIN(MAX(count_addresses(self), count_addresses(other)), MAX_TCP_ATTEMPTS);
-    return 1;
+        return family_turns(peer, AF_INET) + family_turns(peer, AF_INET6);
+    /* What an earlier attempt left in MPI would be taken for this one's. */
+    return path != PATH_MPI || !peer->negotiation.shuns_mpi;
 }
 
 /* Ports of the same position come first, since they are usually on the same rail. */
@@ -63,31 +76,55 @@ static void choose_ports(const struct peer *peer, char device[DEVICE_LIST_SIZE])
     text_copy(device, DEVICE_LIST_SIZE, member->plan.ports[leads ? index : (index + shift) % own]);
 }
 
-static bool choose_interface(struct peer *peer, char device[DEVICE_LIST_SIZE])
+static unsigned find_ways(const struct peer *peer, int family, struct way ways[MAX_ENDPOINTS])
 {
     const convoy_member *member = peer->member;
-    char names[MAX_ENDPOINTS][IF_NAMESIZE];
-    unsigned count =
-        (unsigned)net_interfaces_toward(&member->settings, &member->card, &peer->card, names);
-    if (count == 0) {
-        error_record(peer->id, "no %sinterface leads to %s",
-                     member->settings.interfaces[0] ? "allowed " : "", peer->card.address);
-        return false;
-    }
-    peer->negotiation.repeats = peer->negotiation.turn >= count;
-    text_copy(device, DEVICE_LIST_SIZE, names[MIN(peer->negotiation.turn, count - 1)]);
-    return true;
+    return family_turns(peer, family) == 0
+               ? 0
+               : ways_toward(&member->settings, &member->card, &peer->card, family, ways);
 }
 
-static struct transport *open_transport(convoy_member *member, enum path path, const char *device)
+static bool choose_interface(struct peer *peer, char device[DEVICE_LIST_SIZE])
 {
+    struct negotiation *negotiation = &peer->negotiation;
+    if (peer->member->card.network == peer->card.network) {
+        text_copy(device, DEVICE_LIST_SIZE, "lo");
+        return true;
+    }
+    unsigned turn = negotiation->turn, ipv4_turns = family_turns(peer, AF_INET);
+    int family = turn < ipv4_turns ? AF_INET : AF_INET6;
+    struct way ways[MAX_ENDPOINTS];
+    unsigned count = find_ways(peer, family, ways),
+             index = family == AF_INET ? turn : turn - ipv4_turns;
+    if (count == 0) {
+        negotiation->repeats = find_ways(peer, other_family(family), ways) > 0;
+        error_record(peer->id, "no %sinterface leads to %s",
+                     peer->member->settings.interfaces[0] ? "allowed " : "", peer->card.address);
+        return false;
+    }
+    const struct way *way = &ways[MIN(index, count - 1)];
+    negotiation->repeats = index >= count;
+    negotiation->address = way->address;
+    negotiation->caveat = way->caveat;
+    text_copy(device, DEVICE_LIST_SIZE, way->interface);
+    if (way->refusal)
+        error_record(peer->id, "%s", way->refusal);
+    return !way->refusal;
+}
+
+static struct transport *open_transport(const struct peer *peer, const char *device)
+{
+    convoy_member *member = peer->member;
+    enum path path = peer->path;
     list_each (struct dead_end, dead_end, &member->dead_ends, node) {
         if (dead_end->path == path && strcmp(dead_end->device, device) == 0) {
             error_record(CONVOY_ANY_PEER, "%s", dead_end->reason);
             return NULL;
         }
     }
-    struct transport *transport = transport_open(path, device, AF_INET, &member->settings);
+    struct transport *transport = transport_open(
+        path, peer->negotiation.device, peer->negotiation.address.size == 16 ? AF_INET6 : AF_INET,
+        &member->settings);
     if (transport) {
         transport->path = path;
         text_copy(transport->device, sizeof transport->device, device);
@@ -105,13 +142,14 @@ static struct transport *open_transport(convoy_member *member, enum path path, c
     return NULL;
 }
 
-/* Contexts of UCX are bound to their devices, so each choice of devices has a transport. */
+/* UCX is bound to its devices and address, so each choice of them has a transport. */
 struct transport *route_transport(struct peer *peer)
 {
     convoy_member *member = peer->member;
     char *device = peer->negotiation.device;
     device[0] = '\0';
     peer->negotiation.repeats = false;
+    peer->negotiation.address.size = 0;
     if (peer->path == PATH_SHM) {
         if (!member->shm)
             fault_raise(&member->shm_fault);
@@ -126,10 +164,14 @@ struct transport *route_transport(struct peer *peer)
         choose_ports(peer, device);
     else if (!choose_interface(peer, device))
         return NULL;
+    char name[DEVICE_LIST_SIZE];
+    text_copy(name, sizeof name, device);
+    if (peer->negotiation.address.size > 0)
+        text_append(name, sizeof name, " %s", ip_format(&peer->negotiation.address).text);
     list_each (struct transport, transport, &member->networks, node)
-        if (transport->path == peer->path && strcmp(transport->device, device) == 0)
+        if (transport->path == peer->path && strcmp(transport->device, name) == 0)
             return transport;
-    return open_transport(member, peer->path, device);
+    return open_transport(peer, name);
 }
 
 void route_tend(convoy_member *member)
@@ -165,6 +207,8 @@ static const char *why_not_tried(const struct peer *peer, enum path path)
     const convoy_member *member = peer->member;
     if (!(member->card.paths >> path & 1) || route_turns(peer, path) > 0)
         return member->plan.reasons[path];
+    if (path == PATH_MPI && peer->negotiation.shuns_mpi)
+        return "it has failed once, and is not tried twice";
     if (peer->card.paths >> path & 1)
         return "the peer is on another host, or in another IPC namespace";
     return "the peer does not offer it";

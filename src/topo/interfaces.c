@@ -6,10 +6,15 @@
 #include "base/text.h"
 
 #include <arpa/inet.h>
+#include <dirent.h>
 #include <errno.h>
 #include <ifaddrs.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+#define NET_SYSFS "/sys/class/net"
+#define LOWER_PREFIX "lower_"
 
 bool list_next_entry(const char **list, char entry[ENTRY_SIZE])
 {
@@ -35,6 +40,25 @@ struct ip ip_of(const struct sockaddr *address)
     return ip;
 }
 
+bool ip_is_loopback(const struct ip *ip)
+{
+    return ip->size == 4 ? ip->bytes[0] == 127
+                         : memcmp(ip->bytes, &in6addr_loopback, sizeof ip->bytes) == 0;
+}
+
+bool ip_is_link_local(const struct ip *ip)
+{
+    return ip->size == 4 ? ip->bytes[0] == 169 && ip->bytes[1] == 254
+                         : ip->bytes[0] == 0xfe && (ip->bytes[1] & 0xc0) == 0x80;
+}
+
+struct ip_text ip_format(const struct ip *ip)
+{
+    struct ip_text written = {""};
+    inet_ntop(ip->size == 4 ? AF_INET : AF_INET6, ip->bytes, written.text, sizeof written.text);
+    return written;
+}
+
 bool ip_parse_subnet(const char *text, struct ip *ip, int *prefix)
 {
     char address[ENTRY_SIZE], *end;
@@ -57,48 +81,140 @@ static bool share_prefix(const struct ip *a, const struct ip *b, int bits)
     return bits % 8 == 0 || (a->bytes[bits / 8] ^ b->bytes[bits / 8]) >> (8 - bits % 8) == 0;
 }
 
-static void apply_setting(struct interfaces *interfaces, const char *setting)
+static bool restricts(const char *setting)
 {
-    for (char entry[ENTRY_SIZE]; list_next_entry(&setting, entry);) {
-        struct ip subnet;
-        int prefix;
-        bool is_subnet = ip_parse_subnet(entry, &subnet, &prefix);
-        interfaces->restricted |= is_subnet || (!strchr(entry, ':') && if_nametoindex(entry) != 0);
-        for (int i = 0; i < interfaces->count; i++) {
-            struct interface *item = &interfaces->items[i];
-            item->allowed |= is_subnet ? share_prefix(&item->address, &subnet, prefix)
-                                       : strcmp(item->name, entry) == 0;
-        }
-    }
-    for (int i = 0; i < interfaces->count; i++)
-        interfaces->items[i].allowed |= !interfaces->restricted;
+    struct ip subnet;
+    int prefix;
+    for (char entry[ENTRY_SIZE]; list_next_entry(&setting, entry);)
+        if (ip_parse_subnet(entry, &subnet, &prefix) ||
+            (!strchr(entry, ':') && if_nametoindex(entry) != 0))
+            return true;
+    return false;
+}
+
+static bool is_named(const struct interface *item, const char *setting)
+{
+    struct ip subnet;
+    int prefix;
+    for (char entry[ENTRY_SIZE]; list_next_entry(&setting, entry);)
+        if (ip_parse_subnet(entry, &subnet, &prefix) ? share_prefix(&item->address, &subnet, prefix)
+                                                     : strcmp(item->name, entry) == 0)
+            return true;
+    return false;
+}
+
+static bool has_entry(const char *name, const char *entry)
+{
+    char path[64];
+    text_format(path, sizeof path, NET_SYSFS "/%s/%s", name, entry);
+    return access(path, F_OK) == 0;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): the kernel stacks at most eight interfaces. */
+static bool rests_on_hardware(const char *name)
+{
+    char path[64];
+    text_format(path, sizeof path, NET_SYSFS "/%s", name);
+    bool found = has_entry(name, "device");
+    DIR *folder = found ? NULL : opendir(path);
+    for (struct dirent *entry; folder && !found && (entry = readdir(folder));)
+        found = strncmp(entry->d_name, LOWER_PREFIX, strlen(LOWER_PREFIX)) == 0 &&
+                rests_on_hardware(entry->d_name + strlen(LOWER_PREFIX));
+    if (folder)
+        closedir(folder);
+    return found;
+}
+
+static enum rank rank_interface(const struct interface *item)
+{
+    if (rests_on_hardware(item->name))
+        return RANK_CARD;
+    if (!has_entry(item->name, "bridge"))
+        return RANK_VIRTUAL;
+    /* Docker and its kin give their bridge the first address of its subnet. */
+    unsigned last = item->address.bytes[item->address.size - 1];
+    int host_bits = MIN(8 * (int)item->address.size - item->prefix, 8);
+    return (last & ((1U << host_bits) - 1)) == 1 ? RANK_GATEWAY : RANK_BRIDGE;
+}
+
+static enum rank rank_address(const struct interface *item, unsigned flags)
+{
+    if (ip_is_loopback(&item->address))
+        return RANK_LOOPBACK;
+    if (ip_is_link_local(&item->address) && item->address.size == 16)
+        return RANK_SCOPED;
+    if (!(flags & IFF_RUNNING))
+        return RANK_IDLE;
+    if (ip_is_link_local(&item->address))
+        return RANK_LINK_LOCAL;
+    if (flags & IFF_LOOPBACK)
+        return RANK_ROUTED;
+    enum rank rank = rank_interface(item);
+    return item->first ? rank : MAX(rank, RANK_FURTHER);
+}
+
+/* Every interface has an address in fe80::/10, but those of bridges and their ports, of which there
+ * may be hundreds, lead only to containers. */
+static bool leads_nowhere(const struct interface *item, unsigned flags)
+{
+    return item->rank == RANK_SCOPED &&
+           (!(flags & IFF_RUNNING) || has_entry(item->name, "brport") ||
+            rank_interface(item) >= RANK_BRIDGE);
+}
+
+/* Loopback has few addresses, and is always needed. */
+static int worth_of(const struct interface *item)
+{
+    return item->rank == RANK_LOOPBACK ? 2 * RANKS : item->allowed * RANKS - (int)item->rank;
+}
+
+static void keep_if_better(struct interfaces *interfaces, const struct interface *item)
+{
+    struct interface *worst = interfaces->items;
+    for (int i = 1; i < interfaces->count; i++)
+        if (worth_of(&interfaces->items[i]) <= worth_of(worst))
+            worst = &interfaces->items[i];
+    if (worth_of(item) > worth_of(worst))
+        *worst = *item;
+}
+
+static void add_address(struct interfaces *interfaces, const struct ifaddrs *one,
+                        const char *setting)
+{
+    struct interface item = {.address = ip_of(one->ifa_addr)};
+    struct ip mask = ip_of(one->ifa_netmask);
+    if (item.address.size == 0 || !(one->ifa_flags & IFF_UP))
+        return;
+    for (size_t i = 0; i < mask.size; i++)
+        item.prefix += __builtin_popcount(mask.bytes[i]);
+    /* UCX sees neither an alias, such as eth0:1, nor a scoped address. */
+    size_t length = strcspn(one->ifa_name, ":");
+    text_copy(item.name, MIN(length + 1, sizeof item.name), one->ifa_name);
+    item.first = !one->ifa_name[length] &&
+                 !(item.address.size == 16 && ip_is_link_local(&item.address)) &&
+                 !interfaces_first(interfaces, item.name, item.address.size);
+    item.rank = rank_address(&item, one->ifa_flags);
+    item.allowed = !interfaces->restricted || is_named(&item, setting);
+    if (leads_nowhere(&item, one->ifa_flags))
+        return;
+    if (interfaces->count < MAX_INTERFACES)
+        interfaces->items[interfaces->count++] = item;
+    else
+        keep_if_better(interfaces, &item);
 }
 
 void interfaces_scan(struct interfaces *interfaces, const char *setting)
 {
-    struct ifaddrs *all = NULL;
+    struct ifaddrs *all;
     interfaces->count = 0;
-    interfaces->restricted = false;
+    interfaces->restricted = restricts(setting);
     if (getifaddrs(&all) != 0) {
         process_note_failure(errno);
-        all = NULL;
+        return;
     }
-    for (struct ifaddrs *one = all; one && interfaces->count < MAX_INTERFACES;
-         one = one->ifa_next) {
-        struct interface item = {.address = ip_of(one->ifa_addr),
-                                 .loopback = one->ifa_flags & IFF_LOOPBACK};
-        struct ip mask = ip_of(one->ifa_netmask);
-        bool link_local = item.address.size == 16 && item.address.bytes[0] == 0xfe;
-        if (item.address.size == 0 || link_local || !(one->ifa_flags & IFF_UP))
-            continue;
-        for (size_t i = 0; i < mask.size; i++)
-            item.prefix += __builtin_popcount(mask.bytes[i]);
-        text_copy(item.name, sizeof item.name, one->ifa_name);
-        interfaces->items[interfaces->count++] = item;
-    }
-    if (all)
-        freeifaddrs(all);
-    apply_setting(interfaces, setting);
+    for (const struct ifaddrs *one = all; one; one = one->ifa_next)
+        add_address(interfaces, one, setting);
+    freeifaddrs(all);
 }
 
 const struct interface *interfaces_find(const struct interfaces *interfaces, const struct ip *ip,
@@ -107,6 +223,17 @@ const struct interface *interfaces_find(const struct interfaces *interfaces, con
     for (int i = 0; i < interfaces->count; i++) {
         const struct interface *item = &interfaces->items[i];
         if (share_prefix(&item->address, ip, by_subnet ? item->prefix : 8 * (int)ip->size))
+            return item;
+    }
+    return NULL;
+}
+
+const struct interface *interfaces_first(const struct interfaces *interfaces, const char *name,
+                                         size_t size)
+{
+    for (int i = 0; i < interfaces->count; i++) {
+        const struct interface *item = &interfaces->items[i];
+        if (item->first && item->address.size == size && strcmp(item->name, name) == 0)
             return item;
     }
     return NULL;

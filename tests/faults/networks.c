@@ -284,6 +284,57 @@ static void data_stops_while_control_lives(void)
     rig_mark("cut");
 }
 
+/* ---- Outages that pass ---- */
+
+static void send_in_the_outage(convoy_member *member)
+{
+    convoy_id peer = 1 - convoy_self(member);
+    rig_await("out", 1);
+    expect_route(member, peer, "tcp", "eth0");
+    expect_no_event(member);
+    leave_together(2);
+}
+
+/* Longer than any one attempt lasts. */
+static void data_is_out_while_the_link_opens(void)
+{
+    use_hosts(2);
+    rig_set("peer_timeout", "8s");
+    rig_found(2, send_in_the_outage);
+    drop_everywhere(DATA);
+    rig_mark("out");
+    rig_sleep_ms(5000);
+    for (int host = 0; host < rig_host_count; host++)
+        rig_shell(host, "nft delete table ip wall");
+}
+
+/* Host 0 has no route for the moment, so its attempts fail at once. */
+static void cable_is_out_while_the_link_opens(void)
+{
+    use_hosts(2);
+    rig_found(2, send_in_the_outage);
+    rig_shell(0, "ip link set eth0 down");
+    rig_mark("out");
+    rig_sleep_ms(500);
+    rig_shell(0, "ip link set eth0 up");
+}
+
+/* Control falls silent too, once the offers have crossed. That is no reason to settle for eth1. */
+static void network_goes_out_while_the_link_opens(void)
+{
+    use_hosts(2);
+    rig_add_network();
+    drop_everywhere(DATA);
+    rig_found(2, send_in_the_outage);
+    rig_mark("out");
+    rig_shell(0, "until nft list table ip wall | grep -q 'packets [1-9]' || ss -Htn state syn-sent "
+                 "| grep -qv :" CONTROL_PORT "; do sleep 0.01; done");
+    drop_everywhere("");
+    rig_sleep_ms(3500);
+    for (int host = 0; host < rig_host_count; host++)
+        rig_shell(host, "nft delete table ip wall");
+}
+
 /* ---- Shared memory ---- */
 
 static void limit_shared_memory(int system_v_pages, const char *mount_options)
@@ -404,6 +455,9 @@ static void report_tells_path_transport_device_and_reasons(void)
 
 const rig_case network_cases[] = {
     RIG_CASE(data_stops_while_control_lives, RIG_HOSTS),
+    RIG_CASE(data_is_out_while_the_link_opens, RIG_HOSTS),
+    RIG_CASE(cable_is_out_while_the_link_opens, RIG_HOSTS),
+    RIG_CASE(network_goes_out_while_the_link_opens, RIG_HOSTS),
     RIG_CASE(firewall_drops_data_on_every_interface, RIG_HOSTS),
     RIG_CASE(large_packets_vanish, RIG_HOSTS),
     RIG_CASE(firewall_drops_data_on_the_first_interface, RIG_HOSTS),
