@@ -121,7 +121,13 @@ __attribute__((noinline)) static convoy_status init_general(struct layout *layou
                       "has a shape and strides that lead from %p out of the address space",
                       tensor->data);
     merge_dimensions(layout, tensor);
-    if (access == LAYOUT_WRITE && layout_overlaps_itself(layout))
+    enum overlap overlap = access == LAYOUT_WRITE ? layout_overlaps_itself(layout) : OVERLAP_NONE;
+    if (overlap == OVERLAP_UNDECIDED)
+        return fail(CONVOY_ERR_ARGUMENT,
+                    "argument `%s` is written, but " OVERLAP_UNDECIDED_TEXT
+                    " itself; pass a contiguous tensor",
+                    argument);
+    if (overlap == OVERLAP_FOUND)
         return fail(CONVOY_ERR_ARGUMENT,
                     "argument `%s` is written, but its strides make it overlap itself "
                     "(convoy_array gives those of contiguous memory)",

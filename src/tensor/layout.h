@@ -33,9 +33,12 @@ void layout_write(const struct layout *layout, size_t offset, size_t size, const
 /* Whether both are the same bytes in the same order. Strided elements must also be of one size. */
 bool layout_same(const struct layout *a, const struct layout *b);
 
-/* Whether they share a byte. True is always right. So is false, except for strides contrived to
- * defeat a bounded search; see overlap.c. */
+/* Whether they share a byte. False is always right. So is true, except for strides that defeat a
+ * bounded search; see overlap.c. */
 bool layout_overlap(const struct layout *a, const struct layout *b);
+
+/* For an error about two that do: "overlaps", or words that say that the search gave up. */
+const char *layout_overlap_verb(const struct layout *a, const struct layout *b);
 
 /* Looks among the layouts for two that overlap, of which one is at or after `first_written`. An
  * input may be the same as the output `first_written` places on. Stores their indices, the written

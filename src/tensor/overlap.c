@@ -3,8 +3,8 @@
  * Comparing address ranges would refuse the even and odd columns of a matrix. The exact question is
  * whether  stride[0] * x[0] + stride[1] * x[1] + ... = target  has a solution in whole numbers with
  * 0 <= x[i] <= bound[i]. That is NP-hard, but for slices and transpositions of an array a pruned
- * search takes a few steps. A search that uses up its steps reports no overlap, so that a valid
- * tensor is never refused and no call hangs. */
+ * search takes a few steps. One that uses up its steps counts as an overlap: a refusal does less
+ * harm than a hang or a wrong result. */
 #include "tensor/overlap.h"
 
 #include "base/macros.h"
@@ -107,26 +107,28 @@ static bool search(const struct sum *sum, int first, int64_t target, int *steps)
     return false;
 }
 
-static bool sum_can_equal(struct sum *sum, int64_t target)
+static enum overlap sum_can_equal(struct sum *sum, int64_t target)
 {
     int steps = 0;
     sum_simplify(sum);
-    return search(sum, 0, target, &steps);
+    return search(sum, 0, target, &steps) ? OVERLAP_FOUND
+           : steps >= MAX_STEPS           ? OVERLAP_UNDECIDED
+                                          : OVERLAP_NONE;
 }
 
 /* Two indices meet if they differ first in some dimension, by 1 or more, and the finer dimensions
  * undo that with differences from -bound to bound. Both ranges are shifted to start at 0. */
-bool layout_overlaps_itself(const struct layout *layout)
+enum overlap layout_overlaps_itself(const struct layout *layout)
 {
     if (layout->contiguous)
-        return false;
+        return OVERLAP_NONE;
     struct sum all;
     all.count = 0;
     sum_add_dimensions(&all, layout);
     if (all.count < layout->ndim)
-        return true; /* a stride of zero */
+        return OVERLAP_FOUND; /* a stride of zero */
     if (sum_reach(&all, 0) + dtype_size(layout->dtype) < layout->size)
-        return true; /* more elements than places */
+        return OVERLAP_FOUND; /* more elements than places */
     for (int i = 0; i < all.count; i++) {
         int64_t target = sum_reach(&all, i + 1) - all.terms[i].stride;
         if (target < 0)
@@ -135,10 +137,11 @@ bool layout_overlaps_itself(const struct layout *layout)
         sum_add(&differences, all.terms[i].stride, all.terms[i].bound - 1);
         for (int j = i + 1; j < all.count; j++)
             sum_add(&differences, all.terms[j].stride, 2 * all.terms[j].bound);
-        if (sum_can_equal(&differences, target))
-            return true;
+        enum overlap overlap = sum_can_equal(&differences, target);
+        if (overlap != OVERLAP_NONE)
+            return overlap;
     }
-    return false;
+    return OVERLAP_NONE;
 }
 
 /* The bytes that follow one another at each index of the dimensions. */
@@ -163,8 +166,8 @@ static inline struct span span_of(const struct layout *layout)
 }
 
 /* Counting up from a's first byte and down from b's last, a shared byte is where the two meet. */
-__attribute__((noinline)) static bool meet(const struct layout *a, const struct layout *b,
-                                           int64_t distance)
+__attribute__((noinline)) static enum overlap meet(const struct layout *a, const struct layout *b,
+                                                   int64_t distance)
 {
     struct sum sum = {0};
     sum_add(&sum, 1, (int64_t)(run_size(a) - 1 + run_size(b) - 1));
@@ -173,14 +176,24 @@ __attribute__((noinline)) static bool meet(const struct layout *a, const struct 
     return sum_can_equal(&sum, distance);
 }
 
-bool layout_overlap(const struct layout *a, const struct layout *b)
+static inline enum overlap judge(const struct layout *a, const struct layout *b)
 {
     if (a->size == 0 || b->size == 0)
-        return false;
+        return OVERLAP_NONE;
     struct span of_a = span_of(a), of_b = span_of(b);
     if (of_a.last < of_b.first || of_b.last < of_a.first)
-        return false;
-    return a->data == b->data || meet(a, b, (int64_t)(of_b.last - of_a.first));
+        return OVERLAP_NONE;
+    return a->data == b->data ? OVERLAP_FOUND : meet(a, b, (int64_t)(of_b.last - of_a.first));
+}
+
+bool layout_overlap(const struct layout *a, const struct layout *b)
+{
+    return judge(a, b) != OVERLAP_NONE;
+}
+
+const char *layout_overlap_verb(const struct layout *a, const struct layout *b)
+{
+    return judge(a, b) == OVERLAP_UNDECIDED ? OVERLAP_UNDECIDED_TEXT : "overlaps";
 }
 
 struct extent {

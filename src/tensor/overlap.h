@@ -4,7 +4,11 @@
 
 #include "tensor/layout.h"
 
-/* Whether two indices lead to one element. As exact as layout_overlap. */
-bool layout_overlaps_itself(const struct layout *layout);
+enum overlap { OVERLAP_NONE, OVERLAP_FOUND, OVERLAP_UNDECIDED };
+
+#define OVERLAP_UNDECIDED_TEXT "has strides so intricate that the search gave up, and may overlap"
+
+/* Whether two indices lead to one element. */
+enum overlap layout_overlaps_itself(const struct layout *layout);
 
 #endif

@@ -206,7 +206,63 @@ TEST(overlap_is_exact_for_views_of_a_huge_matrix)
                    "overlap");
 }
 
-TEST(a_search_through_contrived_strides_ends)
+/* Every `step`th index from `first` on, `count` times. */
+struct slice {
+    int64_t first, step, count;
+};
+
+static struct slice random_slice(int64_t size)
+{
+    struct slice slice = {random_between(0, random_between(0, 1) ? size - 1 : MIN(size - 1, 3)),
+                          random_between(1, random_between(0, 3) ? 4 : 16), 0};
+    int64_t most = DIVIDE_UP(size - slice.first, slice.step);
+    slice.count = random_between(0, 1) ? most : random_between(1, most);
+    return slice;
+}
+
+static bool slices_meet(struct slice a, struct slice b)
+{
+    for (int64_t i = 0, at = a.first; i < a.count; i++, at += a.step)
+        if (at >= b.first && (at - b.first) % b.step == 0 && (at - b.first) / b.step < b.count)
+            return true;
+    return false;
+}
+
+/* Of a row-major array, with the view's dimensions rotated by `turn`. */
+static struct layout view_of(int ndim, const int64_t *shape, const struct slice *slices, int turn)
+{
+    convoy_tensor view = {.dtype = CONVOY_FLOAT32, .ndim = ndim};
+    uintptr_t address = (uintptr_t)arena;
+    int64_t stride = 1;
+    for (int i = ndim - 1; i >= 0; stride *= shape[i--]) {
+        address += 4 * (uintptr_t)(slices[i].first * stride);
+        view.shape[(i + turn) % ndim] = slices[i].count;
+        view.strides[(i + turn) % ndim] = slices[i].step * stride;
+    }
+    view.data = (void *)address; /* NOLINT(performance-no-int-to-ptr) */
+    return checked(view, LAYOUT_WRITE);
+}
+
+/* Arrays of up to 2^32 elements, none of which is touched. */
+TEST(the_search_never_gives_up_on_slices_and_transpositions)
+{
+    for (int round = 0; round < 20000; round++) {
+        int ndim = (int)random_between(2, 6);
+        int64_t shape[6];
+        struct slice a[6], b[6];
+        bool meet = true;
+        for (int i = 0; i < ndim; i++) {
+            shape[i] = random_between(2, INT64_C(1) << 32 / ndim);
+            a[i] = random_slice(shape[i]);
+            b[i] = random_between(0, 2) ? random_slice(shape[i]) : a[i];
+            meet = meet && slices_meet(a[i], b[i]);
+        }
+        struct layout first = view_of(ndim, shape, a, 0), second = view_of(ndim, shape, b, round);
+        assert_int_equal(layout_overlap(&first, &second), meet);
+    }
+}
+
+TEST(a_search_that_gives_up_refuses)
 {
     convoy_tensor tensor = {.data = arena, .dtype = CONVOY_UINT8, .ndim = CONVOY_MAX_DIMS};
     for (int i = 0; i < CONVOY_MAX_DIMS; i++) {
@@ -214,7 +270,16 @@ TEST(a_search_through_contrived_strides_ends)
         /* The low bits are the index's digits, so no two elements meet. */
         tensor.strides[i] = (random_between(1 << 14, 1 << 15) << 36) + (INT64_C(1) << 3 * i);
     }
-    assert_int_equal(checked(tensor, LAYOUT_WRITE).count, INT64_C(1) << 36);
+    assert_refused(tensor, CONVOY_ERR_ARGUMENT, "the search gave up");
+
+    /* No element of the tensor has these low bits with these high ones. */
+    struct layout many = checked(tensor, LAYOUT_READ),
+                  one = checked(convoy_vector(arena, CONVOY_UINT8, 1), LAYOUT_READ);
+    uintptr_t address = (uintptr_t)arena + ((uintptr_t)42 * 3 << 49) + 1;
+    one.data = (char *)address; /* NOLINT(performance-no-int-to-ptr) */
+    assert_true(layout_overlap(&many, &one));
+    assert_contains(layout_overlap_verb(&many, &one), "the search gave up");
+    assert_string_equal(layout_overlap_verb(&one, &one), "overlaps");
 }
 
 TEST(sameness_does_not_depend_on_the_shape)
@@ -291,7 +356,8 @@ int main(void)
         cmocka_unit_test(offsets_have_64_bits),
         cmocka_unit_test(overlap_is_exact),
         cmocka_unit_test(overlap_is_exact_for_views_of_a_huge_matrix),
-        cmocka_unit_test(a_search_through_contrived_strides_ends),
+        cmocka_unit_test(the_search_never_gives_up_on_slices_and_transpositions),
+        cmocka_unit_test(a_search_that_gives_up_refuses),
         cmocka_unit_test(sameness_does_not_depend_on_the_shape),
         cmocka_unit_test(an_empty_tensor_needs_no_memory),
         cmocka_unit_test(the_stride_of_a_single_index_does_not_matter),
