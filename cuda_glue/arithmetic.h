@@ -91,13 +91,39 @@ DEVICE uint64_t divide(convoy_dtype dtype, uint64_t sum, int divisor)
 {
     if (dtype == CONVOY_FLOAT64)
         return from_double(as_double(sum) / (double)divisor);
-    if (dtype > CONVOY_UINT64)
-        return from_float(as_float(sum) / (float)divisor);
-    sum = extend(dtype, sum);
-    if (width_of(dtype) < 8)
-        return is_signed(dtype) ? (uint32_t)((int32_t)sum / divisor)
-                                : (uint32_t)sum / (uint32_t)divisor;
-    return is_signed(dtype) ? (uint64_t)((int64_t)sum / divisor) : sum / (uint64_t)divisor;
+    return from_float(as_float(sum) / (float)divisor);
+}
+
+/* A sum of integers, in two's complement. */
+struct wide {
+    uint64_t low, high;
+};
+
+/* Of a number that fills `width` bytes, up to 8. */
+DEVICE struct wide wide_from(convoy_dtype dtype, uint64_t value, int width)
+{
+    int spare = 64 - 8 * width;
+    bool negative = is_signed(dtype) && (int64_t)(value << spare) < 0;
+    struct wide wide = {negative ? value | ~(UINT64_MAX >> spare) : value,
+                        negative ? UINT64_MAX : 0};
+    return wide;
+}
+
+DEVICE struct wide wide_add(struct wide a, struct wide b)
+{
+    struct wide sum = {a.low + b.low, a.high + b.high};
+    sum.high += sum.low < a.low;
+    return sum;
+}
+
+/* Long division of the magnitude, which has at most 96 bits, so toward zero. */
+DEVICE uint64_t wide_divide(struct wide sum, uint64_t divisor)
+{
+    bool negative = (int64_t)sum.high < 0;
+    uint64_t low = negative ? -sum.low : sum.low, high = negative ? ~sum.high + !low : sum.high;
+    uint64_t top = high << 32 | low >> 32;
+    uint64_t quotient = top / divisor << 32 | (top % divisor << 32 | (uint32_t)low) / divisor;
+    return negative ? -quotient : quotient;
 }
 
 /* Of the small floats but bfloat16. `overflow` is the first code past the finite numbers. */

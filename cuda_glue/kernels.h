@@ -115,7 +115,7 @@ DEVICE void reduce_span(convoy_dtype dtype, const struct reduction *reduction, s
         for (int i = 0; i < span.count; i++)
             results[i] = operands[i];
     }
-    if (reduction->op == CONVOY_AVG && !reduction->partial_output) {
+    if (dtype > CONVOY_UINT64 && reduction->op == CONVOY_AVG && !reduction->partial_output) {
         UNROLL
         for (int i = 0; i < span.count; i++)
             results[i] = divide(dtype, results[i], reduction->divisor);
@@ -126,9 +126,53 @@ DEVICE void reduce_span(convoy_dtype dtype, const struct reduction *reduction, s
         store_span(dtype, reduction->output, span, results);
 }
 
+/* As dtype_partial_size. */
+DEVICE int sum_width_of(convoy_dtype dtype)
+{
+    return width_of(dtype) == 1 ? 4 : width_of(dtype) == 8 ? 16 : 8;
+}
+
+DEVICE struct wide load_integer(convoy_dtype dtype, const void *array, uint64_t index, int width)
+{
+    struct quad quad = load_quad((const char *)array + index * width, width);
+    struct wide wide = {quad.words[0] | (uint64_t)quad.words[1] << 32,
+                        quad.words[2] | (uint64_t)quad.words[3] << 32};
+    return width == 16 ? wide : wide_from(dtype, wide.low, width);
+}
+
+DEVICE void store_integer(void *array, uint64_t index, int width, struct wide value)
+{
+    struct quad quad = {{(uint32_t)value.low, (uint32_t)(value.low >> 32), (uint32_t)value.high,
+                         (uint32_t)(value.high >> 32)}};
+    store_quad((char *)array + index * width, width, quad);
+}
+
+/* One element at a time, or its wide sums would take registers from the kernel's other ops. */
+DEVICE void average_integer(convoy_dtype dtype, const struct reduction *reduction, uint64_t index)
+{
+    struct wide sum = {0, 0};
+    for (int input = 0; input < reduction->input_count; input++) {
+        const void *array = reduction->inputs[input];
+        sum = wide_add(sum, reduction->partial_inputs >> input & 1
+                                ? load_integer(dtype, array, index, sum_width_of(dtype))
+                                : load_integer(dtype, array, index, width_of(dtype)));
+    }
+    if (reduction->partial_output) {
+        store_integer(reduction->output, index, sum_width_of(dtype), sum);
+        return;
+    }
+    sum.low = wide_divide(sum, (uint64_t)reduction->divisor);
+    store_integer(reduction->output, index, width_of(dtype), sum);
+}
+
 DEVICE void reduce_all(convoy_dtype dtype, const struct reduction *reduction, uint64_t thread,
                        uint64_t threads)
 {
+    if (dtype != CONVOY_BOOL && dtype <= CONVOY_UINT64 && reduction->op == CONVOY_AVG) {
+        for (uint64_t index = thread; index < reduction->count; index += threads)
+            average_integer(dtype, reduction, index);
+        return;
+    }
     int count = 16 / width_of(dtype);
     for (uint64_t first = thread * count; first < reduction->count; first += threads * count) {
         struct span span = {(int64_t)first, (int64_t)(reduction->count - first), count};

@@ -207,7 +207,8 @@ static enum collective_state run_step(struct collective *collective, struct exch
     places.from = (size_t)step->from * dtype_size(dtype);
     places.to = (size_t)step->to * dtype_size(dtype);
     places.size = (size_t)step->count * dtype_size(dtype);
-    places.partial_size = (size_t)step->count * dtype_size(dtype_accumulator(dtype));
+    places.partial_size =
+        (size_t)step->count * dtype_partial_size(dtype, collective->schedule.task.op);
 
     if (unlikely(!exchange->workspace && places.size > 0 && needs_workspace(collective))) {
         exchange->workspace = aligned_alloc(CACHE_LINE, WORK_CHUNKS * FRAME_MAX);

@@ -188,7 +188,8 @@ static enum collective_state begin_step(struct collective *collective, struct ex
                             .queued = &offload->steps[offload->steps_begun % OFFLOAD_DEPTH],
                             .from = (size_t)step->from * dtype_size(dtype),
                             .size = count * dtype_size(dtype),
-                            .partial_size = count * dtype_size(dtype_accumulator(dtype))};
+                            .partial_size =
+                                count * dtype_partial_size(dtype, collective->schedule.task.op)};
     *intake.queued = (struct offloaded_step){
         .frame =
             collective_frame(collective, step->partial_result ? intake.partial_size : intake.size),

@@ -93,7 +93,7 @@ static unsigned traits_of(const struct task *task)
     return (size <= FEW_RANKS ? FEW : 0) | (size <= 4 ? FOUR : 0) | (size <= 2 ? PAIR : 0) |
            (hosts == 1 ? ONE_HOST : 0) | (hosts == 1 || hosts == size ? ALIKE : 0) |
            (task->starts ? UNEVEN : 0) |
-           (dtype_accumulator(task->dtype) != task->dtype ? NARROW : 0);
+           (dtype_partial_size(task->dtype, task->op) > dtype_size(task->dtype) ? NARROW : 0);
 }
 
 static bool is_within(const struct rule *rule, const struct atlas *atlas, size_t bytes)

@@ -27,6 +27,7 @@ struct task {
     convoy_dtype dtype;
     int rank, root; /* the root is 0 in patterns that have none */
     bool in_place;  /* the output of an allreduce or reduce is its input */
+    uint8_t op;     /* a convoy_op, if it reduces */
     int64_t count;  /* elements in the tensor, or in the whole */
     const struct atlas *atlas;
 

@@ -26,6 +26,7 @@ static void plan_tensors(struct collective *collective, const struct exchange *e
     task->rank = exchange->rank;
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it has inputs or outputs */
     task->dtype = tensors->dtype;
+    task->op = collective->signature.op;
     if (!task->atlas)
         task->atlas = &exchange->atlas;
     for (size_t i = 0; i < count && task->pattern < PATTERN_ALLGATHER; i++) {

@@ -6,35 +6,27 @@
 
 #include <convoy.h>
 
-/* Sums and products are unsigned, so that they wrap. A quotient is taken lane by lane, as the
- * divisor need not fit in one. */
-#define INTEGER_ARITHMETIC(type, unsigned_type, element, quotient)                        \
-    INLINE vector combine_##type(convoy_op op, vector a, vector b)                        \
-    {                                                                                     \
-        if (op == CONVOY_MIN)                                                             \
-            return CHOOSE((type)a < (type)b, a, b);                                       \
-        if (op == CONVOY_MAX)                                                             \
-            return CHOOSE((type)a > (type)b, a, b);                                       \
-        if (op == CONVOY_PROD)                                                            \
-            return (vector)((unsigned_type)a * (unsigned_type)b);                         \
-        return (vector)((unsigned_type)a + (unsigned_type)b);                             \
-    }                                                                                     \
-    TARGET __attribute__((noinline)) static vector divide_##type(vector sum, int divisor) \
-    {                                                                                     \
-        type lanes = (type)sum;                                                           \
-        for (size_t i = 0; i < VECTOR_SIZE / sizeof(element); i++)                        \
-            lanes[i] = (element)(lanes[i] / (quotient)divisor);                           \
-        return (vector)lanes;                                                             \
+/* Sums and products are unsigned, so that they wrap. */
+#define INTEGER_ARITHMETIC(type, unsigned_type)                    \
+    INLINE vector combine_##type(convoy_op op, vector a, vector b) \
+    {                                                              \
+        if (op == CONVOY_MIN)                                      \
+            return CHOOSE((type)a < (type)b, a, b);                \
+        if (op == CONVOY_MAX)                                      \
+            return CHOOSE((type)a > (type)b, a, b);                \
+        if (op == CONVOY_PROD)                                     \
+            return (vector)((unsigned_type)a * (unsigned_type)b);  \
+        return (vector)((unsigned_type)a + (unsigned_type)b);      \
     }
 
-INTEGER_ARITHMETIC(int8s, uint8s, int8_t, int32_t)
-INTEGER_ARITHMETIC(int16s, uint16s, int16_t, int32_t)
-INTEGER_ARITHMETIC(int32s, uint32s, int32_t, int32_t)
-INTEGER_ARITHMETIC(int64s, uint64s, int64_t, int64_t)
-INTEGER_ARITHMETIC(uint8s, uint8s, uint8_t, uint32_t)
-INTEGER_ARITHMETIC(uint16s, uint16s, uint16_t, uint32_t)
-INTEGER_ARITHMETIC(uint32s, uint32s, uint32_t, uint32_t)
-INTEGER_ARITHMETIC(uint64s, uint64s, uint64_t, uint64_t)
+INTEGER_ARITHMETIC(int8s, uint8s)
+INTEGER_ARITHMETIC(int16s, uint16s)
+INTEGER_ARITHMETIC(int32s, uint32s)
+INTEGER_ARITHMETIC(int64s, uint64s)
+INTEGER_ARITHMETIC(uint8s, uint8s)
+INTEGER_ARITHMETIC(uint16s, uint16s)
+INTEGER_ARITHMETIC(uint32s, uint32s)
+INTEGER_ARITHMETIC(uint64s, uint64s)
 
 /* In `least`, the two choices differ only between zeros and beside a NaN. The OR of their bits is
  * then -0 if either is, and a NaN if either is.
@@ -106,11 +98,8 @@ INLINE vector combine(convoy_dtype accumulator, convoy_op op, vector a, vector b
 
 INLINE vector divide(convoy_dtype accumulator, vector sum, int divisor)
 {
-#define DIVIDE(dtype, type)     \
-    if (accumulator == (dtype)) \
-        return divide_##type(sum, divisor);
-    EACH_NUMBER(DIVIDE)
-    return sum;
+    return accumulator == CONVOY_FLOAT32 ? divide_floats(sum, divisor)
+                                         : divide_doubles(sum, divisor);
 }
 
 /* Processors differ in which NaN an operation yields, so every NaN is replaced by the same one. */

@@ -8,6 +8,7 @@
 
 #include "base/macros.h"
 #include "reduce/arithmetic.h"
+#include "reduce/average.h"
 #include "reduce/instruction_set.h"
 #include "reduce/small_float.h"
 
@@ -214,8 +215,9 @@ TARGET static void copy(void *to, const void *from, size_t size, bool streaming)
     {                                                                    \
         reduce_as(CONVOY_##dtype, CONVOY_##op, reduction);               \
     }
-#define ORDERED_KERNELS(dtype) KERNEL(dtype, AVG) KERNEL(dtype, MIN) KERNEL(dtype, MAX)
+#define ORDERED_KERNELS(dtype) KERNEL(dtype, MIN) KERNEL(dtype, MAX)
 #define NUMBER_KERNELS(dtype) KERNEL(dtype, SUM) KERNEL(dtype, PROD) ORDERED_KERNELS(dtype)
+#define FLOAT_KERNELS(dtype) KERNEL(dtype, AVG) NUMBER_KERNELS(dtype)
 #define BITWISE_KERNELS(dtype) KERNEL(dtype, AND) KERNEL(dtype, OR) KERNEL(dtype, XOR)
 
 BITWISE_KERNELS(BOOL)       BITWISE_KERNELS(UINT8)
@@ -223,15 +225,15 @@ ORDERED_KERNELS(INT8)       NUMBER_KERNELS(UINT8)
 ORDERED_KERNELS(INT16)      NUMBER_KERNELS(UINT16)
 ORDERED_KERNELS(INT32)      NUMBER_KERNELS(UINT32)
 ORDERED_KERNELS(INT64)      NUMBER_KERNELS(UINT64)
-NUMBER_KERNELS(FLOAT8_E4M3) NUMBER_KERNELS(FLOAT8_E5M2)
-NUMBER_KERNELS(FLOAT16)     NUMBER_KERNELS(BFLOAT16)
-NUMBER_KERNELS(FLOAT32)     NUMBER_KERNELS(FLOAT64)
+FLOAT_KERNELS(FLOAT8_E4M3)  FLOAT_KERNELS(FLOAT8_E5M2)
+FLOAT_KERNELS(FLOAT16)      FLOAT_KERNELS(BFLOAT16)
+FLOAT_KERNELS(FLOAT32)      FLOAT_KERNELS(FLOAT64)
 KERNEL(COMPLEX64, PROD)     KERNEL(COMPLEX128, PROD)
 
 /* Rows of the table, in the order of convoy_op. */
 #define INTEGER_ROW(dtype, wrapping)                                                      \
-    [CONVOY_##dtype] = {NULL, SUM_##wrapping, AVG_##dtype, PROD_##wrapping, MIN_##dtype,  \
-                        MAX_##dtype, AND_UINT8, OR_UINT8, XOR_UINT8}
+    [CONVOY_##dtype] = {NULL, SUM_##wrapping, average_integers, PROD_##wrapping,          \
+                        MIN_##dtype, MAX_##dtype, AND_UINT8, OR_UINT8, XOR_UINT8}
 #define FLOAT_ROW(dtype) \
     [CONVOY_##dtype] = {NULL, SUM_##dtype, AVG_##dtype, PROD_##dtype, MIN_##dtype, MAX_##dtype}
 #define COMPLEX_ROW(dtype, part) [CONVOY_##dtype] = {NULL, SUM_##part, AVG_##part, PROD_##dtype}

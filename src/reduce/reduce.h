@@ -8,7 +8,7 @@ enum { REDUCE_MAX_INPUTS = 8 };
 
 /* output[i] = ((inputs[0][i] op inputs[1][i]) op inputs[2][i]) ...
  *
- * An array is either of `dtype`, or partial: of dtype_accumulator(dtype), with AVG not yet divided.
+ * An array is either of `dtype`, or partial: see dtype_partial_size; AVG is then not yet divided.
  * Arrays need no alignment. `output` may be one of the inputs if their types are the same. */
 struct reduction {
     convoy_dtype dtype;

@@ -22,10 +22,19 @@ static inline size_t dtype_size(convoy_dtype dtype)
     return (unsigned)dtype < DTYPE_LIMIT ? dtype_sizes[dtype] : 0;
 }
 
-/* The type in which partial results are held and travel. */
+/* The type in which partial results are held and travel, but for those of an integer average. */
 static inline convoy_dtype dtype_accumulator(convoy_dtype dtype)
 {
     return dtype >= CONVOY_FLOAT8_E4M3 && dtype <= CONVOY_BFLOAT16 ? CONVOY_FLOAT32 : dtype;
+}
+
+/* Bytes in one partial result: at most four elements' worth. Those of an integer average are sums,
+ * which do not wrap in a group of up to 2^24 ranks. */
+static inline size_t dtype_partial_size(convoy_dtype dtype, convoy_op op)
+{
+    static const uint8_t sums[] = {[1] = 4, [2] = 8, [4] = 8, [8] = 16};
+    return op == CONVOY_AVG && dtype <= CONVOY_UINT64 ? sums[dtype_size(dtype)]
+                                                      : dtype_size(dtype_accumulator(dtype));
 }
 
 #endif

@@ -191,6 +191,11 @@ static void special_values(struct job *job)
         {CONVOY_BOOL, CONVOY_MIN, 0, 1, 0},
         {CONVOY_BOOL, CONVOY_AND, 1, 2, 1},
         {CONVOY_INT8, CONVOY_AVG, 0xff, 0, 0},
+        {CONVOY_INT8, CONVOY_AVG, 0x81, 0x80, 0x81},
+        {CONVOY_UINT16, CONVOY_AVG, 0xfffe, 0xffff, 0xfffe},
+        {CONVOY_INT32, CONVOY_AVG, 2000000000, 2000000000, 2000000000},
+        {CONVOY_INT64, CONVOY_AVG, 1ULL << 63, 1ULL << 63, 1ULL << 63},
+        {CONVOY_UINT64, CONVOY_AVG, UINT64_MAX - 1, UINT64_MAX, UINT64_MAX - 1},
         {CONVOY_INT64, CONVOY_PROD, 1ULL << 63, 2, 0},
     };
     for (size_t i = 0; i < LENGTH(table); i++)

@@ -202,17 +202,26 @@ static uint64_t combine_integers(convoy_dtype dtype, convoy_op op, uint64_t a, u
     }
 }
 
+static uint64_t integer_mean(const struct problem *problem, int64_t index)
+{
+    __int128 sum = 0;
+    for (int rank = 0; rank < problem->ranks; rank++) {
+        uint64_t bits = input_element(problem, rank, index).part[0];
+        sum += problem->dtype >= CONVOY_UINT8 ? (__int128)bits
+                                              : sign_extend(bits, bits_in(problem->dtype));
+    }
+    return (uint64_t)(sum / problem->ranks);
+}
+
 static uint64_t integer_result(const struct problem *problem, int64_t index)
 {
+    if (problem->op == CONVOY_AVG)
+        return integer_mean(problem, index);
     uint64_t result = input_element(problem, 0, index).part[0];
     for (int rank = 1; rank < problem->ranks; rank++)
         result = combine_integers(problem->dtype, problem->op, result,
                                   input_element(problem, rank, index).part[0]);
-    if (problem->op != CONVOY_AVG)
-        return result;
-    if (problem->dtype >= CONVOY_UINT8)
-        return result / (uint64_t)problem->ranks;
-    return (uint64_t)(sign_extend(result, bits_in(problem->dtype)) / problem->ranks);
+    return result;
 }
 
 static bool bool_result(const struct problem *problem, int64_t index)

@@ -55,15 +55,15 @@ static void same_bits_as_host(void)
     compare(2, MOST_BYTES, CONVOY_BOOL, CONVOY_COMPLEX128);
 }
 
-/* Above eight ranks, small floats travel as partial results. */
+/* Above eight ranks, small floats and integer averages travel as partial results. */
 static void same_bits_by_doubling(void)
 {
-    compare(9, 4000, CONVOY_FLOAT8_E4M3, CONVOY_BFLOAT16);
+    compare(9, 4000, CONVOY_INT8, CONVOY_BFLOAT16);
 }
 
 static void same_bits_round_a_ring(void)
 {
-    compare(9, 20008, CONVOY_FLOAT8_E4M3, CONVOY_BFLOAT16);
+    compare(9, 20008, CONVOY_INT8, CONVOY_BFLOAT16);
 }
 
 const rig_case bit_cases[] = {

@@ -106,6 +106,22 @@ static inline convoy_dtype output_dtype(const struct reduction *reduction)
     return reduction->partial_output ? dtype_accumulator(reduction->dtype) : reduction->dtype;
 }
 
+static inline size_t width_in(const struct reduction *reduction, bool partial)
+{
+    return partial ? dtype_partial_size(reduction->dtype, reduction->op)
+                   : dtype_size(reduction->dtype);
+}
+
+static inline size_t input_width(const struct reduction *reduction, int input)
+{
+    return width_in(reduction, reduction->partial_inputs >> input & 1);
+}
+
+static inline size_t output_width(const struct reduction *reduction)
+{
+    return width_in(reduction, reduction->partial_output);
+}
+
 /* A double is so much wider than a float that rounding one operation through it is harmless. The
  * volatile keeps a product from being fused with a sum. */
 static inline double rounded(convoy_dtype dtype, double value)
@@ -167,7 +183,6 @@ static inline void reference_integer(const struct reduction *reduction, size_t i
         __int128 b = wrapped(dtype, get_bits(reduction->inputs[input], dtype_size(dtype), index));
         const __int128 results[] = {
             [CONVOY_SUM] = a + b,
-            [CONVOY_AVG] = a + b,
             [CONVOY_PROD] = (__int128)((unsigned __int128)a * (unsigned __int128)b),
             [CONVOY_MIN] = a < b ? a : b,
             [CONVOY_MAX] = a < b ? b : a,
@@ -177,15 +192,42 @@ static inline void reference_integer(const struct reduction *reduction, size_t i
         };
         a = wrapped(dtype, (unsigned __int128)results[reduction->op]);
     }
-    if (reduction->op == CONVOY_AVG && !reduction->partial_output)
-        a /= reduction->divisor;
     put_bits(reduction->output, dtype_size(dtype), index, (uint64_t)a);
+}
+
+/* Of the lowest `width` bytes. */
+static inline unsigned __int128 extended(convoy_dtype dtype, unsigned __int128 bits, size_t width)
+{
+    size_t spare = 128 - 8 * width;
+    return dtype <= CONVOY_INT64 ? (unsigned __int128)((__int128)(bits << spare) >> spare)
+                                 : bits << spare >> spare;
+}
+
+/* Made-up partial sums may wrap, as real ones cannot. */
+static inline void reference_average(const struct reduction *reduction, size_t index)
+{
+    unsigned __int128 sum = 0;
+    for (int input = 0; input < reduction->input_count; input++) {
+        unsigned __int128 bits = 0;
+        size_t width = input_width(reduction, input);
+        memcpy(&bits, (const char *)reduction->inputs[input] + index * width, width);
+        sum += extended(reduction->dtype, bits, width);
+    }
+    sum = extended(reduction->dtype, sum, width_in(reduction, true));
+    if (!reduction->partial_output)
+        sum = reduction->dtype <= CONVOY_INT64
+                  ? (unsigned __int128)((__int128)sum / reduction->divisor)
+                  : sum / (unsigned)reduction->divisor;
+    memcpy((char *)reduction->output + index * output_width(reduction), &sum,
+           output_width(reduction));
 }
 
 static inline void reference_reduce(const struct reduction *reduction)
 {
     for (size_t i = 0; i < reduction->count; i++)
-        (reduction->dtype <= CONVOY_UINT64 ? reference_integer : reference_float)(reduction, i);
+        (reduction->dtype > CONVOY_UINT64 ? reference_float
+         : reduction->op == CONVOY_AVG    ? reference_average
+                                          : reference_integer)(reduction, i);
 }
 
 #endif

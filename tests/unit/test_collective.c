@@ -237,11 +237,9 @@ TEST(allreduce_at_every_size_and_beside_each_threshold)
     const struct {
         convoy_dtype dtype;
         convoy_op op;
-    } cases[] = {{CONVOY_UINT64, CONVOY_SUM},
-                 {CONVOY_BFLOAT16, CONVOY_AVG},
-                 {CONVOY_INT8, CONVOY_AVG},
-                 {CONVOY_FLOAT8_E5M2, CONVOY_SUM},
-                 {CONVOY_FLOAT32, CONVOY_MAX}};
+    } cases[] = {{CONVOY_UINT64, CONVOY_SUM},      {CONVOY_BFLOAT16, CONVOY_AVG},
+                 {CONVOY_INT8, CONVOY_AVG},        {CONVOY_INT64, CONVOY_AVG},
+                 {CONVOY_FLOAT8_E5M2, CONVOY_SUM}, {CONVOY_FLOAT32, CONVOY_MAX}};
     for (int n = 1; n <= MAX_RANKS; n++) {
         for (size_t i = 0; i < COUNT_OF(cases); i++) {
             int64_t edge = threshold(n, cases[i].dtype);
@@ -259,6 +257,7 @@ TEST(allreduce_of_many_segments)
         int64_t frames = 5 * (int64_t)sizes[i];
         check_allreduce(sizes[i], CONVOY_UINT32, CONVOY_SUM, frames * (int64_t)FRAME_MAX / 4);
         check_allreduce(sizes[i], CONVOY_FLOAT16, CONVOY_AVG, frames * (int64_t)FRAME_MAX / 4 + 1);
+        check_allreduce(sizes[i], CONVOY_INT16, CONVOY_AVG, frames * (int64_t)FRAME_MAX / 8 + 1);
     }
     check_allreduce(2, CONVOY_FLOAT32, CONVOY_SUM, 3 << 20); /* past where stores begin to stream */
 }

@@ -16,7 +16,7 @@ static void assert_same_bits(const char *name, const struct reduction *reduction
                              const char *expected)
 {
     size_t size = dtype_size(part_of(output_dtype(reduction)));
-    size_t total = reduction->count * dtype_size(output_dtype(reduction));
+    size_t total = reduction->count * output_width(reduction);
     if (memcmp(reduction->output, expected, total) == 0)
         return;
     size_t i = 0;
@@ -55,7 +55,7 @@ static void guarded_free(struct guarded guarded)
 /* The output takes the place of input `in_place`, if there is one of that number and type. */
 static void check(struct reduction reduction, size_t shift, int in_place)
 {
-    size_t size = reduction.count * dtype_size(output_dtype(&reduction));
+    size_t size = reduction.count * output_width(&reduction);
     struct guarded expected = guarded_create(size, 0);
     reduction.output = expected.data;
     reference_reduce(&reduction);
@@ -63,7 +63,7 @@ static void check(struct reduction reduction, size_t shift, int in_place)
         struct guarded output = guarded_create(size, shift);
         struct reduction run = reduction;
         run.output = output.data;
-        if (in_place < run.input_count && input_dtype(&run, in_place) == output_dtype(&run))
+        if (in_place < run.input_count && input_width(&run, in_place) == output_width(&run))
             run.inputs[in_place] = memcpy(run.output, run.inputs[in_place], size);
         sets[i]->kernels[run.dtype][run.op](&run);
         assert_same_bits(sets[i]->name, &run, expected.data);
@@ -111,12 +111,13 @@ static void check_random(convoy_dtype dtype, convoy_op op, size_t count)
     char *memory[REDUCE_MAX_INPUTS] = {0};
     for (int i = 0; i < reduction.input_count; i++) {
         size_t shift = (size_t)random_between(1, 64);
-        memory[i] = malloc(shift + count * dtype_size(input_dtype(&reduction, i)));
+        memory[i] = malloc(shift + count * input_width(&reduction, i));
         assert_non_null(memory[i]);
-        fill(memory[i] + shift, input_dtype(&reduction, i), count);
+        convoy_dtype held = input_dtype(&reduction, i);
+        fill(memory[i] + shift, held, count * input_width(&reduction, i) / dtype_size(held));
         reduction.inputs[i] = memory[i] + shift;
     }
-    size_t alignment = random_between(0, 3) ? dtype_size(output_dtype(&reduction)) : 1;
+    size_t alignment = random_between(0, 3) ? output_width(&reduction) : 1;
     check(reduction, (size_t)random_between(0, 63) * alignment, (int)random_between(0, 4));
     for (int i = 0; i < REDUCE_MAX_INPUTS; i++)
         free(memory[i]);
@@ -238,7 +239,11 @@ TEST(known_answers)
     assert_int_equal(REDUCED(FLOAT32, MAX, 0xff800001, 0x7f800000), 0x7fc00000);
     assert_int_equal(REDUCED(FLOAT32, MIN, 0, 0x80000000), 0x80000000);
     assert_int_equal(REDUCED(FLOAT32, MAX, 0x80000000, 0), 0);
-    assert_int_equal(REDUCED(INT8, AVG, 100, 101), (uint8_t)-27); /* -55 / 2 */
+    assert_int_equal(REDUCED(INT8, AVG, 100, 101), 100);
+    assert_int_equal(REDUCED(INT8, AVG, 0x80, 0x81), 0x81); /* -127.5, toward zero */
+    assert_int_equal(REDUCED(INT32, AVG, 2000000000, 2000000000), 2000000000);
+    assert_int_equal(REDUCED(UINT64, AVG, UINT64_MAX, UINT64_MAX, UINT64_MAX - 1), UINT64_MAX - 1);
+    assert_int_equal(REDUCED(INT64, AVG, 1ULL << 63, 1ULL << 63, 1ULL << 63), 1ULL << 63);
     assert_int_equal(REDUCED(BOOL, AND, 1, 2), 1);
     assert_int_equal(REDUCED(BOOL, XOR, 1, 2), 0);
 }
