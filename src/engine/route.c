@@ -169,7 +169,8 @@ struct transport *route_transport(struct peer *peer)
     if (peer->negotiation.address.size > 0)
         text_append(name, sizeof name, " %s", ip_format(&peer->negotiation.address).text);
     list_each (struct transport, transport, &member->networks, node)
-        if (transport->path == peer->path && strcmp(transport->device, name) == 0)
+        if (transport->path == peer->path && !transport->spent &&
+            strcmp(transport->device, name) == 0)
             return transport;
     return open_transport(peer, name);
 }
@@ -179,7 +180,8 @@ void route_tend(convoy_member *member)
     /* One whose probes failed would cost every poll a call for nothing. */
     list_each_safe (struct transport, transport, &member->networks, node) {
         transport->attended = false;
-        if (transport->links > 0 || transport->proven || transport->unfinished > 0)
+        if (transport->links > 0 || (transport->proven && !transport->spent) ||
+            transport->unfinished > 0)
             continue;
         list_remove(&transport->node);
         if (transport != member->mpi)

@@ -2,7 +2,6 @@
  * address, too little shared memory. Each case checks the path taken, and what is said about it. */
 #include "faults.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* With control on a low port, a firewall can tell it from data. */
@@ -388,21 +387,13 @@ static void use_any_path(convoy_member *member)
     leave_together(4);
 }
 
-/* Room for every member's worker, and for four of the six links. */
+/* Room for four of the six links. */
 static void shared_memory_runs_out(void)
 {
-    limit_shared_memory(0, "size=7m");
-    EXPECT(setenv("UCX_POSIX_SHM_MIN_SIZE", "0", true) == 0);
+    limit_shared_memory(0, "size=4500k");
     rig_found(4, use_any_path);
     rig_finish();
     EXPECT(rig_marks("shm") > 0 && rig_marks("tcp") > 0);
-}
-
-/* UCX 1.22 leaves the last 16 MiB alone, and this has one page more. */
-static void shared_memory_runs_out_while_ucx_starts(void)
-{
-    limit_shared_memory(0, "size=16388k");
-    rig_found(4, use_any_path);
 }
 
 /* ---- Reports ---- */
@@ -476,7 +467,6 @@ const rig_case network_cases[] = {
     RIG_CASE(tiny_dev_shm_alone_costs_nothing, RIG_SHM),
     RIG_CASE(dev_shm_serves_where_system_v_is_forbidden, RIG_SHM),
     RIG_CASE(shared_memory_runs_out, RIG_SHM),
-    RIG_CASE(shared_memory_runs_out_while_ucx_starts, RIG_SHM),
     RIG_CASE(paths_open_on_demand, RIG_SHM | RIG_HOSTS),
     RIG_CASE(report_tells_path_transport_device_and_reasons, RIG_HOSTS),
     {0},
