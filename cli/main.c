@@ -2,6 +2,8 @@
 #include "cli.h"
 #include "json.h"
 
+#include "base/settings.h"
+
 #include <errno.h>
 #include <getopt.h>
 #include <stdio.h>
@@ -15,26 +17,23 @@ static const char usage[] =
     "       convoy status ADDRESS        show what a running job's members do, and who is late\n"
     "\n"
     "ADDRESS is file:PATH of the job's address file, or HOST:PORT[,HOST:PORT...] of any members,\n"
-    "with the job's secret in CONVOY_SECRET.\n"
+    "with the job's secret in CONVOY_SECRET. TIME is as in 500ms, 2.5s or 10min, or seconds.\n"
     "\n"
     "  --json             print one JSON document\n"
-    "  --timeout SECONDS  wait this long for a member or a path (status: 3, doctor: 15)\n"
-    "  --stall SECONDS    status: an operation that has not moved for this long is stuck (5)\n"
+    "  --timeout TIME     wait this long for a member or a path (status: 3s, doctor: 15s)\n"
+    "  --stall TIME       status: an operation that has not moved for this long is stuck (5s)\n"
     "  --strict           doctor: a warning is a problem too, and not only an error\n"
     "  --help, --version\n"
     "\n"
     "Exit status: 0 all is well, 1 a problem was found, 2 bad usage or setting, 3 no job answers,\n"
     "4 the job refuses, 5 the command itself cannot run.\n";
 
-static convoy_status parse_seconds(const char *option, const char *text, int64_t *duration)
+static convoy_status parse_duration(const char *option, const char *text, int64_t *duration)
 {
-    char *end;
-    double seconds = strtod(text, &end);
-    if (*end || !(seconds >= 0.1 && seconds <= 3000))
-        return fail(CONVOY_ERR_ARGUMENT, "--%s is %s, but must be seconds, from 0.1 to 3000",
-                    option, text_quote(text).text);
-    *duration = (int64_t)(seconds * SECOND);
-    return CONVOY_OK;
+    if (settings_parse_duration(text, SECOND, duration))
+        return CONVOY_OK;
+    return fail(CONVOY_ERR_ARGUMENT, "--%s is %s, but must be seconds, or " SETTINGS_DURATION,
+                option, text_quote(text).text);
 }
 
 static convoy_status take_operands(struct options *options, char **operands, int count)
@@ -98,9 +97,9 @@ static enum exit_code run(int argc, char **argv)
         if (status != CONVOY_OK)
             continue;
         if (option == 't')
-            status = parse_seconds("timeout", optarg, &options.timeout);
+            status = parse_duration("timeout", optarg, &options.timeout);
         else if (option == 's')
-            status = parse_seconds("stall", optarg, &options.stall);
+            status = parse_duration("stall", optarg, &options.stall);
         else if (option == ':')
             status = fail(CONVOY_ERR_ARGUMENT, "%s needs a value", argv[optind - 1]);
         else if (option == '?')

@@ -14,7 +14,7 @@ const char *const path_names[PATH_COUNT] = {"shm", "rdma", "mpi", "tcp"};
 static int find_word(const char *const *words, int count, const char *text, size_t length)
 {
     for (int i = 0; i < count; i++)
-        if (text_is_word(text, length, words[i]))
+        if (words[i] && text_is_word(text, length, words[i]))
             return i;
     return -1;
 }
@@ -55,24 +55,56 @@ bool settings_split_address(const char *text, size_t length, char host[HOST_SIZE
     return rest == end || (*rest == ':' && parse_port(rest + 1, (size_t)(end - rest - 1), port));
 }
 
-/* By hand, because strtod follows the application's locale. */
-static bool parse_duration(const char *text, int64_t *duration)
+/* By hand, because strtod follows the application's locale. Negative if there is no digit. */
+static double take_number(const char **text)
 {
-    static const char *const units[] = {"ms", "s", "min", "h"};
-    static const int64_t lengths[] = {MILLISECOND, SECOND, 60 * SECOND, 3600 * SECOND};
+    const char *at = *text;
     double value = 0, place = 1;
-    for (; *text >= '0' && *text <= '9'; text++)
-        value = value * 10 + (*text - '0');
-    if (*text == '.')
-        for (text++; *text >= '0' && *text <= '9'; text++)
-            value += (place /= 10) * (*text - '0');
-    int unit = find_word(units, COUNT_OF(units), text, strlen(text));
-    if (unit < 0)
+    bool has_digit = false;
+    for (; *at >= '0' && *at <= '9'; at++, has_digit = true)
+        value = value * 10 + (*at - '0');
+    if (*at == '.')
+        for (at++; *at >= '0' && *at <= '9'; at++, has_digit = true)
+            value += (place /= 10) * (*at - '0');
+    *text = at;
+    return has_digit ? value : -1;
+}
+
+/* 0 if it is none. */
+static int64_t take_unit(const char **text)
+{
+    static const struct {
+        int64_t length;
+        const char *names[5];
+    } units[] = {{MILLISECOND, {"ms", "msec", "msecs", "millisecond", "milliseconds"}},
+                 {SECOND, {"s", "sec", "secs", "second", "seconds"}},
+                 {60 * SECOND, {"m", "min", "mins", "minute", "minutes"}},
+                 {3600 * SECOND, {"h", "hr", "hrs", "hour", "hours"}},
+                 {86400 * SECOND, {"d", "day", "days"}}};
+    const char *word = *text;
+    size_t length = strcspn(word, "0123456789.");
+    *text += length;
+    for (size_t i = 0; i < COUNT_OF(units); i++)
+        if (find_word(units[i].names, COUNT_OF(units[i].names), word, length) >= 0)
+            return units[i].length;
+    return 0;
+}
+
+bool settings_parse_duration(const char *text, int64_t bare_unit, int64_t *duration)
+{
+    double total = 0;
+    text += strspn(text, " \t");
+    for (int64_t previous = NEVER; *text;) {
+        double number = take_number(&text);
+        int64_t unit = !*text && previous == NEVER ? bare_unit : take_unit(&text);
+        if (number < 0 || unit == 0 || unit >= previous)
+            return false;
+        total += number * (double)unit;
+        previous = unit;
+    }
+    if (total < MILLISECOND || total > 10000.0 * 3600 * SECOND)
         return false;
-    value *= (double)lengths[unit];
-    if (value < MILLISECOND || value > 10000.0 * 3600 * SECOND)
-        return false;
-    *duration = (int64_t)(value + 0.5);
+    *duration = (int64_t)(total + 0.5);
     return true;
 }
 
@@ -135,17 +167,20 @@ static bool set_address_file(struct settings *settings, const char *value)
 
 static bool set_peer_timeout(struct settings *settings, const char *value)
 {
-    return parse_duration(value, &settings->peer_timeout);
+    return settings_parse_duration(value, 0, &settings->peer_timeout);
 }
 
 static bool set_timeout(struct settings *settings, const char *value)
 {
-    return parse_duration(value, &settings->timeout);
+    return settings_parse_duration(value, 0, &settings->timeout);
 }
 
 static bool set_log(struct settings *settings, const char *value)
 {
-    int level = find_word(log_level_names, LOG_LEVELS, value, strlen(value));
+    static const char *const short_names[LOG_LEVELS] = {
+        [LOG_ERROR] = "err", [LOG_WARNING] = "warn"};
+    int level = MAX(find_word(log_level_names, LOG_LEVELS, value, strlen(value)),
+                    find_word(short_names, LOG_LEVELS, value, strlen(value)));
     if (level >= 0)
         settings->log.level = (enum log_level)level;
     return level >= 0;
@@ -156,31 +191,55 @@ static bool set_name(struct settings *settings, const char *value)
     return text_is_name(value) && parse_text(settings->log.name, sizeof settings->log.name, value);
 }
 
-#define DURATION "a number and a unit, from 1ms to 10000h, such as 500ms, 2.5s, 10min or 1h"
-
 static const struct key {
     const char *name, *variable;
     bool (*set)(struct settings *settings, const char *value);
     const char *expected;
+    const char *defaults[2]; /* words for a default that no value spells */
 } keys[] = {
-    {"paths", "CONVOY_PATHS", set_paths, "a comma-separated list of shm, rdma, mpi and tcp"},
-    {"interfaces", "CONVOY_INTERFACES", set_interfaces,
-     "a comma-separated list of interfaces, subnets and RDMA devices, of up to 511 bytes"},
-    {"quorum", "CONVOY_QUORUM", set_quorum, "majority or none"},
-    {"listen", "CONVOY_LISTEN", set_listen, "HOST or HOST:PORT, with an IPv6 host in brackets"},
-    {"port_range", "CONVOY_PORT_RANGE", set_port_range, "LOW-HIGH, within 1-65535"},
-    {"secret", "CONVOY_SECRET", set_secret, "1 to 1023 bytes"},
-    {"address_file", "CONVOY_ADDRESS_FILE", set_address_file, "a path of up to 4095 bytes"},
-    {"peer_timeout", "CONVOY_PEER_TIMEOUT", set_peer_timeout, DURATION},
-    {"timeout", "CONVOY_TIMEOUT", set_timeout, DURATION},
-    {"log", "CONVOY_LOG", set_log, "error, warning, info or debug"},
-    {"name", "CONVOY_NAME", set_name, "1 to 63 printable ASCII characters"},
+    {"paths",
+     "CONVOY_PATHS",
+     set_paths,
+     "all, or a comma-separated list of shm, rdma, mpi and tcp",
+     {"all", "any"}},
+    {"interfaces",
+     "CONVOY_INTERFACES",
+     set_interfaces,
+     "all, or a comma-separated list of interfaces, subnets and RDMA devices, of up to 511 bytes",
+     {"all", "any"}},
+    {"quorum", "CONVOY_QUORUM", set_quorum, "majority or none", {0}},
+    {"listen",
+     "CONVOY_LISTEN",
+     set_listen,
+     "HOST or HOST:PORT, with an IPv6 host in brackets",
+     {"auto"}},
+    {"port_range",
+     "CONVOY_PORT_RANGE",
+     set_port_range,
+     "any, or LOW-HIGH within 1-65535",
+     {"any", "all"}},
+    {"secret", "CONVOY_SECRET", set_secret, "1 to 1023 bytes", {"random"}},
+    {"address_file",
+     "CONVOY_ADDRESS_FILE",
+     set_address_file,
+     "none, or a path of up to 4095 bytes",
+     {"none"}},
+    {"peer_timeout", "CONVOY_PEER_TIMEOUT", set_peer_timeout, SETTINGS_DURATION, {0}},
+    {"timeout", "CONVOY_TIMEOUT", set_timeout, SETTINGS_DURATION, {0}},
+    {"log", "CONVOY_LOG", set_log, "error, warning, info or debug", {0}},
+    {"name", "CONVOY_NAME", set_name, "1 to 63 printable ASCII characters", {"host:pid"}},
 };
 
 struct convoy_config {
     char *values[COUNT_OF(keys)];
 };
 
+static bool means_default(const struct key *key, const char *value)
+{
+    return find_word(key->defaults, COUNT_OF(key->defaults), value, strlen(value)) >= 0;
+}
+
+/* `settings` has the default for this key. */
 static convoy_status apply(struct settings *settings, const struct key *key, const char *value,
                            bool from_environment)
 {
@@ -188,7 +247,7 @@ static convoy_status apply(struct settings *settings, const struct key *key, con
     const char *start = value;
     size_t length = text_trim(&start, strlen(value));
     text_copy(trimmed, MIN(length + 1, sizeof trimmed), start);
-    if ((from_environment && length == 0) ||
+    if ((from_environment && length == 0) || means_default(key, value) ||
         (length < sizeof trimmed && key->set(settings, trimmed)))
         return CONVOY_OK;
     return fail(CONVOY_ERR_ARGUMENT, "setting `%s` (%s) is %s, but must be %s", key->name,

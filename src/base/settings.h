@@ -29,6 +29,12 @@ struct settings {
 /* `config` may be NULL. The defaults are filled in even on failure. */
 convoy_status settings_load(struct settings *settings, const convoy_config *config);
 
+#define SETTINGS_DURATION \
+    "a number and a unit, from 1ms to 10000h, such as 500ms, 2.5s, 10min or 1h30m"
+
+/* A number alone counts in `bare_unit`, or is refused if that is 0. */
+bool settings_parse_duration(const char *text, int64_t bare_unit, int64_t *duration);
+
 /* Splits "host", "host:port" or "[host]:port" of `length` bytes. *port is 0 if there is none. */
 bool settings_split_address(const char *text, size_t length, char host[HOST_SIZE], int *port);
 

@@ -77,8 +77,9 @@ TEST(durations)
     assert_int_equal(loaded_with("timeout", "0.3s").timeout, 300 * MILLISECOND);
     assert_int_equal(loaded_with("timeout", "10min").timeout, 600 * SECOND);
     assert_int_equal(loaded_with("peer_timeout", "10000h").peer_timeout, 36000000 * SECOND);
-    REFUSED("timeout", "", "10", "s", ".s", "0s", "0.9ms", "-1s", "1 0s", "10m", "1e3s", "1,5s",
-            "1.2.3s", "1sec", "10001h", "99999999999999999999999999s", "infs", "1s\n2s");
+    REFUSED("timeout", "", "10", "s", ".s", "0s", "0.9ms", "-1s", "1 0s", "1e3s", "1,5s", "1.2.3s",
+            "1s1s", "1s1m", "1m30", "1mo", "10001h", "99999999999999999999999999s", "infs",
+            "1s\n2s");
 }
 
 TEST(paths_and_words)
@@ -91,7 +92,7 @@ TEST(paths_and_words)
     REFUSED("quorum", "", "all", "no ne");
     assert_int_equal(loaded_with("log", "error").log.level, LOG_ERROR);
     assert_int_equal(loaded_with("log", "debug").log.level, LOG_DEBUG);
-    REFUSED("log", "", "warn", "3");
+    REFUSED("log", "", "war", "3");
 }
 
 TEST(addresses_and_ports)
@@ -137,6 +138,43 @@ TEST(values_may_be_as_people_type_them)
     REFUSED("secret", " \r\n");
     REFUSED("timeout", "2");
     assert_contains(convoy_last_error(), "a unit");
+}
+
+TEST(units_and_levels_have_several_spellings)
+{
+    const char *const half_an_hour[] = {"30m",    "30M",       "30 mins",    "30 Minutes",
+                                        "0.5h",   ".5 hours",  "1800sec",    "1800 seconds",
+                                        "29m60s", "0h 30m 0s", "1800000msec"};
+    for (size_t i = 0; i < COUNT_OF(half_an_hour); i++)
+        assert_int_equal(loaded_with("timeout", half_an_hour[i]).timeout, 1800 * SECOND);
+    assert_int_equal(loaded_with("timeout", "1d12h").timeout, 3600 * SECOND * 36);
+    assert_int_equal(loaded_with("log", "WARN").log.level, LOG_WARNING);
+    assert_int_equal(loaded_with("log", "Err").log.level, LOG_ERROR);
+}
+
+/* They also undo the environment. */
+TEST(the_defaults_in_the_docs_are_values)
+{
+    const char *const rows[][4] = {{"paths", "all", "CONVOY_PATHS", "tcp"},
+                                   {"paths", "Any", "CONVOY_PATHS", "tcp"},
+                                   {"interfaces", "ALL\r", "CONVOY_INTERFACES", "lo"},
+                                   {"listen", "auto", "CONVOY_LISTEN", "localhost:1"},
+                                   {"port_range", "any", "CONVOY_PORT_RANGE", "1-2"},
+                                   {"secret", "random", "CONVOY_SECRET", "word"},
+                                   {"address_file", "none", "CONVOY_ADDRESS_FILE", "job"},
+                                   {"name", "HOST:PID", "CONVOY_NAME", "word"}};
+    struct settings plain, given;
+    assert_int_equal(settings_load(&plain, NULL), CONVOY_OK);
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        setenv(rows[i][2], rows[i][3], true);
+        given = loaded_with(rows[i][0], rows[i][1]);
+        unset_variables();
+        assert_true(given.paths == plain.paths && !given.paths_given && given.port_low == 0);
+        assert_false(given.interfaces[0] || given.listen_host[0] || given.secret[0] ||
+                     given.address_file[0]);
+        assert_string_equal(given.log.name, plain.log.name);
+    }
+    REFUSED("paths", "all,tcp", "none");
 }
 
 TEST(an_address_is_read_no_further_than_its_length)
@@ -202,6 +240,8 @@ int main(void)
         cmocka_unit_test(paths_and_words),
         cmocka_unit_test(addresses_and_ports),
         cmocka_unit_test(values_may_be_as_people_type_them),
+        cmocka_unit_test(units_and_levels_have_several_spellings),
+        cmocka_unit_test(the_defaults_in_the_docs_are_values),
         cmocka_unit_test(an_address_is_read_no_further_than_its_length),
         cmocka_unit_test(texts_are_refused_rather_than_cut),
         cmocka_unit_test(a_refusal_keeps_the_earlier_value),
