@@ -2,8 +2,8 @@
 #ifndef CONVOY_CLI_SURVEY_H
 #define CONVOY_CLI_SURVEY_H
 
+#include "control/query.h"
 #include "engine/observe.h"
-#include "query.h"
 
 struct subject {
     struct card card;

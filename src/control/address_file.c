@@ -1,4 +1,4 @@
-/* Reads and writes the address file. */
+/* The text of the address file. */
 #include "control/address_file.h"
 
 #include "base/macros.h"
@@ -9,17 +9,15 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sodium.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define TITLE "convoy-address-file"
 #define BLANKS " \t"
 #define MAX_FILE_SIZE (64 * KIB)
 
-static bool write_lines(int fd, const struct address_file *file)
+bool address_file_print(int fd, const struct address_file *file)
 {
     char text[ADDRESS_LIST_SIZE + 1024], id[2 * JOB_ID_SIZE + 1], key[2 * JOB_KEY_SIZE + 1];
     text_format(text, sizeof text, TITLE " 1\njob %s\nsecret %s\n",
@@ -29,26 +27,6 @@ static bool write_lines(int fd, const struct address_file *file)
         text_append(text, sizeof text, "member %s\n", file->members[i]);
     errno = ENOSPC; /* the reason for a short write */
     return write(fd, text, strlen(text)) == (ssize_t)strlen(text);
-}
-
-convoy_status address_file_write(const char *path, const struct address_file *file)
-{
-    struct stat status;
-    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
-        return fail(CONVOY_ERR_ARGUMENT, "setting `address_file`: %s is not a regular file",
-                    text_quote(path).text);
-    char temporary[PATH_MAX + 8];
-    text_format(temporary, sizeof temporary, "%s.XXXXXX", path);
-    int fd = mkostemp(temporary, O_CLOEXEC);
-    bool written = fd >= 0 && write_lines(fd, file);
-    if (fd >= 0 && close(fd) == 0 && written && rename(temporary, path) == 0)
-        return CONVOY_OK;
-    int error = errno;
-    if (fd >= 0)
-        unlink(temporary);
-    return fail(error == ENOENT || error == ENOTDIR ? CONVOY_ERR_ARGUMENT : CONVOY_ERR_RESOURCE,
-                "setting `address_file`: cannot write %s: %s", text_quote(path).text,
-                text_errno(error));
 }
 
 struct parser {

@@ -19,8 +19,13 @@ struct address_file {
     char members[ADDRESS_FILE_MEMBERS][ADDRESS_SIZE];
 };
 
-/* Replaces the file atomically, with mode 0600. */
-convoy_status address_file_write(const char *path, const struct address_file *file);
+/* Puts the file in place atomically, with mode 0600. It replaces only an empty file, one of its own
+ * job, or one of a dead job, and may block for seconds to find that out. *lock is -1 on failure;
+ * otherwise a guarded descriptor, to be kept open while this member lives. */
+convoy_status address_file_write(const char *path, const struct address_file *file, int *lock);
+
+/* Sets errno on failure. */
+bool address_file_print(int fd, const struct address_file *file);
 
 /* CONVOY_ERR_TIMEOUT if the file is missing or empty, and so may yet come. */
 convoy_status address_file_read(const char *path, struct address_file *file);

@@ -4,6 +4,9 @@
 #include "base/text.h"
 #include "control/address_file.h"
 
+#define FIRST_PAUSE (100 * MILLISECOND)
+#define LONGEST_PAUSE (5 * SECOND)
+
 /* A member on the losing side of a partition also finds itself the senior one. It must not point
  * joiners at itself, so it writes nothing after losing touch with as many as it still has. */
 void keeper_note_change(convoy_member *member, enum standing standing)
@@ -15,8 +18,9 @@ void keeper_note_change(convoy_member *member, enum standing standing)
         member->keeper.doubts++;
         member->keeper.doubt_since = now;
     }
-    member->keeper.stale = member->card.keeps_file && standing != STANDING_CUT &&
-                           member->keeper.doubts < member->live_count;
+    member->keeper.may_write = member->card.keeps_file && standing != STANDING_CUT &&
+                               member->keeper.doubts < member->live_count;
+    member->keeper.stale = member->keeper.may_write;
 }
 
 void keeper_tend(struct keeper *keeper, int64_t now)
@@ -24,12 +28,14 @@ void keeper_tend(struct keeper *keeper, int64_t now)
     if (keeper->retry_at == 0 || now < keeper->retry_at)
         return;
     keeper->retry_at = 0;
-    keeper->stale = true;
+    keeper->stale = keeper->may_write;
 }
 
 void keeper_end(struct keeper *keeper)
 {
-    keeper->retry_at = 0;
+    if (keeper->has_lock)
+        process_close_guarded(keeper->lock);
+    keeper->has_lock = false;
 }
 
 /* False if a senior member keeps the file. */
@@ -53,11 +59,34 @@ static void list_self(const convoy_member *member, struct address_file *file)
     text_copy(file->members[0], ADDRESS_SIZE, member->card.address);
 }
 
+static convoy_status write_file(convoy_member *member, const struct address_file *file)
+{
+    int lock;
+    convoy_status status = address_file_write(member->settings.address_file, file, &lock);
+    if (status != CONVOY_OK)
+        return status;
+    keeper_end(&member->keeper);
+    member->keeper.lock = lock;
+    member->keeper.has_lock = true;
+    return CONVOY_OK;
+}
+
+/* Asking after a stopped job takes seconds, in which this thread does nothing else. */
+static void plan_retry(convoy_member *member, int64_t began)
+{
+    struct keeper *keeper = &member->keeper;
+    if (keeper->pause == 0)
+        log_line(&member->settings.log, LOG_WARNING, "%s; trying again", convoy_last_error());
+    int64_t now = clock_now();
+    keeper->pause = CLAMP(2 * keeper->pause, FIRST_PAUSE, LONGEST_PAUSE);
+    keeper->retry_at = now + MAX(keeper->pause, 10 * (now - began));
+}
+
 convoy_status keeper_begin(convoy_member *member)
 {
     struct address_file file;
     list_self(member, &file);
-    return address_file_write(member->settings.address_file, &file);
+    return write_file(member, &file);
 }
 
 void keeper_refresh(convoy_member *member)
@@ -68,6 +97,9 @@ void keeper_refresh(convoy_member *member)
     bool writes = member->keeper.stale && list_members(member, &file);
     member->keeper.stale = false;
     pthread_mutex_unlock(&member->lock);
-    if (writes && address_file_write(member->settings.address_file, &file) != CONVOY_OK)
-        log_line(&member->settings.log, LOG_WARNING, "%s", convoy_last_error());
+    int64_t began = clock_now();
+    if (writes && write_file(member, &file) != CONVOY_OK)
+        plan_retry(member, began);
+    else
+        member->keeper.pause = member->keeper.retry_at = 0;
 }

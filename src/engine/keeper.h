@@ -7,10 +7,12 @@
 #include <convoy.h>
 
 struct keeper {
-    bool stale;
+    bool stale, may_write;
     int64_t doubt_since;
     size_t doubts;
-    int64_t retry_at; /* after a write that failed; else 0 */
+    int64_t retry_at, pause; /* after a write that failed; else 0 */
+    bool has_lock;
+    int lock; /* on the file that it wrote last */
 };
 
 void keeper_note_change(convoy_member *member, enum standing standing);

@@ -146,7 +146,7 @@ static void expect_private_file(void)
 static void address_file_outlives_every_founder(void)
 {
     umask(0);
-    rig_shell(RIG_NO_HOST, "echo readable by all >" RIG_ADDRESS_FILE);
+    rig_shell(RIG_NO_HOST, "touch " RIG_ADDRESS_FILE);
     rig_found(2, stay_until_killed);
     expect_private_file();
     rig_kill(rig_at(0));

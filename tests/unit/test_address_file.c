@@ -1,6 +1,7 @@
 /* The address file: its format, what a reader tolerates and refuses, and how it is replaced. */
 #include "unit.h"
 
+#include "base/process.h"
 #include "base/text.h"
 #include "control/address_file.h"
 
@@ -57,6 +58,21 @@ TEST(a_file_may_have_been_through_an_editor)
     assert_string_equal(file.members[2], "a:1, b:2");
 }
 
+/* In the form that release 0.1.0 writes, for a job on two hosts. */
+TEST(a_released_file_opens)
+{
+    assert_int_equal(
+        parse("convoy-address-file 1\n"
+              "job 5b0c2a7f6d1e48c39a70e2b4d8f61c05\n"
+              "secret 9e1f04c7b2a35d68f0c41e7a93b8d2561a7c0e94f3b6285dc9e07a41b5d3f862\n"
+              "member 10.77.0.1:40213,172.17.0.1:40213,[fd77::1]:40213\n"
+              "member 10.77.0.2:35871\n"),
+        CONVOY_OK);
+    assert_true(file.job.id[0] == 0x5b && file.job.key[JOB_KEY_SIZE - 1] == 0x62);
+    assert_int_equal(file.count, 2);
+    assert_string_equal(file.members[0], "10.77.0.1:40213,172.17.0.1:40213,[fd77::1]:40213");
+}
+
 TEST(each_kind_of_damage_is_named)
 {
     const struct {
@@ -98,9 +114,9 @@ TEST(members_are_bounded_in_number_and_length)
         text_append(text, sizeof text, "member localhost:%d\n", i + 1);
     assert_int_equal(parse(text), CONVOY_OK);
     assert_int_equal(file.count, ADDRESS_FILE_MEMBERS);
-    text_format(text, sizeof text, WHOLE "member %0*d:1\n", ADDRESS_SIZE - 3, 0);
+    text_format(text, sizeof text, WHOLE "member %0200d:1,%0*d:1\n", 0, ADDRESS_SIZE - 206, 0);
     assert_int_equal(parse(text), CONVOY_OK);
-    text_format(text, sizeof text, WHOLE "member %0*d:1\n", ADDRESS_SIZE - 2, 0);
+    text_format(text, sizeof text, WHOLE "member %0200d:1,%0*d:1\n", 0, ADDRESS_SIZE - 205, 0);
     assert_int_equal(parse(text), CONVOY_ERR_ARGUMENT);
 }
 
@@ -119,6 +135,14 @@ TEST(random_damage_yields_only_printable_text)
     }
 }
 
+static convoy_status write_and_exit(const char *path, const struct address_file *contents)
+{
+    int lock;
+    convoy_status status = address_file_write(path, contents, &lock);
+    process_close_guarded(lock);
+    return status;
+}
+
 static char folder[] = "/tmp/convoy-unit-XXXXXX";
 
 static int enter_folder(void **state)
@@ -133,7 +157,7 @@ TEST(a_new_file_is_private_and_leaves_readers_the_old_one)
     int old = open("job", O_CREAT | O_RDWR, 0666);
     assert_int_equal(address_file_read("job", &file), CONVOY_ERR_TIMEOUT);
     assert_whole(parse(WHOLE));
-    assert_int_equal(address_file_write("job", &file), CONVOY_OK);
+    assert_int_equal(write_and_exit("job", &file), CONVOY_OK);
 
     char text[sizeof WHOLE + 1] = "";
     int new = open("job", O_RDONLY);
@@ -155,8 +179,8 @@ TEST(the_largest_file_is_read_back)
 {
     static struct address_file largest = {.count = ADDRESS_FILE_MEMBERS};
     for (int i = 0; i < largest.count; i++)
-        text_format(largest.members[i], ADDRESS_SIZE, "%0*d:1", ADDRESS_SIZE - 3, i);
-    assert_int_equal(address_file_write("job", &largest), CONVOY_OK);
+        text_format(largest.members[i], ADDRESS_SIZE, "%0200d:1,%0*d:1", i, ADDRESS_SIZE - 206, i);
+    assert_int_equal(write_and_exit("job", &largest), CONVOY_OK);
     assert_int_equal(address_file_read("job", &file), CONVOY_OK);
     assert_memory_equal(file.members, largest.members, sizeof file.members);
 
@@ -169,10 +193,10 @@ TEST(the_largest_file_is_read_back)
 TEST(a_path_that_is_no_file_neither_blocks_nor_is_replaced)
 {
     assert_whole(parse(WHOLE));
-    assert_int_equal(address_file_write("missing/job", &file), CONVOY_ERR_ARGUMENT);
-    assert_int_equal(address_file_write(".", &file), CONVOY_ERR_ARGUMENT);
+    assert_int_equal(write_and_exit("missing/job", &file), CONVOY_ERR_ARGUMENT);
+    assert_int_equal(write_and_exit(".", &file), CONVOY_ERR_ARGUMENT);
     assert_int_equal(mkfifo("pipe", 0600), 0);
-    assert_int_equal(address_file_write("pipe", &file), CONVOY_ERR_ARGUMENT);
+    assert_int_equal(write_and_exit("pipe", &file), CONVOY_ERR_ARGUMENT);
     assert_int_not_equal(address_file_read("pipe", &file), CONVOY_OK);
     assert_int_equal(address_file_read(".", &file), CONVOY_ERR_ARGUMENT);
     assert_int_equal(address_file_read("missing", &file), CONVOY_ERR_TIMEOUT);
@@ -188,6 +212,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_file_may_have_been_through_an_editor),
+        cmocka_unit_test(a_released_file_opens),
         cmocka_unit_test(each_kind_of_damage_is_named),
         cmocka_unit_test(members_are_bounded_in_number_and_length),
         cmocka_unit_test(random_damage_yields_only_printable_text),

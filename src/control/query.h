@@ -1,6 +1,6 @@
 /* Puts questions to many members at once, each over a connection of its own and by a deadline. */
-#ifndef CONVOY_CLI_QUERY_H
-#define CONVOY_CLI_QUERY_H
+#ifndef CONVOY_CONTROL_QUERY_H
+#define CONVOY_CONTROL_QUERY_H
 
 #include "control/handshake.h"
 #include "control/net.h"
@@ -13,11 +13,12 @@ struct query {
 
     convoy_status status; /* CONVOY_ERR_TIMEOUT or CONVOY_ERR_DENIED on failure */
     char error[160];
+    bool is_mute, is_of_other_version; /* what accepted a connection, at any endpoint */
     struct writer answer;
     int answered_by; /* the endpoint */
 };
 
-/* With `one_suffices` it returns at the first answer. */
+/* With `one_suffices` it returns at the first answer. A shortage is noted: see base/process.h. */
 void queries_run(const struct job *job, struct query *queries, size_t count, int64_t timeout,
                  bool one_suffices);
 

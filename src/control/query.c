@@ -1,7 +1,8 @@
 /* The observer's side of the handshake, for many connections at once. */
-#include "query.h"
+#include "control/query.h"
 
-#include "cli.h"
+#include "base/process.h"
+#include "base/text.h"
 #include "control/internal.h"
 
 #include <errno.h>
@@ -43,6 +44,7 @@ static void dial_next(const struct caller *caller, struct call *call)
         call->stream = (struct stream){.fd = socket_dial(&query->endpoints[call->endpoint]),
                                        .limit = HANDSHAKE_LIMIT};
         if (call->stream.fd < 0) {
+            process_note_failure(errno);
             note_failure(query, CONVOY_ERR_TIMEOUT, text_errno(errno));
             continue;
         }
@@ -60,6 +62,7 @@ static void give_up_endpoint(const struct caller *caller, struct call *call, con
                              const char *error)
 {
     note_failure(call->query, status, error);
+    process_note_failure(call->stream.error);
     stream_close(&call->stream);
     dial_next(caller, call);
 }
@@ -70,6 +73,7 @@ static void take_hello(const struct caller *caller, struct call *call, struct re
     if (version == 0) {
         call->stream.error = EPROTO;
     } else if (version != PROTOCOL_VERSION) {
+        call->query->is_of_other_version = true;
         error_record(CONVOY_ANY_PEER, "it speaks protocol version %u, but this Convoy speaks %d",
                      version, PROTOCOL_VERSION);
         give_up_endpoint(caller, call, CONVOY_ERR_DENIED, convoy_last_error());
@@ -129,6 +133,7 @@ static void advance(struct caller *caller, struct call *call, short events)
         give_up_endpoint(caller, call, CONVOY_ERR_TIMEOUT, text_errno(call->stream.error));
     } else if (clock_now() >= call->deadline) {
         /* The kernel of a stopped process still accepts connections. */
+        call->query->is_mute |= call->greeted || !call->writes;
         give_up_endpoint(caller, call, CONVOY_ERR_TIMEOUT,
                          call->greeted  ? "it lives, but its engine is held up"
                          : call->writes ? "no connection comes about (a firewall, or a dead host?)"
@@ -141,17 +146,20 @@ static bool take_turn(struct caller *caller)
 {
     struct pollfd wanted[MAX_CALLS];
     int64_t deadline = NEVER;
+    nfds_t used = 0; /* poll refuses more than the limit on descriptors */
     for (size_t i = 0; i < MAX_CALLS; i++) {
         const struct call *call = &caller->calls[i];
         wanted[i] = (struct pollfd){.fd = call->query ? call->stream.fd : -1,
                                     .events = POLLIN | (call->writes ? POLLOUT : 0)};
-        if (call->query)
-            deadline = MIN(deadline, call->stream.error ? 0 : call->deadline);
+        if (!call->query)
+            continue;
+        deadline = MIN(deadline, call->stream.error ? 0 : call->deadline);
+        used = i + 1;
     }
     if (deadline == NEVER)
         return false;
     int64_t left = deadline - clock_now();
-    poll(wanted, MAX_CALLS, (int)DIVIDE_UP(MAX(left, 0), MILLISECOND));
+    poll(wanted, used, (int)DIVIDE_UP(CLAMP(left, 0, SECOND), MILLISECOND));
     for (size_t i = 0; i < MAX_CALLS; i++)
         if (caller->calls[i].query)
             advance(caller, &caller->calls[i], wanted[i].revents);
@@ -161,12 +169,16 @@ static bool take_turn(struct caller *caller)
 void queries_run(const struct job *job, struct query *queries, size_t count, int64_t timeout,
                  bool one_suffices)
 {
-    struct caller *caller = allocate(1, sizeof *caller);
-    caller->job = job;
-    caller->timeout = timeout;
+    struct caller *caller = calloc(1, sizeof *caller);
     for (size_t i = 0; i < count; i++)
         if (queries[i].status == CONVOY_OK)
             note_failure(&queries[i], CONVOY_ERR_TIMEOUT, "it has no address that can be dialled");
+    if (!caller) {
+        process_note_failure(ENOMEM);
+        return;
+    }
+    caller->job = job;
+    caller->timeout = timeout;
     size_t next = 0;
     do {
         for (size_t i = 0; i < MAX_CALLS; i++) {
