@@ -7,7 +7,8 @@ static convoy_id choose_id(const struct control *control)
 {
     /* Later than every id known here, even if this host's clock runs slow. */
     uint64_t age = (uint64_t)((control->now - control->job.born) / MILLISECOND);
-    age = MAX(age, control->ring[control->ring_size - 1]->card.id >> JOINER_RANDOM_BITS) + 1;
+    convoy_id latest = MAX(control->ring[control->ring_size - 1]->card.id, control->horizon);
+    age = MAX(age, latest >> JOINER_RANDOM_BITS) + 1;
     convoy_id id;
     do {
         uint32_t random;
@@ -32,8 +33,7 @@ static enum answer judge(const struct control *control, const uint8_t job[JOB_ID
                    : ANSWER_WELCOME;
     if (expected != control->self->card.id || card->id == expected || card->id == CONVOY_ANY_PEER)
         return ANSWER_OTHER_MEMBER;
-    const struct contact *contact = table_get(&control->contacts, card->id);
-    return contact && contact->standing != STANDING_LIVE ? ANSWER_CUT : ANSWER_WELCOME;
+    return directory_standing(control, card->id) == STANDING_LIVE ? ANSWER_WELCOME : ANSWER_CUT;
 }
 
 static void put_directory(const struct control *control, convoy_id joiner, struct writer *reply)
@@ -47,18 +47,32 @@ static void put_directory(const struct control *control, convoy_id joiner, struc
             directory_put_news(reply, control->contacts.slots[i].value);
 }
 
-/* The stranger hangs up once it has read its answer, which may be long. */
-static void expect_hang_up(struct connection *connection)
+void admit_put_welcome(const struct control *control, convoy_id joiner, struct writer *welcome)
+{
+    put_u64(welcome, control->horizon);
+    put_directory(control, joiner, welcome);
+}
+
+/* The caller hangs up once it has read its answer, which may be long. */
+static void expect_hang_up(struct control *control, struct connection *connection)
 {
     connection->stream.limit = 0;
-    connection->state = CONNECTION_HELLO;
+    if (connection->state != CONNECTION_ANSWERED)
+        callers_move(control, connection, &control->callers.proven, CONNECTION_ANSWERED);
+}
+
+static void send_sealed(struct control *control, struct connection *connection,
+                        struct writer *reply)
+{
+    handshake_seal(&connection->handshake, &control->job, reply);
+    stream_put(&connection->stream, reply);
+    connection_flush(control, connection);
 }
 
 void admit_send_last(struct control *control, struct connection *connection, struct writer *reply)
 {
-    handshake_seal(&connection->handshake, &control->job, reply);
-    connection_send(control, connection, reply);
-    expect_hang_up(connection);
+    send_sealed(control, connection, reply);
+    expect_hang_up(control, connection);
 }
 
 /* An observer gets no id and no record, so no other member hears of it. */
@@ -66,13 +80,13 @@ static void take_question(struct control *control, struct connection *connection
                           const uint8_t job[JOB_ID_SIZE], struct reader question)
 {
     enum answer answer = judge(control, job, CONVOY_ANY_PEER, NULL);
-    connection->ticket = ++control->tickets;
+    connection->ticket = ++control->callers.tickets;
     if (answer != ANSWER_OTHER_JOB && question.data[0] != QUESTION_DIRECTORY) {
         struct control_event *event =
             control_emit(control, CONTROL_QUESTION, connection->ticket, question.left);
         if (event)
             memcpy(event->data, question.data, question.left);
-        expect_hang_up(connection);
+        expect_hang_up(control, connection);
         return;
     }
     struct writer reply = {0};
@@ -82,43 +96,37 @@ static void take_question(struct control *control, struct connection *connection
     admit_send_last(control, connection, &reply);
 }
 
-struct contact *admit(struct control *control, struct connection *connection, struct reader request)
+void admit(struct control *control, struct connection *connection, struct reader request)
 {
     uint8_t job[JOB_ID_SIZE];
-    struct card card;
+    struct card *card = &connection->card;
     struct writer reply = {0};
     bool genuine = handshake_open(&connection->handshake, &control->job, &request);
     get_bytes(&request, job, sizeof job);
     convoy_id expected = get_u64(&request);
     if (genuine && expected == HANDSHAKE_OBSERVER && request.left > 0) {
         take_question(control, connection, job, request);
-        return NULL;
+        return;
     }
-    card_get(&request, &card);
-    if (!genuine || request.failed || !card.address[0]) {
+    card_get(&request, card);
+    if (!genuine || request.failed || !card->address[0]) {
         log_line(&control->settings->log, LOG_INFO, "refused a caller without the job's secret");
-        connection_send(control, connection, &reply);
+        stream_put(&connection->stream, &reply);
+        connection_flush(control, connection);
         connection_close(control, connection);
-        return NULL;
+        return;
     }
 
-    bool joins = expected == CONVOY_ANY_PEER;
-    enum answer answer = judge(control, job, expected, &card);
-    if (answer == ANSWER_WELCOME && joins)
-        card.id = choose_id(control);
-    struct contact *contact = answer == ANSWER_WELCOME ? directory_learn(control, &card) : NULL;
-    put_u8(&reply, answer == ANSWER_WELCOME && !contact ? ANSWER_GOING_AWAY : answer);
-    if (contact && joins) {
-        put_directory(control, card.id, &reply);
-        contact->vouched = connection->opened;
-        contact->used = control->now;
-        watch_activate(control, contact);
-        admit_send_last(control, connection, &reply);
-        return NULL;
+    enum answer answer = judge(control, job, expected, card);
+    put_u8(&reply, answer);
+    if (answer == ANSWER_WELCOME && expected != CONVOY_ANY_PEER) {
+        send_sealed(control, connection, &reply);
+        connection->stream.limit = MESSAGE_LIMIT;
+        callers_move(control, connection, &control->callers.proven, CONNECTION_WELCOMED);
+        return;
     }
-    handshake_seal(&connection->handshake, &control->job, &reply);
-    connection_send(control, connection, &reply);
-    if (!contact)
-        connection_close(control, connection);
-    return contact;
+    /* A joiner is in the job only once it has dialled a member under this id. */
+    if (answer == ANSWER_WELCOME)
+        admit_put_welcome(control, choose_id(control), &reply);
+    admit_send_last(control, connection, &reply);
 }

@@ -1,4 +1,12 @@
-/* One control connection, from its handshake to its end. */
+/* One control connection, from its handshake to its end.
+ *
+ * An exit takes a member out of the quorum, so its proof must be something that no network can
+ * fake: the orderly end of its line, and then a refused dial. A firewall resets or drops, but sends
+ * no FIN. A proxy does, so a line counts only if both ends see the same addresses. And a living
+ * member ends its lines by a reset, so the proof also shows that it had not given up on the prover.
+ *
+ * A line ends in order only while the kernel has all of this member's news. Word of an exit thus
+ * never overtakes the suspicions on which the dead member may have acted. */
 #include "control/internal.h"
 
 #include "base/process.h"
@@ -13,9 +21,19 @@ enum { READS_PER_TURN = 16 };
 
 static bool poll_connection(struct control *control, int operation, struct connection *connection)
 {
-    struct epoll_event event = {.events = EPOLLIN | (connection->wants_output ? EPOLLOUT : 0),
-                                .data.ptr = connection};
-    return epoll_ctl(control->epoll_fd, operation, connection->stream.fd, &event) == 0;
+    return control_poll(control, operation, connection->stream.fd,
+                        EPOLLIN | (connection->wants_output ? EPOLLOUT : 0), connection);
+}
+
+static void set_orderly(struct connection *connection, bool orderly)
+{
+    if (orderly != connection->ends_in_order && socket_set_orderly(connection->stream.fd, orderly))
+        connection->ends_in_order = orderly;
+}
+
+static bool is_line(const struct connection *connection)
+{
+    return connection->contact && connection->contact->line == connection;
 }
 
 struct connection *connection_open(struct control *control, int fd, struct contact *contact)
@@ -23,23 +41,24 @@ struct connection *connection_open(struct control *control, int fd, struct conta
     struct connection *connection = calloc(1, sizeof *connection);
     if (connection) {
         connection->stream = (struct stream){.fd = fd, .limit = HANDSHAKE_LIMIT};
-        connection->wants_output = contact != NULL;
+        connection->wants_output = connection->dialled = contact != NULL;
     }
-    if (!connection || !poll_connection(control, EPOLL_CTL_ADD, connection)) {
+    if (!connection || (contact && !socket_set_orderly(fd, false)) ||
+        !poll_connection(control, EPOLL_CTL_ADD, connection)) {
         free(connection);
         process_close_guarded(fd);
         return NULL;
     }
     connection->contact = contact;
-    connection->opened = control->now;
-    list_append(&control->connections, &connection->node);
+    connection->since = control->now;
+    list_init(&connection->node);
     if (contact) {
         /* Only queued: a write now could swallow the error of a refused connection. */
         struct writer hello = handshake_hello(&connection->handshake, SIDE_DIALLER);
         stream_put(&connection->stream, &hello);
-        contact->dialled = connection;
+        list_append(&contact->connections, &connection->node);
     } else {
-        control->strangers++;
+        callers_move(control, connection, &control->callers.mute, CONNECTION_HELLO);
     }
     return connection;
 }
@@ -48,29 +67,30 @@ void connection_flush(struct control *control, struct connection *connection)
 {
     if (connection->state == CONNECTION_CLOSED)
         return;
-    if (connection->stream.out.failed && is_open(connection))
+    if (is_line(connection))
+        directory_gossip(control, connection);
+    if (is_line(connection) && connection->stream.out.failed)
         control_starve(control);
     bool more = stream_flush(&connection->stream);
+    if (is_line(connection))
+        set_orderly(connection, !more && !connection->stream.out.failed &&
+                                    connection->news_sent == control->news_count);
     if (more == connection->wants_output)
         return;
     connection->wants_output = more;
     poll_connection(control, EPOLL_CTL_MOD, connection);
 }
 
-void connection_send(struct control *control, struct connection *connection, struct writer *packet)
-{
-    stream_put(&connection->stream, packet);
-    connection_flush(control, connection);
-}
-
 void connection_close(struct control *control, struct connection *connection)
 {
     if (connection->state == CONNECTION_CLOSED)
         return;
+    if (control->phase != PHASE_STOPPED)
+        set_orderly(connection, false);
+    if (is_line(connection))
+        connection->contact->line = NULL;
     if (!connection->contact)
-        control->strangers--;
-    else if (connection->contact->dialled == connection)
-        connection->contact->dialled = NULL;
+        callers_move(control, connection, NULL, CONNECTION_CLOSED);
     connection->state = CONNECTION_CLOSED;
     epoll_ctl(control->epoll_fd, EPOLL_CTL_DEL, connection->stream.fd, NULL);
     process_close_guarded(connection->stream.fd);
@@ -79,30 +99,53 @@ void connection_close(struct control *control, struct connection *connection)
     list_append(&control->closed, &connection->node);
 }
 
+void connection_free_closed(struct control *control)
+{
+    list_each_safe (struct connection, connection, &control->closed, node) {
+        stream_close(&connection->stream);
+        free(connection);
+    }
+    list_init(&control->closed);
+}
+
 /* The other end has hung up, or is not who it should be. */
-static void end(struct control *control, struct connection *connection, bool refused)
+static void end(struct control *control, struct connection *connection, int error)
 {
     struct contact *contact = connection->contact;
-    bool dialled = contact && contact->dialled == connection, was_open = is_open(connection);
+    bool was_line = is_line(connection);
     connection_close(control, connection);
-    if (!contact || control->phase == PHASE_LEFT)
-        return;
-    if (dialled) {
-        watch_dial_ended(control, contact, was_open, refused);
-    } else {
-        contact->used = control->now;
-        watch_activate(control, contact);
+    if (was_line && error == EPIPE && control->phase == PHASE_LEFT) {
+        watch_stop(control, contact); /* it has heard */
+    } else if (connection->dialled) {
+        dial_ended(control, connection, error);
+    } else if (connection->direct && error == EPIPE) {
+        contact->hung_up = true;
+        contact->next_dial = control->now;
+        contact->dials = 0;
+        watch_need(control, contact);
     }
 }
 
-static void establish(struct control *control, struct connection *connection)
+/* The addresses follow the news, since they are what makes the line's end count. */
+static void open_line(struct control *control, struct connection *line)
 {
-    connection->state = CONNECTION_OPEN;
-    connection->stream.limit = MESSAGE_LIMIT;
-    connection->news_sent = directory_old_news(control);
-    connection->contact->heard = control->now;
-    connection->contact->vouched = MAX(connection->contact->vouched, connection->opened);
-    directory_gossip(control, connection);
+    struct contact *contact = line->contact;
+    dial_opened(control, line);
+    line->state = CONNECTION_OPEN;
+    line->stream.limit = 0;
+    line->news_sent = directory_old_news(control);
+    meeting_put_outcome(control, line);
+    directory_gossip(control, line);
+    set_orderly(line, line->news_sent == control->news_count);
+
+    struct writer packet = {0};
+    struct ends ends = socket_ends(line->stream.fd, true);
+    put_u8(&packet, PACKET_ENDS);
+    put_bytes(&packet, &ends, sizeof ends);
+    stream_put(&line->stream, &packet);
+    put_bytes(&line->stream.out, contact->outbox.data, contact->outbox.size);
+    line->stream.out.failed |= contact->outbox.failed;
+    watch_ping(control, contact, true);
 }
 
 static void take_hello(struct control *control, struct connection *connection, struct reader hello)
@@ -116,13 +159,17 @@ static void take_hello(struct control *control, struct connection *connection, s
         reply = handshake_request(&connection->handshake, &control->job, contact->card.id,
                                   &control->self->card);
     /* A joiner of another version gets a hello, so that it can say what is wrong. */
-    if (version == PROTOCOL_VERSION || (version && !contact))
-        connection_send(control, connection, &reply);
+    if (version == PROTOCOL_VERSION || (version && !contact)) {
+        stream_put(&connection->stream, &reply);
+        connection_flush(control, connection);
+    }
     writer_free(&reply);
-    if (version == PROTOCOL_VERSION)
+    if (version != PROTOCOL_VERSION)
+        end(control, connection, version ? ECONNREFUSED : EPROTO);
+    else if (contact)
         connection->state = CONNECTION_SEAL;
     else
-        end(control, connection, version != 0);
+        callers_move(control, connection, &control->callers.greeted, CONNECTION_SEAL);
 }
 
 static void take_answer(struct control *control, struct connection *connection, struct reader body)
@@ -130,63 +177,67 @@ static void take_answer(struct control *control, struct connection *connection, 
     enum answer answer = ANSWER_OTHER_JOB;
     if (handshake_open(&connection->handshake, &control->job, &body) && body.left > 0)
         answer = (enum answer)get_u8(&body);
-    if (answer == ANSWER_WELCOME) {
-        establish(control, connection);
-        watch_dial_opened(control, connection->contact);
-    } else if (answer == ANSWER_CUT) {
+    if (answer == ANSWER_WELCOME)
+        open_line(control, connection);
+    else if (answer == ANSWER_CUT && control->phase == PHASE_LEFT)
+        watch_stop(control, connection->contact); /* it has heard */
+    else if (answer == ANSWER_CUT)
         directory_condemn(control, connection->contact, STANDING_CUT);
-    } else {
-        end(control, connection, true);
-    }
+    else
+        end(control, connection, ECONNREFUSED);
 }
 
-static void take_request(struct control *control, struct connection *connection, struct reader body)
+/* A joiner becomes known only now, when its exit could be proved. */
+static bool adopt(struct control *control, struct connection *connection)
 {
-    struct contact *contact = admit(control, connection, body);
-    if (contact) {
-        connection->contact = contact;
-        control->strangers--;
-        establish(control, connection);
+    struct contact *contact = directory_learn(control, &connection->card);
+    if (!contact || contact->standing != STANDING_LIVE) {
+        connection_close(control, connection);
+        return false;
     }
+    callers_move(control, connection, &contact->connections, CONNECTION_OPEN);
+    connection->contact = contact;
+    watch_activate(control, contact);
+    return true;
+}
+
+static void take_ends(struct connection *connection, struct reader body)
+{
+    struct ends ours = socket_ends(connection->stream.fd, false);
+    connection->direct = ours.acceptor.port != 0 && body.left == sizeof ours &&
+                         memcmp(body.data, &ours, sizeof ours) == 0;
 }
 
 static void take_packet(struct control *control, struct connection *connection, struct reader body)
 {
     struct contact *contact = connection->contact;
-    contact->heard = control->now;
+    connection->since = control->now;
     unsigned type = get_u8(&body);
-    if (type == PACKET_MESSAGE && body.left > 0) {
-        struct control_event *event =
-            control_emit(control, CONTROL_MESSAGE, contact->card.id, body.left);
-        if (event)
-            memcpy(event->data, body.data, body.left);
-    } else if (type == PACKET_NEWS) {
+    if (type == PACKET_MESSAGE)
+        post_take(control, contact, body);
+    else if (type == PACKET_NEWS)
         directory_take_news(control, contact, &body);
-    } else if (type == PACKET_PING) {
-        struct writer echo = {0};
-        put_u8(&echo, PACKET_ECHO);
-        put_u64(&echo, get_u64(&body));
-        connection_send(control, connection, &echo);
-    } else if (type == PACKET_ECHO) {
-        int64_t sent = (int64_t)get_u64(&body);
-        contact->confirmed = CLAMP(sent, contact->confirmed, control->now);
-        contact->vouched = MAX(contact->vouched, contact->confirmed);
-    } else if (type == PACKET_IDLE && contact->dialled != connection) {
-        connection_close(control, connection);
-    }
-    directory_gossip(control, connection);
+    else if (type == PACKET_PING)
+        watch_take_ping(control, contact, body);
+    else if (type == PACKET_ENDS)
+        take_ends(connection, body);
+    else if (type == PACKET_OUTCOME)
+        meeting_take_outcome(control, body);
 }
 
 static void take(struct control *control, struct connection *connection, struct reader message)
 {
-    if (connection->state == CONNECTION_OPEN)
-        take_packet(control, connection, message);
-    else if (connection->state == CONNECTION_HELLO)
+    enum connection_state state = connection->state;
+    if (state == CONNECTION_HELLO)
         take_hello(control, connection, message);
-    else if (connection->contact)
+    else if (state == CONNECTION_SEAL && connection->dialled)
         take_answer(control, connection, message);
-    else
-        take_request(control, connection, message);
+    else if (state == CONNECTION_SEAL)
+        admit(control, connection, message);
+    else if (state == CONNECTION_ANSWERED || connection->dialled)
+        end(control, connection, EPROTO);
+    else if (state == CONNECTION_OPEN || adopt(control, connection))
+        take_packet(control, connection, message);
 }
 
 void connection_read(struct control *control, struct connection *connection)
@@ -202,5 +253,5 @@ void connection_read(struct control *control, struct connection *connection)
             take(control, connection, message);
     }
     if (stream->error && connection->state != CONNECTION_CLOSED)
-        end(control, connection, stream->error == ECONNREFUSED);
+        end(control, connection, stream->error);
 }

@@ -6,6 +6,7 @@
 #ifndef CONVOY_CONTROL_CONTROL_H
 #define CONVOY_CONTROL_CONTROL_H
 
+#include "base/error.h"
 #include "base/list.h"
 #include "base/settings.h"
 #include "base/standing.h"
@@ -53,15 +54,21 @@ struct control_listener {
 /* `settings` and `listener` outlive the control plane. NULL if memory ran out. */
 struct control *control_create(const struct settings *settings, struct control_listener *listener);
 
-/* A founder listens, which completes its card, and then starts with all the founders' cards. */
+/* A founder listens, which completes its card. Once it knows that all founders are on its host, it
+ * may keep to loopback, at the same port. It then starts with all their cards. */
 convoy_status control_listen(struct control *control, bool beyond_host, struct card *card);
+convoy_status control_keep_to_host(struct control *control);
 convoy_status control_found(struct control *control, const struct job *job,
-                            const struct card *cards, int size, int rank);
+                            const struct card *cards, int size, int rank, int announcer);
+
+/* Blocks until this founder has met its neighbours, and has the announcer's `outcome`, which the
+ * others pass as NULL. Fails with that, or if a neighbour is lost first. */
+convoy_status control_meet_founders(struct control *control, const struct fault *outcome);
 
 /* The path in "file:PATH", or NULL if `where` has another form. */
 const char *control_file_of(const char *where);
 
-/* Blocks until a member admits this one. Completes `card`, and fills `job`. */
+/* Blocks until a member admits this one, and it has met some. Completes `card`, and fills `job`. */
 convoy_status control_join(struct control *control, const char *where, struct card *card,
                            struct job *job);
 
@@ -76,15 +83,15 @@ void control_destroy(struct control *control);
  * run out, after which this member must drop out of the job. */
 bool control_take_events(struct control *control, struct list *events);
 
-/* `channel` becomes the message's first byte. A message that cannot be delivered ends with one of
- * the two members finding the other gone. */
+/* `channel` becomes the message's first byte. Messages arrive once and in order, until one of the
+ * two members finds the other gone. */
 void control_send(struct control *control, convoy_id to, unsigned channel,
                   const struct writer *message);
 
 /* Answers an observer, if it still waits, and frees the answer. */
 void control_answer(struct control *control, uint64_t ticket, struct writer *answer);
 
-/* Whether messages to this member go out at once, over a connection that it has accepted. */
+/* Whether packets have lately gone both ways between this member and that one. */
 bool control_reaches(struct control *control, convoy_id id);
 
 /* STANDING_LIVE unless the member is known to be gone. Only the latest to go are remembered; an
@@ -94,7 +101,10 @@ enum standing control_recall(struct control *control, convoy_id id, char name[CO
 /* Watches this member directly for a while, because something waits for it. */
 void control_watch(struct control *control, convoy_id id);
 
-/* Declares a member gone, and tells it so before returning. */
+/* Dials it for a second, so that control_reaches can tell. Neither concludes anything from that. */
+void control_sound(struct control *control, convoy_id id);
+
+/* Declares a member gone. From then on it cannot take this member's end for an exit. */
 void control_condemn(struct control *control, convoy_id id, enum standing standing);
 
 /* Tells everybody. */

@@ -7,10 +7,18 @@
 
 #include <stdlib.h>
 
+enum { FORMERS_KEPT = 256 };
+
+enum standing directory_standing(const struct control *control, convoy_id id)
+{
+    const struct contact *contact = table_get(&control->contacts, id);
+    return contact ? contact->standing : id < control->horizon ? STANDING_SILENT : STANDING_LIVE;
+}
+
 struct contact *directory_contact(struct control *control, convoy_id id)
 {
     struct contact *contact = table_get(&control->contacts, id);
-    if (contact)
+    if (contact || id < control->horizon)
         return contact;
     contact = calloc(1, sizeof *contact);
     if (!contact || !table_put(&control->contacts, id, contact)) {
@@ -21,6 +29,7 @@ struct contact *directory_contact(struct control *control, convoy_id id)
     contact->card.id = id;
     list_init(&contact->news_node);
     list_init(&contact->active_node);
+    list_init(&contact->connections);
     return contact;
 }
 
@@ -61,35 +70,37 @@ void directory_put_news(struct writer *writer, const struct contact *contact)
     put_text(writer, contact->wish.group);
 }
 
-static void send_news(struct control *control, struct connection *connection,
-                      const struct contact *about)
+static void queue_news(struct connection *line, const struct contact *about)
 {
     struct writer packet = {0};
     put_u8(&packet, PACKET_NEWS);
     directory_put_news(&packet, about);
-    connection_send(control, connection, &packet);
+    stream_put(&line->stream, &packet);
 }
 
-void directory_gossip(struct control *control, struct connection *connection)
+void directory_gossip(struct control *control, struct connection *line)
 {
-    if (!is_open(connection) || connection->news_sent == control->news_count)
-        return;
     struct list *node = &control->news;
     while (node->previous != &control->news &&
-           container_of(node->previous, struct contact, news_node)->news_number >
-               connection->news_sent)
+           container_of(node->previous, struct contact, news_node)->news_number > line->news_sent)
         node = node->previous;
     for (; node != &control->news; node = node->next) {
         const struct contact *about = container_of(node, struct contact, news_node);
         /* A member that is itself cut off suspects everybody. Were that left in its sockets, it
          * would tear the others apart when the network heals. */
         if (standing_is_in_doubt(about->standing) &&
-            !is_recent(control, connection->contact->heard))
+            (!is_in_touch(control, line->contact) || control->now < line->contact->spared_until))
             return;
-        if (about != connection->contact)
-            send_news(control, connection, about);
-        connection->news_sent = about->news_number;
+        if (about != line->contact)
+            queue_news(line, about);
+        line->news_sent = about->news_number;
     }
+    line->news_sent = control->news_count;
+}
+
+static bool is_old(const struct control *control, const struct contact *about)
+{
+    return running_time(control) - about->news_time > 3 * control->settings->peer_timeout;
 }
 
 uint64_t directory_old_news(const struct control *control)
@@ -97,7 +108,7 @@ uint64_t directory_old_news(const struct control *control)
     for (struct list *node = control->news.previous; node != &control->news;
          node = node->previous) {
         const struct contact *about = container_of(node, struct contact, news_node);
-        if (control->now - about->news_time > 3 * control->settings->peer_timeout)
+        if (is_old(control, about))
             return about->news_number;
     }
     return 0;
@@ -105,14 +116,35 @@ uint64_t directory_old_news(const struct control *control)
 
 void directory_publish(struct control *control, struct contact *contact)
 {
-    if (control->phase == PHASE_NEW)
+    /* What a joiner is told is no news; but its word of an exit must follow the suspicions too. */
+    if (control->phase == PHASE_NEW && !standing_is_in_doubt(contact->standing))
         return;
     list_remove(&contact->news_node);
     list_append(&control->news, &contact->news_node);
     contact->news_number = ++control->news_count;
-    contact->news_time = control->now;
-    list_each (struct connection, connection, &control->connections, node)
-        directory_gossip(control, connection);
+    contact->news_time = running_time(control);
+    list_each (struct contact, other, &control->active, active_node)
+        if (other->line)
+            connection_flush(control, other->line);
+}
+
+/* Ids grow with time, so one number stands for all who are forgotten. A suspicion is kept until all
+ * have it. */
+void directory_forget(struct control *control)
+{
+    list_each_safe (struct contact, contact, &control->formers, former_node) {
+        if (control->former_count <= FORMERS_KEPT + control->ring_size ||
+            (standing_is_in_doubt(contact->standing) && !is_old(control, contact)))
+            return;
+        if (contact->card.address[0])
+            control->horizon = MAX(control->horizon, contact->card.id + 1);
+        control->former_count--;
+        list_remove(&contact->former_node);
+        list_remove(&contact->news_node);
+        list_remove(&contact->active_node);
+        table_remove(&control->contacts, contact->card.id);
+        free(contact);
+    }
 }
 
 struct contact *directory_learn(struct control *control, const struct card *card)
@@ -154,27 +186,27 @@ static void note_accuser(struct control *control, const struct contact *gone)
     accusers->last_time = control->now;
 }
 
-/* The member is told before anything else happens here. Otherwise this one might go on without it,
- * finish and exit, and the member would take that for a plain exit and go on too. */
 void directory_condemn(struct control *control, struct contact *contact, enum standing standing)
 {
     if (contact->standing != STANDING_LIVE || contact == control->self)
         return;
     contact->standing = standing;
-    list_each_safe (struct connection, connection, &control->connections, node) {
-        if (connection->contact != contact)
-            continue;
-        if (standing == STANDING_SILENT && is_open(connection))
-            send_news(control, connection, contact);
-        connection_close(control, connection);
+    meeting_note(control, contact);
+    /* This spares a member that wakes up, or is cut off in one direction, the wait to find out. */
+    if (standing == STANDING_SILENT && contact->line) {
+        queue_news(contact->line, contact);
+        stream_flush(&contact->line->stream);
     }
+    watch_stop(control, contact);
+    list_append(&control->formers, &contact->former_node);
+    control->former_count++;
     writer_free(&contact->outbox);
     note_accuser(control, contact);
     ring_remove(control, contact);
     list_remove(&contact->news_node);
     if (standing == STANDING_CUT) {
         /* Its finding came first, and gets a head start: see watch.c. */
-        contact->news_time = control->now;
+        contact->news_time = running_time(control);
         watch_activate(control, contact);
     } else {
         directory_publish(control, contact);

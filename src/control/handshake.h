@@ -13,7 +13,7 @@
 #include "control/card.h"
 
 /* Covers everything that members exchange, on control connections and on links. */
-enum { PROTOCOL_VERSION = 1 };
+enum { PROTOCOL_VERSION = 2 };
 
 enum { NONCE_SIZE = 32, HANDSHAKE_LIMIT = 1024 /* bytes in a stranger's message */ };
 

@@ -1,4 +1,4 @@
-/* The joiner's side: finds a member of the job, and gets admitted. Runs before the thread does. */
+/* The joiner's side: finds a member of the job, and gets admitted. */
 #include "control/internal.h"
 
 #include "base/interrupt.h"
@@ -43,24 +43,24 @@ static bool exchange(struct stream *stream, struct writer *message, struct reade
     return true;
 }
 
-static convoy_status take_directory(struct search *search, struct reader body, int64_t began)
+convoy_status join_take_welcome(struct control *control, struct card *card, struct reader welcome)
 {
-    struct control *control = search->control;
     control->now = clock_now();
-    get_bytes(&body, control->job.id, JOB_ID_SIZE);
-    uint64_t age = get_u64(&body);
-    search->card->id = get_u64(&body);
-    body.failed |= age > INT64_MAX / 2 || search->card->id >= HANDSHAKE_OBSERVER;
-    control->job.born = control->now - (body.failed ? 0 : (int64_t)age);
-    struct contact *host = directory_contact(control, get_u64(&body));
-    control->self = directory_contact(control, search->card->id);
-    while (body.left > 0 && !body.failed)
-        directory_take_news(control, NULL, &body);
-    if (!host || !directory_learn(control, search->card))
+    convoy_id horizon = get_u64(&welcome);
+    get_bytes(&welcome, control->job.id, JOB_ID_SIZE);
+    uint64_t age = get_u64(&welcome);
+    card->id = get_u64(&welcome);
+    get_u64(&welcome); /* who answers, for an observer */
+    welcome.failed |= age > INT64_MAX / 2 || card->id >= HANDSHAKE_OBSERVER;
+    control->job.born = control->now - (welcome.failed ? 0 : (int64_t)age);
+    control->self = directory_contact(control, card->id);
+    while (welcome.left > 0 && !welcome.failed)
+        directory_take_news(control, NULL, &welcome);
+    if (!directory_learn(control, card))
         return fail_memory();
-    if (body.failed)
+    if (welcome.failed)
         return fail(CONVOY_ERR_UNSUPPORTED, "the job's list of members is malformed");
-    host->vouched = began;
+    control->horizon = horizon;
     return CONVOY_OK;
 }
 
@@ -74,7 +74,7 @@ static convoy_status fail_not_now(const char *label, int error)
 static convoy_status shake_hands(struct search *search, struct stream *stream, const char *label)
 {
     const struct job *job = &search->control->job;
-    int64_t began = clock_now(), deadline = began + search->patience;
+    int64_t deadline = clock_now() + search->patience;
     struct handshake handshake;
     struct reader reply;
     struct writer hello = handshake_hello(&handshake, SIDE_DIALLER);
@@ -87,7 +87,7 @@ static convoy_status shake_hands(struct search *search, struct stream *stream, c
         return fail(CONVOY_ERR_DENIED, "%s speaks protocol version %u, but this Convoy speaks %d",
                     label, version, PROTOCOL_VERSION);
 
-    /* Giving up now could leave a ghost in the job, so this wait is the long one. */
+    /* A member is there, and its answer may be long. */
     stream->limit = MESSAGE_LIMIT;
     deadline = clock_now() + handshake_timeout(search->control->settings);
     struct writer request = handshake_request(&handshake, job, CONVOY_ANY_PEER, search->card);
@@ -104,7 +104,7 @@ static convoy_status shake_hands(struct search *search, struct stream *stream, c
     if (answer != ANSWER_WELCOME || reply.failed)
         return fail(CONVOY_ERR_DENIED, "%s belongs to another job; is the address file stale?",
                     label);
-    return take_directory(search, reply, began);
+    return join_take_welcome(search->control, search->card, reply);
 }
 
 static convoy_status try_endpoint(struct search *search, const union endpoint *endpoint,
@@ -233,5 +233,7 @@ convoy_status control_join(struct control *control, const char *where, struct ca
                             .patience = 250 * MILLISECOND};
     status = keep_trying(&search, where, path);
     *job = control->job;
-    return status == CONVOY_OK ? control_start(control) : status;
+    if (status == CONVOY_OK)
+        status = control_start(control);
+    return status == CONVOY_OK ? meeting_await_any(control) : status;
 }

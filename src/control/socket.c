@@ -5,7 +5,10 @@
 #include "base/text.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <netinet/tcp.h>
+#include <string.h>
+#include <sys/ioctl.h>
 
 static int open_socket(const union endpoint *endpoint)
 {
@@ -62,7 +65,7 @@ int socket_accept(int listener, const struct settings *settings)
     return close_failed(fd);
 }
 
-static int listen_on(union endpoint *endpoint, int port)
+static int listen_on(union endpoint *endpoint, int port, int shares)
 {
     endpoint_set_port(endpoint, port);
     socklen_t size = endpoint_size(endpoint);
@@ -70,6 +73,7 @@ static int listen_on(union endpoint *endpoint, int port)
     if (fd < 0)
         return -1;
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    setsockopt(fd, SOL_SOCKET, SO_REUSEPORT, &shares, sizeof shares);
     setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
     if (bind(fd, &endpoint->any, size) != 0 || listen(fd, SOMAXCONN) != 0 ||
         getsockname(fd, &endpoint->any, &size) != 0)
@@ -99,7 +103,7 @@ convoy_status socket_listen(const struct settings *settings, bool beyond_host, i
     int high = settings->listen_port ? settings->listen_port : settings->port_high;
     int port = low;
     do
-        *fd = listen_on(endpoint, port);
+        *fd = listen_on(endpoint, port, false);
     while (*fd < 0 && errno == EADDRINUSE && port++ < high);
     if (*fd < 0) {
         char ports[32];
@@ -111,4 +115,49 @@ convoy_status socket_listen(const struct settings *settings, bool beyond_host, i
     process_forget_shortage();
     net_advertise(settings, endpoint, address);
     return process_check_shortage();
+}
+
+/* The two listeners share the port for a moment, so that it never refuses, nor goes to another. */
+convoy_status socket_keep_to_host(int *listener)
+{
+    union endpoint present = {0};
+    union endpoint loopback = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {0}}};
+    getsockname(*listener, &present.any, &(socklen_t){sizeof present});
+    setsockopt(*listener, SOL_SOCKET, SO_REUSEPORT, &(int){1}, sizeof(int));
+    int fd = listen_on(&loopback, ntohs(present.v4.sin_port), true);
+    if (fd < 0)
+        return fail(CONVOY_ERR_RESOURCE, "cannot listen on loopback: %s", text_errno(errno));
+    process_close_guarded(*listener);
+    setsockopt(fd, SOL_SOCKET, SO_REUSEPORT, &(int){0}, sizeof(int));
+    *listener = fd;
+    return CONVOY_OK;
+}
+
+bool socket_set_orderly(int fd, bool orderly)
+{
+    struct linger linger = {.l_onoff = !orderly};
+    return setsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof linger) == 0;
+}
+
+bool socket_is_acknowledged(int fd)
+{
+    int bytes = 0;
+    ioctl(fd, SIOCOUTQ, &bytes);
+    return bytes == 0;
+}
+
+static struct end end_of(const union endpoint *endpoint)
+{
+    struct end end = {.port = endpoint->v4.sin_port};
+    memcpy(end.address, ip_of(&endpoint->any).bytes, sizeof end.address);
+    return end;
+}
+
+struct ends socket_ends(int fd, bool dialled)
+{
+    union endpoint own = {0}, other = {0};
+    if (getsockname(fd, &own.any, &(socklen_t){sizeof own}) != 0 ||
+        getpeername(fd, &other.any, &(socklen_t){sizeof other}) != 0)
+        return (struct ends){0};
+    return (struct ends){end_of(dialled ? &own : &other), end_of(dialled ? &other : &own)};
 }

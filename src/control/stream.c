@@ -21,9 +21,9 @@ void stream_put(struct stream *stream, struct writer *message)
 
 bool stream_flush(struct stream *stream)
 {
-    /* A stream with a gap is worse than none. Shutting it down makes both ends notice. */
+    /* A stream with a gap is worse than none. */
     if (stream->out.failed)
-        shutdown(stream->fd, SHUT_RDWR);
+        stream->error = ENOMEM;
     if (stream->out.size == 0 || stream->out.failed)
         return false;
     ssize_t sent = send(stream->fd, stream->out.data, stream->out.size, MSG_NOSIGNAL);

@@ -1,34 +1,63 @@
-/* Failure detection: whom this member dials and pings, and what it concludes from silence.
+/* Failure detection: whom this member pings, and what it concludes from silence.
  *
- * A member watches its neighbours, 1, 2, 4... places either way on the ring of ids, and for a while
- * anyone that it has business with. Gossip tells it of the rest. */
+ * A member needs its neighbours, 1, 2, 4... places either way on the ring of ids, and for a while
+ * anyone that it has business with. It also answers those who need it. Gossip tells it of the rest.
+ *
+ * Each ping echoes the latest from the other side, and only a fresh echo breaks a silence. So when
+ * packets are lost in one direction, both ends find the other silent from the same moment. */
 #include "control/internal.h"
 
 #include "base/process.h"
 #include "base/text.h"
 
-#include <errno.h>
 #include <inttypes.h>
 
-/* A member that refuses without having hung up may have left, with the news still on its way. */
-#define REFUSAL_GRACE (50 * MILLISECOND)
+enum { PING_NEEDS = 1, PING_URGENT = 2 };
+
+static bool is_needed(const struct control *control, const struct contact *contact)
+{
+    return contact->neighbour || contact->outbox.size > 0 || control->now < contact->needed_until;
+}
+
+static bool is_sought(const struct control *control, const struct contact *contact)
+{
+    return is_needed(control, contact) || control->now < contact->sounded_until;
+}
 
 void watch_activate(struct control *control, struct contact *contact)
 {
     if (!list_empty(&contact->active_node))
         return;
     list_append(&control->active, &contact->active_node);
-    contact->heard = contact->next_dial = control->now;
+    contact->silent_since = contact->next_dial = control->now;
+    contact->dials = 0;
     control_wake(control);
 }
 
-static void choose_neighbours(struct control *control)
+void watch_need(struct control *control, struct contact *contact)
+{
+    if (!is_needed(control, contact))
+        contact->silent_since = control->now;
+    contact->needed_until = control->now + 2 * control->settings->peer_timeout;
+    watch_activate(control, contact);
+}
+
+void watch_stop(struct control *control, struct contact *contact)
+{
+    list_each_safe (struct connection, connection, &contact->connections, node)
+        connection_close(control, connection);
+    list_remove(&contact->active_node);
+    contact->neighbour = false;
+    contact->needed_until = 0;
+}
+
+void watch_choose_neighbours(struct control *control)
 {
     size_t size = control->ring_size, own = 0;
     control->ring_changed = false;
     list_each (struct contact, contact, &control->active, active_node) {
         if (contact->neighbour)
-            contact->used = control->now;
+            watch_need(control, contact);
         contact->neighbour = false;
     }
     while (own < size && control->ring[own] != control->self)
@@ -37,198 +66,177 @@ static void choose_neighbours(struct control *control)
         struct contact *pair[] = {control->ring[(own + distance) % size],
                                   control->ring[(own + size - distance) % size]};
         for (size_t i = 0; i < COUNT_OF(pair); i++) {
+            watch_need(control, pair[i]);
             pair[i]->neighbour = true;
-            watch_activate(control, pair[i]);
         }
     }
 }
 
-void watch_ping(struct control *control, struct contact *contact)
+void watch_ping(struct control *control, struct contact *contact, bool urgent)
 {
-    if (!is_open(contact->dialled))
+    if (!contact->line)
         return;
     struct writer packet = {0};
     put_u8(&packet, PACKET_PING);
+    put_u8(&packet, (is_sought(control, contact) ? PING_NEEDS : 0) | (urgent ? PING_URGENT : 0));
     put_u64(&packet, (uint64_t)control->now);
-    connection_send(control, contact->dialled, &packet);
+    put_u64(&packet, (uint64_t)contact->stamp);
+    put_u64(&packet, contact->received);
+    stream_put(&contact->line->stream, &packet);
+    connection_flush(control, contact->line);
     contact->pinged = control->now;
 }
 
-static void dial(struct control *control, struct contact *contact)
+static void take_echo(struct control *control, struct contact *contact, int64_t echo)
 {
-    if (!contact->endpoint_works) {
-        union endpoint endpoints[MAX_ENDPOINTS];
-        contact->candidates =
-            net_candidates(control->settings, &control->self->card, &contact->card, endpoints);
-        if (contact->candidates == 0) {
-            watch_dial_ended(control, contact, false, false);
-            return;
-        }
-        contact->endpoint = endpoints[contact->attempts % contact->candidates];
-    }
-    int fd = socket_dial(&contact->endpoint);
-    bool refused = fd < 0 && errno == ECONNREFUSED;
-    contact->shortage = fd < 0 && process_is_shortage(errno) ? errno : 0;
-    if (fd >= 0 && !connection_open(control, fd, contact))
-        contact->shortage = ENOMEM;
-    if (!contact->dialled)
-        watch_dial_ended(control, contact, false, refused);
-}
-
-void watch_dial_opened(struct control *control, struct contact *contact)
-{
-    if (contact->may_have_missed) {
-        /* It lives, but the connection before this one broke with messages in it. */
-        directory_condemn(control, contact, STANDING_SILENT);
+    if (control->now - contact->silent_since > control->settings->peer_timeout / 2)
+        control->last_return = control->now;
+    contact->confirmed = echo;
+    contact->silent_since = control->now;
+    if (!contact->line)
         return;
-    }
-    contact->endpoint_works = true;
-    contact->candidates = 1;
-    contact->attempts = contact->refusals = 0;
-    contact->hung_up = false;
-    struct writer *out = &contact->dialled->stream.out;
-    put_bytes(out, contact->outbox.data, contact->outbox.size);
-    out->failed |= contact->outbox.failed;
-    writer_free(&contact->outbox);
-    watch_ping(control, contact);
+    contact->dials = 0;
+    connection_flush(control, contact->line); /* news may have waited for this */
 }
 
-static struct connection *find_unread(struct control *control, const struct contact *contact)
+void watch_take_ping(struct control *control, struct contact *contact, struct reader ping)
 {
-    list_each (struct connection, connection, &control->connections, node)
-        if (connection->contact == contact && stream_fill(&connection->stream))
-            return connection;
-    return NULL;
-}
-
-/* A refusal proves an exit only if the member answered until just now. Otherwise it may have given
- * up on this one, gone on without it, and finished. Its last words may say just that. */
-static void conclude_exit(struct control *control, struct contact *contact)
-{
-    if (contact->refusals < contact->candidates || !is_recent(control, contact->vouched) ||
-        (!contact->hung_up && control->now - contact->first_refusal < REFUSAL_GRACE))
+    unsigned flags = get_u8(&ping);
+    int64_t stamp = (int64_t)get_u64(&ping), echo = (int64_t)get_u64(&ping);
+    uint64_t received = get_u64(&ping);
+    if (ping.failed || stamp < contact->stamp)
         return;
-    for (struct connection *connection; (connection = find_unread(control, contact));)
-        connection_read(control, connection);
-    directory_condemn(control, contact, STANDING_EXITED);
+    contact->stamp = stamp;
+    contact->wanted_until = flags & PING_NEEDS ? control->now + 10 * ping_interval(control) : 0;
+    post_confirm(contact, received);
+    if (echo > contact->confirmed && echo <= control->now)
+        take_echo(control, contact, echo);
+    if (flags & PING_URGENT)
+        watch_ping(control, contact, false);
+    if (contact->confirmed > 0 && contact->awaited)
+        meeting_note(control, contact);
 }
 
-void watch_dial_ended(struct control *control, struct contact *contact, bool was_open, bool refused)
-{
-    if (was_open) {
-        contact->hung_up = true;
-        contact->may_have_missed = contact->sent > contact->confirmed;
-    }
-    /* The first retries come at once: a dying process closes its sockets one by one. */
-    int64_t pause = ++contact->attempts <= 3 ? 0 : MILLISECOND << MIN(contact->attempts - 4, 20);
-    contact->next_dial = control->now + MIN(pause, ping_interval(control));
-    if (refused && contact->refusals++ == 0)
-        contact->first_refusal = control->now;
-    if (refused)
-        conclude_exit(control, contact);
-}
-
-/* When two members lose touch only with each other, the senior one's finding spreads first. One
- * that can be heard but not reached gets twice the time. */
+/* An outage of just under `peer_timeout` makes a longer silence, by the time since the last ping
+ * and that of a new dial. The junior waits longer still, so that when two members lose touch only
+ * with each other, the senior one's finding spreads first.
+ *
+ * If another has just come back, this member's own network may have, and the rest get time to. */
 static int64_t silence_deadline(const struct control *control, const struct contact *contact)
 {
-    int64_t timeout = control->settings->peer_timeout;
-    int64_t since = contact->heard;
-    if (contact->outbox.size > 0)
-        since = MIN(since, contact->queued + timeout);
-    return since + timeout + (contact->card.id < control->self->card.id ? timeout / 20 : 0);
+    int64_t grace = 5 * ping_interval(control);
+    int64_t deadline = contact->silent_since + control->settings->peer_timeout + grace;
+    if (contact->card.id < control->self->card.id)
+        deadline += 3 * ping_interval(control);
+    return CLAMP(control->last_return + grace, deadline, deadline + grace);
+}
+
+/* The errno value, if this process's own lack is why packets do not go both ways. */
+static int find_shortage(const struct control *control, const struct contact *contact)
+{
+    if (!contact->line && process_is_shortage(contact->dial_error))
+        return contact->dial_error;
+    list_each (struct connection, connection, &contact->connections, node)
+        if (!connection->dialled)
+            return 0;
+    return control->callers.shortage;
 }
 
 /* Others adopt a finding, so a member must not make one that comes of its own lack. */
 static void give_up_on(struct control *control, struct contact *contact)
 {
     const struct log *log = &control->settings->log;
-    if (contact->shortage) {
+    int shortage = find_shortage(control, contact);
+    if (shortage) {
         log_line(log, LOG_ERROR, "cannot connect to member %" PRIu64 " (%s): %s", contact->card.id,
-                 contact->card.name, text_errno(contact->shortage));
+                 contact->card.name, text_errno(shortage));
         control_starve(control);
         return;
     }
-    if (is_recent(control, contact->heard))
-        log_line(log, LOG_WARNING,
-                 "member %" PRIu64 " (%s) can be heard, but takes no connection at %s (a firewall, "
-                 "or is it out of file descriptors?)",
-                 contact->card.id, contact->card.name, contact->card.address);
+    if (!contact->confirmed && !contact->awaited && contact->card.address[0]) {
+        char reason[ERROR_TEXT_SIZE];
+        dial_explain(control, contact, reason, sizeof reason);
+        log_line(log, LOG_WARNING, "member %" PRIu64 " (%s) %s", contact->card.id,
+                 contact->card.name, reason);
+    }
     directory_condemn(control, contact, STANDING_SILENT);
 }
 
-static void stop_watching(struct control *control, struct contact *contact)
+/* A member that is itself cut off must not turn the others against each other if the network comes
+ * back just now. So it gives up on all the silent at once. If they are most of those it watches,
+ * then whoever it has not heard lately hears from them first: see tend_accuser. */
+static void give_up_on_the_silent(struct control *control)
 {
-    struct writer packet = {0};
-    put_u8(&packet, PACKET_IDLE);
-    connection_send(control, contact->dialled, &packet);
-    connection_close(control, contact->dialled);
-    list_remove(&contact->active_node);
-}
-
-static int64_t tend_open(struct control *control, struct contact *contact)
-{
-    if (!contact->neighbour && contact->sent <= contact->confirmed &&
-        control->now - contact->used > 2 * control->settings->peer_timeout) {
-        stop_watching(control, contact);
-        return NEVER;
+    int64_t timeout = control->settings->peer_timeout;
+    int margin = 0;
+    list_each_safe (struct contact, contact, &control->active, active_node) {
+        if (contact->standing != STANDING_LIVE || !is_needed(control, contact) || control->starved)
+            continue;
+        bool is_silent = control->now - contact->silent_since > timeout + ping_interval(control);
+        margin += is_silent ? -1 : 1;
+        if (is_silent)
+            give_up_on(control, contact);
     }
-    /* A little early, so that all pings fall into one turn of the loop. */
-    if (control->now - contact->pinged > ping_interval(control) / 4 * 3)
-        watch_ping(control, contact);
-    return contact->pinged + ping_interval(control);
-}
-
-static int64_t tend_dialling(struct control *control, struct contact *contact)
-{
-    int64_t patience = MIN(control->settings->peer_timeout / 4, SECOND);
-    if (contact->dialled && contact->candidates > 1 &&
-        control->now - contact->dialled->opened >= patience) {
-        connection_close(control, contact->dialled);
-        watch_dial_ended(control, contact, false, false);
-    }
-    if (!contact->dialled && control->now >= contact->next_dial)
-        dial(control, contact);
-    return contact->dialled ? control->now + patience : contact->next_dial;
+    for (size_t i = 0; margin <= 0 && i < control->ring_size; i++)
+        if (!is_in_touch(control, control->ring[i]))
+            control->ring[i]->spared_until = control->now + timeout / 4 * 3;
 }
 
 /* If the member that cut this one off was heard, nobody listens to this one any more. If it was
  * not, it is the one that is isolated, and the others must be told. */
-static int64_t tend_gone(struct control *control, struct contact *contact)
+static int64_t tend_accuser(struct control *control, struct contact *contact)
 {
-    int64_t due = contact->news_time + control->settings->peer_timeout / 2;
-    if (contact->standing == STANDING_CUT && control->now < due)
+    int64_t due = contact->news_time + control->stopped_time + control->settings->peer_timeout / 2;
+    if (control->now < due)
         return due;
-    if (contact->standing == STANDING_CUT && list_empty(&contact->news_node))
+    if (list_empty(&contact->news_node))
         directory_publish(control, contact);
     list_remove(&contact->active_node);
     return NEVER;
 }
 
-static int64_t tend(struct control *control, struct contact *contact)
+/* The reset of a line that was replaced may never arrive. */
+static void drop_old_lines(struct control *control, struct contact *contact)
 {
-    if (contact->standing != STANDING_LIVE)
-        return tend_gone(control, contact);
-    int64_t deadline = silence_deadline(control, contact);
-    if (control->now >= deadline) {
-        give_up_on(control, contact);
-        return control->now;
+    list_each_safe (struct connection, connection, &contact->connections, node)
+        if (!connection->dialled &&
+            contact->silent_since - connection->since > 2 * control->settings->peer_timeout)
+            connection_close(control, connection);
+}
+
+static int64_t tend(struct control *control, struct contact *contact, bool *overdue)
+{
+    if (!is_sought(control, contact) && control->now >= contact->wanted_until) {
+        watch_ping(control, contact, false); /* so that it does not dial again */
+        watch_stop(control, contact);
+        return NEVER;
     }
-    int64_t next =
-        is_open(contact->dialled) ? tend_open(control, contact) : tend_dialling(control, contact);
-    return MIN(next, deadline);
+    int64_t next = is_needed(control, contact) ? silence_deadline(control, contact) : NEVER;
+    *overdue |= control->now >= next;
+    /* A little early, so that all pings fall into one turn. */
+    if (control->now - contact->pinged > ping_interval(control) / 4 * 3)
+        watch_ping(control, contact, false);
+    if (contact->line)
+        next = MIN(next, contact->pinged + ping_interval(control));
+    drop_old_lines(control, contact);
+    int64_t dial = dial_tend(control, contact);
+    return MIN(next, dial);
 }
 
 int64_t watch_tick(struct control *control)
 {
     int64_t next = NEVER;
-    if (control->phase == PHASE_LEFT || control->starved)
+    bool overdue = false;
+    if (control->phase > PHASE_LEFT || control->starved)
         return next;
-    if (control->ring_changed)
-        choose_neighbours(control);
+    if (control->ring_changed && control->phase != PHASE_LEFT)
+        watch_choose_neighbours(control);
     list_each_safe (struct contact, contact, &control->active, active_node) {
-        int64_t due = tend(control, contact);
+        int64_t due = contact->standing == STANDING_LIVE ? tend(control, contact, &overdue)
+                                                         : tend_accuser(control, contact);
         next = MIN(next, due);
     }
-    return control->ring_changed ? control->now : next;
+    if (overdue)
+        give_up_on_the_silent(control);
+    return control->ring_changed && control->phase != PHASE_LEFT ? control->now : next;
 }

@@ -5,6 +5,8 @@
 #include "base/text.h"
 #include "wire/codec.h"
 
+#include "support/stand_in.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,11 +22,6 @@ _Noreturn static inline void fail_requirement(const char *file, int line, const 
 
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : fail_requirement(__FILE__, __LINE__, #condition))
-
-/* Begins a function that takes the library's calls of `name`: see the makefile. */
-#define STAND_IN(type, name, parameters) \
-    type __wrap_##name parameters;       \
-    type __wrap_##name parameters
 
 static inline bool is_printable(const char *text)
 {

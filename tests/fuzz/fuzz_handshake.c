@@ -24,7 +24,7 @@ enum { MAX_CONNECTIONS = 4 };
 static struct job job = {.id = "the job's own id"};
 static struct reader input;
 static enum side other_side;
-static bool has_sealed;
+static bool has_sealed, is_joiner;
 static int other_ends[MAX_CONNECTIONS], connection_count;
 
 /* A good message of this kind. */
@@ -43,6 +43,8 @@ static struct writer write_pattern(enum dress dress, struct handshake *handshake
         card_put(&message, &member.card);
     } else if (dress == DIRECTORY) {
         put_u8(&message, ANSWER_WELCOME);
+        if (is_joiner)
+            put_u64(&message, 0); /* the horizon */
         put_bytes(&message, job.id, JOB_ID_SIZE);
         put_bytes(&message, (uint64_t[]){SECOND, 2, 1}, 3 * sizeof(uint64_t)); /* age, two ids */
         directory_put_news(&message, &member);
@@ -84,14 +86,14 @@ static int open_connection(void)
     return process_guard_end(ends[0]);
 }
 
-STAND_IN(int, net_dial, (const union endpoint *endpoint))
+STAND_IN(int, socket_dial, (const union endpoint *endpoint))
 {
     (void)endpoint;
     errno = ECONNREFUSED;
     return connection_count < MAX_CONNECTIONS ? open_connection() : -1;
 }
 
-STAND_IN(convoy_status, net_listen,
+STAND_IN(convoy_status, socket_listen,
          (const struct settings *settings, bool beyond_host, int *fd, char address[ADDRESS_SIZE]))
 {
     (void)settings, (void)beyond_host;
@@ -141,13 +143,17 @@ static bool give_up(void *unused)
 
 static void take_turn(struct control *control)
 {
-    struct connection *connections[MAX_CONNECTIONS];
-    size_t count = 0;
-    list_each (struct connection, connection, &control->connections, node)
-        connections[count++] = connection;
-    for (size_t i = 0; i < count; i++)
-        connection_read(control, connections[i]);
-    watch_tick(control);
+    control->planned_wake = clock_now();
+    control_turn(control);
+}
+
+/* A joiner waits for the thread, until it is interrupted. */
+STAND_IN(void, control_await_turn, (struct control * control, int64_t deadline))
+{
+    control_unlock(control);
+    take_turn(control);
+    control_lock(control);
+    control->now = deadline;
 }
 
 static void check_events(struct control *control)
@@ -178,7 +184,7 @@ static void run_member(enum role role)
     } else {
         job.born = clock_now();
         control_listen(control, false, cards);
-        status = control_found(control, &job, cards, COUNT_OF(cards), 0);
+        status = control_found(control, &job, cards, COUNT_OF(cards), 0, 0);
         REQUIRE(status == CONVOY_OK);
     }
     for (int turn = 0; turn < MAX_CONNECTIONS && status == CONVOY_OK; turn++) {
@@ -187,6 +193,7 @@ static void run_member(enum role role)
             connection_open(control, open_connection(), NULL);
         }
         other_side = SIDE_ACCEPTOR;
+        take_turn(control);
         take_turn(control);
         check_events(control);
     }
@@ -214,6 +221,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     other_side = SIDE_ACCEPTOR;
     has_sealed = false;
     enum role role = (enum role)(get_u8(&input) % ROLES);
+    is_joiner = role == JOINER;
     if (role == OBSERVER)
         run_observer();
     else

@@ -180,6 +180,7 @@ static void collect_messages(int from, int to)
     for (struct reader all = reader_of(outbox->data, outbox->size); all.left > 0;) {
         struct reader packet = get_block(&all);
         REQUIRE(get_u8(&packet) == PACKET_MESSAGE);
+        get_u64(&packet); /* its number */
         trio_post(BY_CONTROL, from, to, packet.data, packet.left);
     }
     writer_free(outbox);

@@ -40,11 +40,12 @@ static struct {
 /* Some end before anybody notices, some just as one does, and some long after. */
 static int64_t draw_end(void)
 {
-    int64_t end =
-        world.now + (one_in(4) ? random_between(PEER_TIMEOUT, PEER_TIMEOUT + 2L * HEARTBEAT)
-                               : random_between(1, 4L * PEER_TIMEOUT));
-    storm.end_time = MAX(storm.end_time, end);
-    return end;
+    int64_t length = world.weather == WEATHER_HARMLESS
+                         ? random_between(one_in(2) ? PEER_TIMEOUT - HEARTBEAT : 1, PEER_TIMEOUT)
+                     : one_in(3) ? random_between(PEER_TIMEOUT, PEER_TIMEOUT + 2L * HEARTBEAT)
+                                 : random_between(1, 3L * PEER_TIMEOUT);
+    storm.end_time = MAX(storm.end_time, world.now + length);
+    return world.now + length;
 }
 
 /* NULL if there is none. */
@@ -61,12 +62,12 @@ static struct member *draw_member(const struct member *except, bool seated)
 
 static void crash(struct member *victim)
 {
-    control_crash(victim, true);
+    plane_crash(victim, true);
 }
 
 static void lose_power(struct member *victim)
 {
-    control_crash(victim, false);
+    plane_crash(victim, false);
 }
 
 static void freeze(struct member *victim)
@@ -76,53 +77,63 @@ static void freeze(struct member *victim)
     trace(victim, "  until %" PRId64, victim->frozen_until);
 }
 
-static void hold_all_lanes(struct member *from, struct member *to, int64_t end)
-{
-    if (from->alive && to->alive)
-        trace(from, "  reaches m%" PRIu64 " only at %" PRId64, to->id, end);
-    for (enum lane_kind lane = 0; lane < LANES; lane++)
-        network_hold(from, to, lane, end);
-}
-
 /* The victim's side is itself or about half of the job, against the rest or against one other. */
-static void separate(struct member *victim, bool outward, bool inward)
+static void separate(struct member *victim, struct block block, bool both_ways)
 {
-    uint64_t side = (one_in(2) ? (uint64_t)random_between(0, INT32_MAX) : 0) | 1U << victim->id;
-    const struct member *only = one_in(4) ? draw_member(victim, false) : NULL;
-    int64_t end = draw_end();
-    each_member (near) {
-        each_member (far) {
-            if (!(side >> near->id & 1) || side >> far->id & 1 || (only && far != only))
-                continue;
-            if (outward)
-                hold_all_lanes(near, far, end);
-            if (inward)
-                hold_all_lanes(far, near, end);
-        }
+    bool alone = world.weather == WEATHER_ONE_FAULT;
+    const struct member *only = !alone && one_in(4) ? draw_member(victim, false) : NULL;
+    uint32_t near = (alone || one_in(2) ? 0 : draw_members()) | 1U << victim->id;
+    uint32_t far = ~near & (only ? 1U << only->id : UINT32_MAX);
+    block.networks = one_in(4) ? (uint32_t)random_between(1, (1 << MAX_NETWORKS) - 1) : UINT32_MAX;
+    block.end = draw_end();
+    for (int way = one_in(2), ways = 1 + both_ways; ways > 0; ways--, way = !way) {
+        block.from = way ? near : far;
+        block.to = way ? far : near;
+        wires_block(block);
     }
 }
 
 static void partition(struct member *victim)
 {
-    separate(victim, true, true);
+    separate(victim, (struct block){.fate = DROPPED}, true);
 }
 
 static void partition_one_way(struct member *victim)
 {
-    bool outward = one_in(2);
-    separate(victim, outward, !outward);
+    separate(victim, (struct block){.fate = DROPPED}, false);
+}
+
+static void reject(struct member *victim)
+{
+    separate(victim, (struct block){.fate = REJECTED}, one_in(2));
+}
+
+static void black_out(struct member *victim)
+{
+    (void)victim;
+    wires_block((struct block){UINT32_MAX, UINT32_MAX, UINT32_MAX, one_in(2) ? DROPPED : REJECTED,
+                               false, draw_end()});
+}
+
+/* Dials to mend the connections may be lost or refused for a while. */
+static void reset(struct member *victim)
+{
+    kernel_cut_connections(victim);
+    if (!one_in(4))
+        separate(victim, (struct block){.fate = one_in(2) ? DROPPED : REJECTED, .only_syns = true},
+                 one_in(2));
 }
 
 static void delay(struct member *victim)
 {
     each_member (other) {
-        for (enum lane_kind lane = 0; lane < LANES && other != victim; lane++) {
-            if (one_in(3))
-                network_hold(victim, other, lane, world.now + random_between(1, PEER_TIMEOUT / 2));
-            if (one_in(3))
-                network_hold(other, victim, lane, world.now + random_between(1, PEER_TIMEOUT / 2));
-        }
+        if (other != victim && one_in(3))
+            network_hold(victim, other, world.now + random_between(1, PEER_TIMEOUT / 2));
+        if (other != victim && one_in(3))
+            network_hold(other, victim, world.now + random_between(1, PEER_TIMEOUT / 2));
     }
+    if (one_in(2))
+        victim->slow_until = world.now + random_between(1, PEER_TIMEOUT / 8);
 }
 
 static void break_path(struct member *victim)
@@ -139,11 +150,18 @@ static void break_path(struct member *victim)
     }
 }
 
+static void start_joiner(void *unused)
+{
+    (void)unused;
+    const struct member *sponsor = draw_member(NULL, true);
+    if (sponsor && !is_frozen(sponsor) && world.count < world.capacity)
+        host_start(sponsor);
+}
+
 void faults_join(void)
 {
-    const struct member *sponsor = draw_member(NULL, true);
-    if (sponsor && world.count < world.capacity)
-        host_start(sponsor);
+    if (world.weather == WEATHER_STORM || world.weather == WEATHER_PLAIN)
+        world_schedule(world.now, start_joiner, NULL);
 }
 
 static void join(struct member *victim)
@@ -173,7 +191,7 @@ static void give_up_entering(struct member *victim)
 {
     trace(victim, "withdraws its wish");
     oracle_disturb(victim); /* a commit may be admitting it */
-    control_wish(victim, false);
+    plane_wish(victim, false);
     trainer_step_out(victim);
 }
 
@@ -214,23 +232,49 @@ static void interrupt_soon(struct member *victim)
     world_schedule(world.now, interrupt, victim);
 }
 
-/* A group must get over the first few without the help of a timer. */
-enum { PLAIN_KINDS = 5 };
+enum {
+    PLAIN = 1 << WEATHER_PLAIN,
+    HARMLESS = 1 << WEATHER_HARMLESS,
+    SINGLE = 1 << WEATHER_ONE_FAULT,
+};
 
 static const struct {
     const char *name;
     void (*strike)(struct member *victim);
     int weight;
+    unsigned weathers; /* besides the storm */
 } kinds[] = {
-    {"crash", crash, 5},        {"delay", delay, 3},     {"join", join, 4},
-    {"retire", retire, 2},      {"vote-no", vote_no, 2}, {"power", lose_power, 1},
-    {"freeze", freeze, 3},      {"split", partition, 3}, {"one-way", partition_one_way, 3},
-    {"no-path", break_path, 1}, {"differ", mismatch, 1}, {"give-up", interrupt_soon, 4},
+    {"crash", crash, 5, PLAIN | SINGLE},
+    {"delay", delay, 3, PLAIN},
+    {"join", join, 4, PLAIN},
+    {"retire", retire, 2, PLAIN},
+    {"vote-no", vote_no, 2, PLAIN},
+    {"power", lose_power, 1, SINGLE},
+    {"freeze", freeze, 3, HARMLESS | SINGLE},
+    {"split", partition, 3, HARMLESS | SINGLE},
+    {"one-way", partition_one_way, 3, HARMLESS | SINGLE},
+    {"reject", reject, 3, HARMLESS | SINGLE},
+    {"reset", reset, 2, HARMLESS},
+    {"outage", black_out, 1, HARMLESS},
+    {"no-path", break_path, 1, 0},
+    {"differ", mismatch, 1, 0},
+    {"give-up", interrupt_soon, 4, 0},
 };
 
 static uint64_t coverage[MOMENTS][COUNT_OF(kinds)];
 
 static void strike_if_overdue(void *unused);
+
+/* Such a fault must come by itself: after the members have met, and have got over the last. */
+static bool needs_calm(void)
+{
+    return world.weather == WEATHER_HARMLESS || world.weather == WEATHER_ONE_FAULT;
+}
+
+static bool is_ripe(void)
+{
+    return world.stormy && (!needs_calm() || world.now > storm.end_time + 2L * HEARTBEAT);
+}
 
 /* Only a commit that changes something takes the steps of agreement. */
 static void provoke_agreement(void *unused)
@@ -239,7 +283,9 @@ static void provoke_agreement(void *unused)
     struct member *member = draw_member(NULL, true);
     if (!member || !world.stormy || storm.moment >= MOMENT_SYNC)
         return;
-    if (storm.moment == (enum moment)NOTICE_WELCOME || one_in(4))
+    if (needs_calm())
+        vote_no(member);
+    else if (storm.moment == (enum moment)NOTICE_WELCOME || one_in(4))
         faults_join();
     else if (one_in(4))
         retire(member);
@@ -258,11 +304,12 @@ static void arm(void)
     else
         storm.moment = (enum moment)random_between(0, MOMENT_ANY);
     storm.sends_to_skip = random_between(0, one_in(4) ? 2L * world.founders : world.founders / 2);
-    storm.deadline = world.now + (storm.moment == MOMENT_ANY ? random_between(0, PEER_TIMEOUT)
-                                                             : 2L * PEER_TIMEOUT);
+    int64_t start = needs_calm() ? MAX(world.now, storm.end_time) + 2L * HEARTBEAT + 1 : world.now;
+    storm.deadline = start + (storm.moment == MOMENT_ANY ? random_between(0, PEER_TIMEOUT / 2)
+                                                         : PEER_TIMEOUT / 2);
     world_schedule(storm.deadline, strike_if_overdue, NULL);
     if (storm.provokes)
-        world_schedule(world.now + random_between(0, HEARTBEAT), provoke_agreement, NULL);
+        world_schedule(start + random_between(0, HEARTBEAT), provoke_agreement, NULL);
 }
 
 static void strike(struct member *victim, enum moment moment)
@@ -273,12 +320,15 @@ static void strike(struct member *victim, enum moment moment)
         if (storm.kinds >> i & 1 &&
             random_between(1, weights += kinds[i].weight) <= kinds[i].weight)
             kind = i;
-    arm(); /* first, because a fault may send */
-    if (!victim)
-        return;
-    trace(victim, "FAULT %s, at %s", kinds[kind].name, moment_names[moment]);
-    coverage[moment][kind]++;
-    kinds[kind].strike(victim);
+    world.stormy = false; /* a fault may send */
+    if (victim) {
+        trace(victim, "FAULT %s, at %s", kinds[kind].name, moment_names[moment]);
+        coverage[moment][kind]++;
+        if (world.weather == WEATHER_ONE_FAULT)
+            oracle_note_victim(victim, kinds[kind].strike == crash);
+        kinds[kind].strike(victim);
+    }
+    arm();
 }
 
 static void strike_if_overdue(void *unused)
@@ -290,17 +340,23 @@ static void strike_if_overdue(void *unused)
 
 void faults_consider(struct member *member, enum moment moment)
 {
-    if (world.stormy && moment == storm.moment && member->alive && storm.sends_to_skip-- == 0)
+    if (moment == storm.moment && is_ripe() && member->alive && storm.sends_to_skip-- == 0)
         strike(member, moment);
 }
 
 /* A run has only some kinds of fault, since rare combinations drown in a mix of all. */
 void faults_begin(void)
 {
-    storm.kinds = (unsigned)random_between(1, (1 << COUNT_OF(kinds)) - 1);
-    if (!world.nudges)
-        storm.kinds = (storm.kinds & ((1 << PLAIN_KINDS) - 1)) | 1;
-    storm.left = (int)random_between(1, 20);
+    unsigned allowed = 0;
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (world.weather == WEATHER_STORM || kinds[i].weathers >> world.weather & 1)
+            allowed |= 1U << i;
+    do
+        storm.kinds = (unsigned)random_between(1, INT32_MAX) & allowed;
+    while (!storm.kinds);
+    storm.left = (int)random_between(1, world.weather == WEATHER_ONE_FAULT  ? 1
+                                        : world.weather == WEATHER_HARMLESS ? 3
+                                                                            : 16);
     storm.provokes = !one_in(4);
     storm.moment = MOMENT_ANY;
     storm.end_time = 0;

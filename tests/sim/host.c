@@ -48,12 +48,17 @@ static void port_send(struct group *group, convoy_id id, const struct writer *me
     require(to != member, member, "the port's contract: a message to itself");
     if (!listens_to(member, to))
         return;
-    struct packet *packet = packet_make(PACKET_MESSAGE, message->size);
+    struct packet *packet = packet_make(LANE_MESSAGES, message->size);
     memcpy(packet->data, message->data, message->size);
     struct notice notice = notice_in(packet);
     faults_consider(member, (enum moment)notice.type);
     trace_message(member, "to", to, &notice);
-    network_send(member, to, LANE_CONTROL, packet);
+    if (world.counts_costs) {
+        network_send(member, to, packet);
+        return;
+    }
+    plane_send(member, to, message);
+    free(packet);
 }
 
 static enum standing port_standing(struct group *group, convoy_id id, const struct fault **fault)
@@ -68,12 +73,27 @@ static enum standing port_standing(struct group *group, convoy_id id, const stru
     return view->standing;
 }
 
+void host_mark_gone(struct member *member, struct member *peer, enum standing standing)
+{
+    static const char *const names[STANDING_COUNT] = {"live", "cut", "silent", "exited", "left"};
+    if (!listens_to(member, peer) || !member->alive)
+        return;
+    trace(member, "holds m%" PRIu64 " %s", peer->id, names[standing]);
+    member->views[peer->id].standing = (uint8_t)standing;
+    oracle_check_finding(member, peer, standing);
+    if (standing_is_in_doubt(standing) && peer->alive && !world.quorum) {
+        trace(peer, "is killed by the scheduler");
+        plane_crash(peer, false);
+    }
+}
+
 static void port_condemn(struct group *group, convoy_id id, enum standing standing)
 {
     struct member *member = member_of(group), *subject = member_named(group, id);
-    require(subject != member && (standing == STANDING_SILENT || !subject->alive), member,
-            "the port's contract: it condemns m%" PRIu64 " without grounds", id);
-    member->has_news |= control_adopt(member, subject, standing);
+    require(subject != member, member, "the port's contract: it condemns itself");
+    if (member->control)
+        control_condemn(member->control, id, standing);
+    host_mark_gone(member, subject, standing);
 }
 
 static void port_entrants(struct group *group, struct writer *entrants)
@@ -146,15 +166,34 @@ static void found_group(struct member *member)
     free(hosts);
 }
 
+static void nudge(void *subject)
+{
+    struct member *member = subject;
+    if (!member->alive)
+        return;
+    world_schedule(world.now + HEARTBEAT, nudge, member);
+    if (is_frozen(member) || !is_seated(member) || !group_is_busy(&member->group) ||
+        world.now - member->last_moved <= HEARTBEAT)
+        return;
+    group_nudge(&member->group);
+    if (one_in(16))
+        group_call_roll(&member->group, one_in(2));
+}
+
 struct member *host_start(const struct member *sponsor)
 {
     struct member *member = &world.members[world.count];
     member->id = (convoy_id)world.count++;
     member->alive = true;
     list_init(&member->kept);
+    list_init(&member->events);
     if (sponsor)
         trace(member, "joins through m%" PRIu64, sponsor->id);
-    control_begin(member, sponsor);
+    member->views = allocate((size_t)world.capacity, sizeof *member->views);
+    if (!world.counts_costs)
+        plane_begin(member, sponsor);
+    if (!world.counts_costs && world.weather != WEATHER_PLAIN)
+        world_schedule(world.now + random_between(1, HEARTBEAT), nudge, member);
     if (!sponsor)
         found_group(member);
     trainer_begin(member, !sponsor);
@@ -164,20 +203,22 @@ struct member *host_start(const struct member *sponsor)
 
 void host_free(struct member *member)
 {
+    if (member->control)
+        plane_free(member);
     if (member->has_group)
         group_destroy(&member->group);
     trainer_free(member);
     packets_free(&member->kept);
     free(member->views);
-    free(member->heard);
+    list_each_safe (struct control_event, event, &member->events, node)
+        free(event);
 }
 
-/* What came to be known during a call into the group is passed on after it. */
 static void note_news(struct member *member)
 {
     member->has_news = false;
     each_member (other)
-        if (!listens_to(member, other) || member->views[other->id].no_path)
+        if (member->views[other->id].no_path)
             host_note_peer(member, other);
 }
 
@@ -185,6 +226,13 @@ void host_run(struct member *member)
 {
     if (member->has_news)
         note_news(member);
+    /* Sometimes one at a time, so that anything can happen between two. */
+    while (member->control && member->alive && !is_frozen(member) && plane_take_event(member)) {
+        if (one_in(4)) {
+            host_wake(member);
+            break;
+        }
+    }
     while (is_seated(member) && !is_frozen(member) &&
            ((!list_empty(&member->group.queue) && group_poll(&member->group)) ||
             (member->alive && trainer_advance(member))))
@@ -233,7 +281,7 @@ static void enter(struct member *member, struct reader welcome, uint64_t wish)
     if (member->stage == STAGE_ENTERING && wish == member->views[member->id].wish) {
         trace(member, "enters as rank %d", member->group.exchange.rank);
         member->stage = STAGE_READY;
-        control_wish(member, false);
+        plane_wish(member, false);
     } else {
         trace(member, "is welcomed for a stale wish, and quits");
         oracle_disturb(member);

@@ -29,23 +29,29 @@ static const char usage[] =
 /* Sizes on both sides of each choice of algorithm, but mostly small, where quorums are tight. */
 static void draw_world(void)
 {
-    world = (struct world){.heartbeats = true};
-    world.founders = (int)(one_in(8) ? random_between(7, 13) : random_between(1, 6));
+    static const char *const weathers[] = {"any", "plain", "harmless", "single"};
+    world =
+        (struct world){.weather = one_in(2) ? WEATHER_STORM : (enum weather)random_between(0, 3)};
+    /* Of two members, nobody can tell which is at fault. */
+    int fewest = world.weather == WEATHER_ONE_FAULT ? 3 : 1;
+    world.founders = (int)(one_in(16) ? random_between(7, 13) : random_between(fewest, 6));
     world.capacity = world.founders + JOINERS_MAX;
     world.elements = one_in(200)  ? random_between(16385, 40000)
                      : one_in(50) ? random_between(4097, 6000)
                                   : random_between(1, 8);
-    world.latency = random_between(10, 30);
-    world.gossip_latency = one_in(2) ? world.latency : random_between(HEARTBEAT, PEER_TIMEOUT / 2);
-    world.compute_time = random_between(HEARTBEAT / 2, 2L * HEARTBEAT);
-    world.run_delay = random_between(0, 10);
+    world.latency = world.weather == WEATHER_STORM && one_in(4) ? random_between(60, 200)
+                                                                : random_between(5, 60);
+    world.networks = (int)random_between(1, MAX_NETWORKS);
+    world.congestion_window = one_in(2) ? 2 : 100;
+    world.socket_buffer = world.weather == WEATHER_STORM && one_in(4) ? 200 : SIZE_MAX;
+    world.compute_time = random_between(HEARTBEAT / 8, HEARTBEAT);
+    world.run_delay = random_between(0, 30);
     world.slow_steps = one_in(3) ? 5 : 100;
     world.window = one_in(2) ? 4 : 64;
-    world.quorum = !one_in(10);
-    world.upgrades = one_in(2);
-    world.nudges = !one_in(5);
-    trace(NULL, "%d founders, %" PRId64 " weights, quorum %s", world.founders, world.elements,
-          world.quorum ? "majority" : "none");
+    world.quorum = world.weather == WEATHER_ONE_FAULT || !one_in(10);
+    trace(NULL, "%d founders, %" PRId64 " weights, quorum %s, %s faults", world.founders,
+          world.elements, world.quorum ? "majority" : "none", weathers[world.weather]);
+    wires_begin();
 }
 
 static bool anybody(enum stage first, enum stage last)
@@ -56,21 +62,18 @@ static bool anybody(enum stage first, enum stage last)
     return false;
 }
 
-static bool group_lives(void)
-{
-    return anybody(STAGE_READY, STAGE_COMMITTING);
-}
-
 static bool somebody_waits_to_enter(void)
 {
     /* One that the group has cut off, or the other way round, waits in vain. */
     each_member (member) {
         if (!member->alive || member->stage != STAGE_ENTERING)
             continue;
-        bool in_touch = group_lives();
-        each_member (other)
-            in_touch &= !is_seated(other) || listens_to(other, member);
-        if (in_touch)
+        bool knows_any = false, is_cut = false;
+        each_member (other) {
+            knows_any |= is_seated(other) && member->views[other->id].known;
+            is_cut |= is_seated(other) && !(listens_to(other, member) && listens_to(member, other));
+        }
+        if (knows_any && !is_cut)
             return true;
     }
     return false;
@@ -93,12 +96,16 @@ static void trace_stuck_members(void)
     }
 }
 
+static void run_a_while(void)
+{
+    for (int64_t pause = world.now + HEARTBEAT; world.now < pause && world_step();)
+        continue;
+}
+
 static void run_while(bool (*condition)(void), const char *complaint)
 {
     int64_t deadline = MAX(world.now, faults_end_time()) + GRACE;
-    while (condition()) {
-        for (int64_t pause = world.now + HEARTBEAT; world.now < pause && world_step();)
-            continue;
+    while (run_a_while(), condition()) {
         if (world.now < deadline)
             continue;
         trace_stuck_members();

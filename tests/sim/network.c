@@ -1,5 +1,5 @@
-/* The network: from each member to each other, a lane each for frames, group messages and gossip.
- * A lane keeps its order and can be held up, as a TCP connection can; lanes overtake each other. */
+/* The data paths: a lane from each member to each other, which keeps its order and can be held up.
+ */
 #include "sim.h"
 
 #include <stdlib.h>
@@ -24,10 +24,10 @@ struct route {
 
 static struct table routes;
 
-struct packet *packet_make(enum packet_kind kind, size_t size)
+struct packet *packet_make(enum lane_kind lane, size_t size)
 {
     struct packet *packet = allocate(1, sizeof *packet + size);
-    packet->kind = kind;
+    packet->lane = lane;
     packet->size = size;
     return packet;
 }
@@ -68,13 +68,13 @@ static void deliver(struct route *route, struct packet *packet)
     struct member *to = route->to;
     if (!to->alive || !listens_to(to, route->from)) {
         free(packet);
-    } else if (packet->kind == PACKET_FRAME) {
+    } else if (packet->lane == LANE_FRAMES) {
         list_append(&route->inbox, &packet->node);
         host_wake(to);
-    } else if (packet->kind == PACKET_MESSAGE) {
+    } else if (packet->lane == LANE_MESSAGES) {
         host_receive(to, packet);
     } else {
-        control_receive(to, packet);
+        scale_spread_exit(to);
         free(packet);
     }
 }
@@ -100,62 +100,41 @@ static void serve_lane(void *subject)
     deliver(lane->route, packet);
 }
 
-void network_send(struct member *from, struct member *to, enum lane_kind kind,
-                  struct packet *packet)
+void network_send(struct member *from, struct member *to, struct packet *packet)
 {
     struct route *route = route_between(from, to);
-    bool is_frame = kind == LANE_DATA;
-    if (!from->alive || (is_frame && route->broken)) {
+    if (!from->alive || route->broken) {
         free(packet);
         return;
     }
-    from->frames_sent += is_frame;
-    from->messages_sent += kind == LANE_CONTROL;
-    from->gossip_sent += kind == LANE_GOSSIP;
-
-    struct lane *lane = &route->lanes[kind];
+    from->sent[packet->lane]++;
+    struct lane *lane = &route->lanes[packet->lane];
     packet->from = from;
-    packet->sent = MAX(world.now, from->frozen_until);
-    packet->due = packet->sent +
-                  random_between(1, kind == LANE_GOSSIP ? world.gossip_latency : world.latency);
+    packet->due = MAX(world.now, from->frozen_until) + random_between(1, world.latency);
     list_append(&lane->packets, &packet->node);
     if (!lane->scheduled)
         world_schedule(packet->due, serve_lane, lane);
     lane->scheduled = true;
 }
 
-void network_hold(struct member *from, struct member *to, enum lane_kind lane, int64_t until)
+void network_hold(struct member *from, struct member *to, int64_t until)
 {
-    struct lane *held = &route_between(from, to)->lanes[lane];
+    struct lane *held = &route_between(from, to)->lanes[LANE_FRAMES];
     held->held_until = MAX(held->held_until, until);
-}
-
-bool network_is_held(struct member *from, struct member *to)
-{
-    return route_between(from, to)->lanes[LANE_CONTROL].held_until > world.now;
 }
 
 bool network_is_drained(struct member *from, struct member *to)
 {
-    const struct route *route = route_between(from, to);
-    for (int kind = 0; kind < LANES; kind++)
-        if (!list_empty(&route->lanes[kind].packets))
-            return false;
-    return true;
+    return list_empty(&route_between(from, to)->lanes[LANE_FRAMES].packets);
 }
 
 void network_lose_tail(struct member *from, struct member *to)
 {
-    struct route *route = route_between(from, to);
-    for (int kind = 0; kind < LANES; kind++) {
-        struct list *packets = &route->lanes[kind].packets;
-        for (struct list *node = packets->previous; node != packets && one_in(2);) {
-            struct packet *last = container_of(node, struct packet, node);
-            if (last->kind > PACKET_MESSAGE)
-                break;
-            node = node->previous;
-            packet_drop(last);
-        }
+    struct list *packets = &route_between(from, to)->lanes[LANE_FRAMES].packets;
+    for (struct list *node = packets->previous; node != packets && one_in(2);) {
+        struct packet *last = container_of(node, struct packet, node);
+        node = node->previous;
+        packet_drop(last);
     }
 }
 
@@ -163,7 +142,7 @@ void network_break_path(struct member *from, struct member *to)
 {
     struct route *route = route_between(from, to);
     route->broken = true;
-    packets_free(&route->lanes[LANE_DATA].packets);
+    packets_free(&route->lanes[LANE_FRAMES].packets);
 }
 
 void network_end(void)
@@ -208,7 +187,7 @@ static void *reserve_frame(struct exchange *exchange, int rank, size_t length)
         route->unconsumed == world.window)
         return NULL;
     free(route->reserved);
-    route->reserved = packet_make(PACKET_FRAME, length);
+    route->reserved = packet_make(LANE_FRAMES, length);
     return route->reserved->data;
 }
 
@@ -238,7 +217,7 @@ static void commit_frame(struct exchange *exchange, int rank, const struct frame
     packet->frame = *frame;
     packet->frame.space = member->group.round;
     faults_consider(member, moment_of(frame));
-    network_send(member, to, LANE_DATA, packet);
+    network_send(member, to, packet);
 }
 
 static const void *peek_frame(struct exchange *exchange, int rank, struct frame *frame)

@@ -34,6 +34,8 @@ static struct {
     int disturbances;
     const struct member *culprit;
     bool any_mismatch;
+    const struct member *victim;
+    bool victim_exits;
 } run;
 
 static struct {
@@ -61,6 +63,30 @@ void oracle_disturb(const struct member *culprit)
 {
     run.disturbances++;
     run.culprit = culprit;
+}
+
+void oracle_note_victim(const struct member *victim, bool exits)
+{
+    run.victim = victim;
+    run.victim_exits = exits;
+}
+
+void oracle_check_finding(const struct member *member, struct member *peer, enum standing standing)
+{
+    require(standing != STANDING_EXITED || !peer->alive, member,
+            "one history: m%" PRIu64 " is said to have died, but lives", peer->id);
+    if (standing_is_final(standing))
+        return;
+    require(world.weather != WEATHER_HARMLESS, member,
+            "a link outlives its path: it gives up on m%" PRIu64, peer->id);
+    require(!run.victim_exits, member, "no hang: an exit is noticed only as silence");
+    require(world.weather != WEATHER_ONE_FAULT || member == run.victim || peer == run.victim,
+            member, "the faulty one goes: it gives up on m%" PRIu64 ", which is sound", peer->id);
+    if (!peer->doubted && peer->alive)
+        oracle_disturb(peer);
+    if (!peer->doubted && peer->alive && !is_frozen(peer))
+        oracle_disturb(member); /* either end of a cut link may be named */
+    peer->doubted = true;
 }
 
 bool oracle_allow_mismatch(const struct member *member)

@@ -1,5 +1,5 @@
 /* What a commit and a recovery cost in a large group. Every message takes one tick and nothing else
- * takes any, so ticks count rounds. */
+ * takes any, so ticks count rounds. A model stands in for the control plane. */
 #include "sim.h"
 
 #include <stdio.h>
@@ -27,7 +27,7 @@ static void run_commit(uint64_t instance, const char *title, int most_rounds)
     while (world_step())
         continue;
 
-    struct traffic traffic[3] = {{0}};
+    struct traffic traffic[LANES] = {{0}};
     int living = 0;
     each_member (member) {
         if (member->departed)
@@ -36,9 +36,8 @@ static void run_commit(uint64_t instance, const char *title, int most_rounds)
                 "progress: it has not ended commit %" PRIu64, instance);
         living++;
         end = MAX(end, member->last_moved);
-        take_count(&traffic[0], &member->frames_sent);
-        take_count(&traffic[1], &member->messages_sent);
-        take_count(&traffic[2], &member->gossip_sent);
+        for (int lane = 0; lane < LANES; lane++)
+            take_count(&traffic[lane], &member->sent[lane]);
     }
     if (!title)
         return;
@@ -50,13 +49,33 @@ static void run_commit(uint64_t instance, const char *title, int most_rounds)
     putchar('\n');
 }
 
+/* Those 1, 2, 4... places either way, as the control plane has them. */
+static void tell_neighbours(struct member *member)
+{
+    each_member (other) {
+        uint64_t count = (uint64_t)world.count, ahead = (other->id + count - member->id) % count;
+        if (other != member && other->alive &&
+            (__builtin_popcountll(ahead) == 1 || __builtin_popcountll(count - ahead) == 1))
+            network_send(member, other, packet_make(LANE_GOSSIP, 0));
+    }
+}
+
+void scale_spread_exit(struct member *member)
+{
+    if (!listens_to(member, world.members))
+        return;
+    host_mark_gone(member, world.members, STANDING_EXITED);
+    tell_neighbours(member);
+    host_note_peer(member, world.members);
+}
+
 void scale_run(int size)
 {
     world = (struct world){.founders = size,
                            .capacity = size,
                            .elements = 4,
                            .latency = 1,
-                           .gossip_latency = 1,
+                           .counts_costs = true,
                            .window = 4,
                            .quorum = true};
     int exchange = 2; /* rounds of one allreduce, at most */
@@ -70,7 +89,11 @@ void scale_run(int size)
     world.commit_only = true;
     run_commit(1, "commit, no change", 2 * exchange);
     world.commit_only = false;
-    control_crash(&world.members[0], true);
+    oracle_disturb(world.members);
+    tell_neighbours(world.members);
+    world.members->sent[LANE_GOSSIP] = 0;
+    world.members->alive = false;
+    world.members->departed = true;
     run_commit(2, "recovery, rank 0 killed", exchange + AGREEMENT_ROUNDS);
     run_commit(3, NULL, 0);
     require(oracle_steps() == 2, NULL, "progress: the survivors commit no step");

@@ -1,9 +1,12 @@
-/* A seeded simulator that hosts the shipped group and collective code; see docs/agreement.md.
+/* A seeded simulator that hosts the shipped control plane, groups and collectives; see
+ * docs/agreement.md.
  *
  *   trainer.c   the application of each member: the training loop
  *   host.c      its engine: drives the group, routes messages and implements the port
- *   control.c   its control plane: failure detection and gossip
- *   network.c   lanes between members, and the exchange of frames
+ *   plane.c     its control thread
+ *   kernel.c    its sockets and clock
+ *   wires.c     what becomes of a packet
+ *   network.c   the exchange of frames
  *   faults.c    what goes wrong, and when
  *   oracle.c    what must hold
  *   world.c     virtual time, chance and the trace */
@@ -11,19 +14,31 @@
 #define CONVOY_TESTS_SIM_H
 
 #include "base/table.h"
+#include "control/control.h"
 #include "group/internal.h"
 
 #include <inttypes.h>
 
-/* Time is in ticks. Most messages take 1 to 30 of them. */
-enum { PEER_TIMEOUT = 1000, HEARTBEAT = 100 };
+/* Time is in ticks, each a millisecond to the control plane. */
+enum { PEER_TIMEOUT = 10000, HEARTBEAT = 1000 };
+
+enum { MAX_NETWORKS = 3 };
+
+/* What a run's faults are like, which says how much must hold. */
+enum weather {
+    WEATHER_STORM,     /* anything */
+    WEATHER_PLAIN,     /* what a group gets over without the help of its timer */
+    WEATHER_HARMLESS,  /* nothing may fail */
+    WEATHER_ONE_FAULT, /* only its victim may go */
+};
 
 /* What a member knows of another. */
 struct view {
     uint8_t standing;
-    bool no_path;
-    uint8_t
-        wish; /* counts its wishes to enter and their withdrawals, so it is odd while one stands */
+    bool known, no_path;
+    /* Counts its wishes to enter and their withdrawals, so it is odd while one stands. */
+    uint8_t wish;
+    uint8_t messages_sent, messages_taken; /* to it, and by it */
 };
 
 enum stage {
@@ -47,6 +62,9 @@ enum quirk {
     QUIRK_NO_ALLREDUCE,
 };
 
+/* Only a run that counts costs has the last two. */
+enum lane_kind { LANE_FRAMES, LANE_MESSAGES, LANE_GOSSIP, LANES };
+
 struct request {
     struct collective collective;
     bool pending, succeeded;
@@ -54,11 +72,19 @@ struct request {
 
 struct member {
     convoy_id id;
-    bool alive;
-    int64_t frozen_until;
-
+    bool alive, powerless;
+    int64_t frozen_until, slow_until;
     struct view *views;
-    int64_t *heard; /* when each was last heard; for one that is cut, when to tell the others */
+
+    struct control *control; /* NULL in a run that only counts costs */
+    struct control_listener control_listener;
+    struct list events;
+    int64_t next_turn;
+
+    /* Its kernel's. */
+    struct list sockets, backlog;
+    bool listens;
+    void *listener;
 
     struct group group;
     bool has_group; /* if only as a tombstone */
@@ -79,19 +105,22 @@ struct member {
     bool holds_state;
     bool doubted;  /* someone holds it cut or silent, or it lacks a path */
     bool departed; /* it has ended, quit or asked to retire, at least once */
-    uint64_t frames_sent, messages_sent, gossip_sent;
+    uint64_t sent[LANES];
 };
 
 struct world {
     /* Fixed for a run. */
     int founders, capacity;
     int64_t elements;
-    int64_t latency, gossip_latency, compute_time, run_delay; /* upper bounds */
-    int window;     /* frames that may be unconsumed, per pair */
-    bool quorum;    /* without one, a scheduler kills whoever is suspected */
-    int slow_steps; /* one step in so many may take longer than PEER_TIMEOUT */
-    bool heartbeats, nudges;
-    bool upgrades; /* a member that is cut or silent can later be found exited */
+    int64_t latency, compute_time, run_delay; /* upper bounds */
+    int window;                               /* frames that may be unconsumed, per pair */
+    bool quorum;       /* without one, a scheduler kills whoever is suspected */
+    int slow_steps;    /* one step in so many may take longer than PEER_TIMEOUT */
+    bool counts_costs; /* and has no control planes, which would not fit in memory */
+    enum weather weather;
+    int networks;
+    int congestion_window; /* segments that go out without an acknowledgement */
+    size_t socket_buffer;
 
     int64_t now;
     struct member *members; /* by id */
@@ -140,6 +169,7 @@ bool world_step(void);
 void random_seed(uint64_t seed);
 int64_t random_between(int64_t low, int64_t high); /* both included */
 bool one_in(int chances);
+uint32_t draw_members(void); /* a bit for each of about half */
 
 void *allocate(size_t count, size_t size); /* zeros, or the end of the process */
 
@@ -153,57 +183,80 @@ _Noreturn void violation(const struct member *member, const char *format, ...) P
 
 /* ---- network.c ---- */
 
-enum packet_kind {
-    PACKET_FRAME,
-    PACKET_MESSAGE, /* of the group */
-    PACKET_FINDING, /* `subject` has the standing `value` */
-    PACKET_WISH,    /* `subject` has come to the wish `value` */
-    PACKET_CLOSE,   /* of a socket, by the end of its process */
-};
-
 struct packet {
     struct list node;
-    enum packet_kind kind;
-    int64_t sent, due;
-    struct member *from, *subject;
-    unsigned value;
+    enum lane_kind lane;
+    int64_t due;
+    struct member *from;
     struct frame frame;
     size_t size;
     uint8_t data[];
 };
 
-enum lane_kind { LANE_DATA, LANE_CONTROL, LANE_GOSSIP, LANES };
-
 extern const struct exchange_methods network_exchange;
 
-struct packet *packet_make(enum packet_kind kind, size_t size);
+struct packet *packet_make(enum lane_kind lane, size_t size);
 void packets_free(struct list *packets);
 
 /* Takes the packet. A dead member sends nothing, and a frozen one only when it thaws. */
-void network_send(struct member *from, struct member *to, enum lane_kind kind,
-                  struct packet *packet);
+void network_send(struct member *from, struct member *to, struct packet *packet);
 
-void network_hold(struct member *from, struct member *to, enum lane_kind lane, int64_t until);
-bool network_is_held(struct member *from, struct member *to);
+void network_hold(struct member *from, struct member *to, int64_t until);
 bool network_is_drained(struct member *from, struct member *to);
 
-/* Loses some of the last frames and group messages that are under way. */
+/* Loses some of the last frames that are under way. */
 void network_lose_tail(struct member *from, struct member *to);
 
 /* From now on no frame passes. */
 void network_break_path(struct member *from, struct member *to);
 void network_end(void);
 
-/* ---- control.c ---- */
+/* ---- wires.c ---- */
 
-void control_begin(struct member *member, const struct member *sponsor);
-void control_receive(struct member *member, const struct packet *packet);
+enum fate { PASSES, DROPPED, REJECTED };
 
-/* Returns whether this was news. The caller tells the group. */
-bool control_adopt(struct member *member, struct member *subject, enum standing standing);
+struct block {
+    uint32_t from, to, networks; /* a bit for each */
+    enum fate fate;
+    bool only_syns;
+    int64_t end;
+};
 
-void control_wish(struct member *member, bool to_enter);
-void control_crash(struct member *member, bool closes_sockets);
+void wires_begin(void);
+void wires_block(struct block block);
+enum fate wires_fate(const struct member *from, const struct member *to, int network, bool is_syn);
+bool wires_have_proxy(const struct member *one, const struct member *other);
+
+/* ---- kernel.c ---- */
+
+extern struct member *kernel_caller;
+
+void kernel_begin(void);
+void kernel_end(void);
+bool kernel_has_events(const struct member *member);
+
+/* As the end of its process does. */
+void kernel_close_all(struct member *member);
+
+/* Resets its connections at one end or both. A proxy ends them in order instead. */
+void kernel_cut_connections(struct member *member);
+
+/* ---- plane.c ---- */
+
+void plane_begin(struct member *member, const struct member *sponsor);
+void plane_free(struct member *member);
+
+/* Gives its control thread a turn, soon. */
+void plane_wake(struct member *member);
+
+/* Returns whether there was one. */
+bool plane_take_event(struct member *member);
+
+void plane_send(struct member *member, const struct member *to, const struct writer *message);
+void plane_note_send(struct member *member, const uint8_t *bytes, size_t size);
+void plane_wish(struct member *member, bool to_enter);
+void plane_leave(struct member *member);
+void plane_crash(struct member *member, bool has_power);
 
 /* ---- host.c ---- */
 
@@ -217,6 +270,7 @@ void host_wake(struct member *member);
 
 void host_receive(struct member *member, struct packet *packet); /* takes it */
 void host_replay(struct member *member);
+void host_mark_gone(struct member *member, struct member *peer, enum standing standing);
 void host_note_peer(struct member *member, const struct member *peer);
 void host_quit(struct member *member);
 
@@ -275,6 +329,11 @@ void oracle_end(void);
 /* Something has happened that may fail a step, and the errors should name `culprit`. */
 void oracle_disturb(const struct member *culprit);
 
+/* The fault of a run that has only one. */
+void oracle_note_victim(const struct member *victim, bool exits);
+
+void oracle_check_finding(const struct member *member, struct member *peer, enum standing standing);
+
 /* False if this step cannot have a mismatch, or has one already. */
 bool oracle_allow_mismatch(const struct member *member);
 
@@ -291,6 +350,9 @@ void oracle_print_totals(void);
 /* ---- scale.c ---- */
 
 void scale_run(int size);
+
+/* Tells a member of the one exit that such a run has. */
+void scale_spread_exit(struct member *member);
 
 /* ---- algorithms.c ---- */
 

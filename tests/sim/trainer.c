@@ -76,7 +76,7 @@ void trainer_enter(struct member *member)
     memset(member->weights, 0, member->state[1].size);
     member->holds_state = false;
     member->stage = STAGE_ENTERING;
-    control_wish(member, true);
+    plane_wish(member, true);
 }
 
 void trainer_leave(struct member *member)
@@ -86,6 +86,7 @@ void trainer_leave(struct member *member)
         host_quit(member); /* frees its group first */
     member->departed = true;
     member->stage = STAGE_LEAVING;
+    plane_leave(member);
 }
 
 void trainer_step_out(struct member *member)

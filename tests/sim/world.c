@@ -42,6 +42,7 @@ void world_begin(void)
 {
     world.members = allocate((size_t)world.capacity, sizeof *world.members);
     world.last_step = world.last_instance = UINT64_MAX;
+    kernel_begin();
     for (int id = 0; id < world.founders; id++)
         host_start(NULL);
 }
@@ -50,6 +51,7 @@ void world_end(void)
 {
     each_member (member)
         host_free(member);
+    kernel_end();
     network_end();
     oracle_end();
     free(world.members);
@@ -110,6 +112,11 @@ bool one_in(int chances)
     return random_between(1, chances) == 1;
 }
 
+uint32_t draw_members(void)
+{
+    return (uint32_t)random_between(0, INT32_MAX);
+}
+
 static void print_line(const struct member *member, const char *lead, const char *format,
                        va_list arguments)
 {
@@ -138,7 +145,7 @@ void violation(const struct member *member, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    if (tracing || !world.heartbeats)
+    if (tracing || world.counts_costs)
         print_line(member, "VIOLATION of ", format, arguments);
     va_end(arguments);
     _Exit(1);

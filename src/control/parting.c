@@ -1,0 +1,65 @@
+/* Leaving the job. The news of it spreads by many routes, and must not overtake this member's
+ * messages. So those are confirmed first; and then the news must reach the neighbours' hosts, or an
+ * outage at that moment would make the leaving a silence. */
+#include "control/internal.h"
+
+#include <errno.h>
+
+/* No event tells that a frozen member's kernel has taken the news. */
+#define POLL_INTERVAL (10 * MILLISECOND)
+
+void parting_begin(struct control *control)
+{
+    control_lock(control);
+    control->phase = PHASE_LEAVING;
+    list_each (struct contact, contact, &control->active, active_node)
+        if (contact->outbox.size > 0)
+            watch_ping(control, contact, true);
+    control_wake(control);
+    control_unlock(control);
+}
+
+static bool holds_up(const struct control *control, const struct contact *contact)
+{
+    const struct connection *line = contact->line;
+    if (contact->standing != STANDING_LIVE)
+        return false;
+    if (contact->outbox.size > 0)
+        return true;
+    /* One that refuses has most likely left too, with the news still on its way. */
+    if (!contact->neighbour || !line)
+        return contact->neighbour && contact->dial_error != ECONNREFUSED;
+    return control->phase == PHASE_LEFT &&
+           !(line->ends_in_order && socket_is_acknowledged(line->stream.fd));
+}
+
+static bool is_held_up(const struct control *control)
+{
+    list_each (struct contact, contact, &control->active, active_node)
+        if (holds_up(control, contact))
+            return true;
+    return false;
+}
+
+int64_t parting_tick(struct control *control)
+{
+    if (control->phase == PHASE_LEAVING && !control->ring_changed && !is_held_up(control)) {
+        control->phase = PHASE_LEFT;
+        control->self->standing = STANDING_LEFT;
+        directory_publish(control, control->self);
+    }
+    if (control->phase == PHASE_LEFT && !is_held_up(control))
+        control->phase = PHASE_PARTED;
+    return control->phase == PHASE_LEFT ? control->now + POLL_INTERVAL : NEVER;
+}
+
+/* Whoever holds it up is found silent in the end, but new neighbours may then take their turn. */
+void control_leave(struct control *control)
+{
+    parting_begin(control);
+    control_lock(control);
+    int64_t deadline = control->now + 2 * control->settings->peer_timeout;
+    while (control->phase != PHASE_PARTED && !control->starved && control->now < deadline)
+        control_await_turn(control, deadline);
+    control_unlock(control);
+}
