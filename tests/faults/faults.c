@@ -143,7 +143,7 @@ const char *read_address_file(void)
 
 bool file_lists(const rig_process *process)
 {
-    char line[160];
+    char line[sizeof process->address + 16];
     (void)snprintf(line, sizeof line, "member %s\n", process->address);
     return strstr(read_address_file(), line) != NULL;
 }

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -16,10 +17,14 @@ static struct sockaddr_in loopback(uint16_t port)
         .sin_family = AF_INET, .sin_port = htons(port), .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
 }
 
+static struct sockaddr_in address_of(const rig_process *process)
+{
+    return loopback((uint16_t)strtoul(strrchr(process->address, ':') + 1, NULL, 10));
+}
+
 static int connect_to(const rig_process *process)
 {
-    struct sockaddr_in address =
-        loopback((uint16_t)strtoul(strrchr(process->address, ':') + 1, NULL, 10));
+    struct sockaddr_in address = address_of(process);
     int connection = socket(AF_INET, SOCK_STREAM, 0);
     EXPECT(connect(connection, (struct sockaddr *)&address, sizeof address) == 0);
     return connection;
@@ -201,6 +206,52 @@ static void junk_and_silence_on_the_control_port_are_dropped(void)
     rig_mark("done");
 }
 
+static void limit_descriptors(void)
+{
+    EXPECT(setrlimit(RLIMIT_NOFILE, &(struct rlimit){128, 128}) == 0);
+}
+
+static void welcome_a_visitor(convoy_member *member)
+{
+    convoy_event event;
+    EXPECT_OK(convoy_next_event(member, -1, &event));
+    EXPECT_EQUAL(event.kind, CONVOY_EVENT_JOINED);
+    exchange_with(member, event.peer);
+    rig_mark("visited");
+}
+
+static void visit(convoy_member *member)
+{
+    exchange_with(member, 0);
+}
+
+/* It keeps more connections open than the member has descriptors. Some begin as a member would. */
+static void flood(void)
+{
+    enum { KEPT = 400, MOST = 50000 };
+    static const char hello[48] = "\x2c\0\0\0CONVOY\r\n\2";
+    int connections[KEPT];
+    for (int count = 0; count < MOST && !rig_marks("visited"); rig_self->progress = ++count) {
+        struct sockaddr_in address = address_of(rig_at(0));
+        if (count >= KEPT)
+            close(connections[count % KEPT]);
+        int fd = connections[count % KEPT] = socket(AF_INET, SOCK_STREAM, 0);
+        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+        if (connect(fd, (struct sockaddr *)&address, sizeof address) == 0 && count % 8 == 0)
+            (void)send(fd, hello, sizeof hello, MSG_NOSIGNAL);
+    }
+}
+
+static void thousands_of_strangers_keep_no_joiner_out(void)
+{
+    rig_prepare = limit_descriptors;
+    rig_found(1, welcome_a_visitor);
+    rig_prepare = NULL;
+    rig_process *stranger = rig_spawn(flood);
+    WAIT_UNTIL(stranger->progress > 3000);
+    rig_join(RIG_WHERE, visit);
+}
+
 static void exchange_and_stay(convoy_member *member)
 {
     exchange_with(member, 1 - convoy_self(member));
@@ -223,6 +274,7 @@ static void job_on_one_host_listens_on_loopback_alone(void)
 
 const rig_case security_cases[] = {
     RIG_CASE(junk_and_silence_on_the_control_port_are_dropped, RIG_SHM),
+    RIG_CASE(thousands_of_strangers_keep_no_joiner_out, RIG_SHM | RIG_TCP),
     RIG_CASE(wrong_or_missing_secret_is_denied, RIG_SHM),
     RIG_CASE(job_without_a_secret_admits_nobody, RIG_SHM),
     RIG_CASE(handshake_neither_shows_the_secret_nor_works_twice, RIG_SHM),

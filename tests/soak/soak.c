@@ -1,5 +1,6 @@
 /* Hurts one training job again and again, across three hosts, and then checks its survivors' state
  * against a replay. Faults come in bursts, so that they meet each other's recovery. */
+#include "support/founding.h"
 #include "support/training.h"
 
 #include <getopt.h>
@@ -8,8 +9,23 @@
 #include <stdlib.h>
 
 enum { HOSTS = 3, FOUNDERS = 5, FEWEST = 4, MOST = 7, MAX_BURST = 3 };
+enum { ALL_HOSTS = (1 << HOSTS) - 1, MAX_FAULTS = (RIG_MAX_PROCESSES - FOUNDERS) / (HOSTS + 1) };
 
-typedef enum { JOIN, KILL, KILL_NEWCOMER, RETIRE, VOTE_NO, PAUSE, FREEZE, PARTITION, KINDS } fault;
+typedef enum {
+    JOIN,
+    KILL,
+    KILL_NEWCOMER,
+    KILL_FOUNDER,
+    RETIRE,
+    VOTE_NO,
+    PAUSE,
+    OUTAGE,
+    FREEZE,
+    PARTITION,
+    REJECT,
+    ONE_WAY,
+    KINDS
+} fault;
 
 static const struct {
     const char *name;
@@ -17,12 +33,16 @@ static const struct {
 } faults[KINDS] = {
     [JOIN] = {"joins", 30},
     [KILL] = {"kills", 24},
-    [KILL_NEWCOMER] = {"kills of a newcomer on its way in", 6},
+    [KILL_NEWCOMER] = {"kills of a newcomer as it joins or its links open", 12},
+    [KILL_FOUNDER] = {"kills of another job's founder as init ends or its links open", 3},
     [RETIRE] = {"retirements", 8},
     [VOTE_NO] = {"votes of no", 10},
     [PAUSE] = {"freezes shorter than peer_timeout", 10},
-    [FREEZE] = {"freezes until expelled", 8},
-    [PARTITION] = {"partitions", 4},
+    [OUTAGE] = {"outages shorter than peer_timeout", 3},
+    [FREEZE] = {"freezes until expelled", 5},
+    [PARTITION] = {"partitions by loss", 4},
+    [REJECT] = {"partitions by a firewall that rejects", 6},
+    [ONE_WAY] = {"losses in one direction", 6},
 };
 
 static uint64_t wanted = 1000, done, tally[KINDS];
@@ -55,7 +75,7 @@ static rig_process *take_sound(int index)
     return process;
 }
 
-static bool cut_off_host(int host)
+static bool cut_off_host(int host, fault kind)
 {
     int residents = 0;
     for (int index = 0; index < sound_count; index++)
@@ -65,7 +85,15 @@ static bool cut_off_host(int host)
     for (int index = sound_count - 1; index >= 0; index--)
         if (sound[index]->host == host)
             training_orders_of(take_sound(index))->expelled = true;
-    rig_partition(1U << host, ((1U << HOSTS) - 1) & ~(1U << host));
+    unsigned near = 1U << host, far = ALL_HOSTS & ~near;
+    if (kind == PARTITION)
+        rig_partition(near, far);
+    else if (kind == REJECT)
+        rig_reject(near, far);
+    else if (rig_random(2) == 0)
+        rig_lose(near, far);
+    else
+        rig_lose(far, near);
     partitioned = true;
     return true;
 }
@@ -75,7 +103,7 @@ static void kill_newcomer(void)
     rig_process *newcomer = training_join();
     if (rig_random(4) > 0)
         WAIT_UNTIL(newcomer->inside);
-    rig_sleep_us(rig_random(10000));
+    rig_sleep_us(rig_random(500U << rig_random(8)));
     rig_kill(newcomer);
 }
 
@@ -84,7 +112,7 @@ static bool inflict(fault kind, bool first_of_burst)
 {
     int index = (int)rig_random((uint64_t)sound_count);
     rig_process *target = sound[index];
-    bool removes = kind == KILL || kind == RETIRE || kind == FREEZE || kind == PARTITION;
+    bool removes = kind == KILL || kind == RETIRE || kind >= FREEZE;
     if (removes && (spare == 0 || sound_count + newcomers < FEWEST))
         return false;
 
@@ -105,6 +133,15 @@ static bool inflict(fault kind, bool first_of_burst)
         spare--;
         kill_newcomer();
         return true;
+    case KILL_FOUNDER:
+        founding_lose_one(HOSTS + 1, rig_random(100U << rig_random(10)));
+        return true;
+    case OUTAGE:
+        /* After a kill, it could hide the proof of that exit. */
+        if (first_of_burst)
+            rig_outage(1 + (unsigned)rig_random(ALL_HOSTS),
+                       10 + rig_random(RIG_PEER_TIMEOUT_MS * 9 / 10));
+        return first_of_burst;
     case RETIRE:
         training_orders_of(take_sound(index))->retire = true;
         return true;
@@ -122,7 +159,7 @@ static bool inflict(fault kind, bool first_of_burst)
         return true;
     default:
         /* A newcomer might otherwise find itself on the wrong side. */
-        return first_of_burst && cut_off_host(target->host);
+        return first_of_burst && cut_off_host(target->host, kind);
     }
 }
 
@@ -178,6 +215,8 @@ static void soak(void)
         release_outcasts();
     }
     uint64_t steps = training_stop();
+    for (int host = 0; host < HOSTS; host++)
+        rig_shell(host, "! { sed 1d /proc/sysvipc/shm; ls -A /dev/shm; } | grep .");
 
     for (int kind = 0; kind < KINDS; kind++)
         printf("%7" PRIu64 " %s\n", tally[kind], faults[kind].name);
@@ -203,10 +242,10 @@ int main(int argc, char **argv)
         else
             understood = false;
     }
-    if (!understood || optind < argc || wanted > RIG_MAX_PROCESSES - FOUNDERS) {
+    if (!understood || optind < argc || wanted > MAX_FAULTS) {
         (void)fprintf(stderr,
                       "usage: %s [--faults N] [--seed N] [--verbose]\nN faults: at most %d\n",
-                      argv[0], RIG_MAX_PROCESSES - FOUNDERS);
+                      argv[0], MAX_FAULTS);
         return 2;
     }
     if (!verbose)
@@ -218,6 +257,6 @@ int main(int argc, char **argv)
                argv[0], wanted, seed);
         return 1;
     }
-    puts("no hang, no crash, and every survivor's state equals the replay");
+    puts("no hang, no crash, no segment left, and every survivor's state equals the replay");
     return 0;
 }

@@ -46,7 +46,8 @@ static int members_stdout;
 /* What the next forked process is to do. */
 static rig_role *next_role;
 static const char *next_where;
-static launch *next_launch;
+static convoy_launcher next_launcher;
+static int next_first;
 
 static convoy_member *own_member;
 
@@ -154,6 +155,8 @@ static void report_crashes(void)
 static void record_end(rig_process *process, int status)
 {
     process->ended = true;
+    if (process->doomed && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL)
+        return;
     if (WIFSIGNALED(status))
         rig_fail("process %d died of signal %d at %s", process->number, WTERMSIG(status),
                  process->doing);
@@ -190,6 +193,17 @@ void rig_sleep_us(uint64_t microseconds)
 void rig_sleep_ms(uint64_t milliseconds)
 {
     rig_sleep_us(milliseconds * 1000);
+}
+
+void rig_die_in_us(uint64_t microseconds)
+{
+    timer_t timer;
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
+    struct itimerspec time = {
+        .it_value = {(time_t)(microseconds / 1000000), (long)(microseconds % 1000000) * 1000 + 1}};
+    rig_self->doomed = true;
+    EXPECT(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0 &&
+           timer_settime(timer, 0, &time, NULL) == 0);
 }
 
 void rig_idle(void)
@@ -392,28 +406,32 @@ static void open_to_other_hosts(void)
         rig_set("listen", rig_host_address(rig_self->host));
 }
 
+convoy_launcher rig_launcher(int count)
+{
+    launch *founders = rig_shared(sizeof *founders);
+    founders->first = board->started;
+    founders->size = count;
+    return (convoy_launcher){.size = count, .allgather = gather, .context = founders};
+}
+
 static void run_founder(void)
 {
-    if (next_launch->size == 1)
+    if (next_launcher.size == 1)
         open_to_other_hosts();
-    convoy_launcher launcher = {.rank = rig_self->number - next_launch->first,
-                                .size = next_launch->size,
-                                .allgather = gather,
-                                .context = next_launch};
-    EXPECT_OK(convoy_init(&launcher, NULL, &own_member));
+    next_launcher.rank = rig_self->number - next_first;
+    EXPECT_OK(convoy_init(&next_launcher, NULL, &own_member));
     play_role();
 }
 
 void rig_found(int count, rig_role *role)
 {
     next_role = role;
-    next_launch = rig_shared(sizeof *next_launch);
-    next_launch->first = board->started;
-    next_launch->size = count;
+    next_first = board->started;
+    next_launcher = rig_launcher(count);
     for (int rank = 0; rank < count; rank++)
         rig_spawn(run_founder);
     for (int rank = 0; rank < count; rank++)
-        WAIT_UNTIL(rig_at(next_launch->first + rank)->inside);
+        WAIT_UNTIL(rig_at(next_first + rank)->inside);
 }
 
 static void run_creator(void)

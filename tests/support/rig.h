@@ -65,9 +65,10 @@ typedef struct {
     int host;
     pid_t pid;
     bool frozen, ended;
+    _Atomic bool doomed; /* by rig_die_in_us */
     _Atomic bool inside; /* it is in the job, and the next two fields are set */
     _Atomic convoy_id id;
-    char address[128];
+    char address[512];
     _Atomic uint64_t progress;   /* whatever its role counts */
     _Atomic(const char *) doing; /* its latest expectation or wait, for the report of a hang */
 } rig_process;
@@ -101,6 +102,9 @@ void rig_found(int count, rig_role *role);
 rig_process *rig_create(rig_role *role);
 rig_process *rig_join(const char *where, rig_role *role);
 
+/* For the next `count` processes, each of which sets its rank. */
+convoy_launcher rig_launcher(int count);
+
 rig_process *rig_at(int number);
 int rig_started(void);
 
@@ -118,6 +122,9 @@ void rig_finish(void);
 /* Leaves before the role returns, or leaves and comes back as a new member. */
 convoy_status rig_leave(void);
 convoy_member *rig_rejoin(void);
+
+/* Has the kernel kill this process, which is more exact than the director can be. */
+void rig_die_in_us(uint64_t microseconds);
 
 /* Zeroed memory, shared with processes started later. */
 void *rig_shared(size_t size);
@@ -185,11 +192,23 @@ void rig_add_network(void);
 #define RIG_NO_HOST (-1)
 void rig_shell(int host, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* Adds a rule of nftables for what `host`, or the director's network, receives. */
+void rig_filter(int host, const char *rule);
+
 /* Silently drops all traffic between two sets of hosts, given as bit masks. */
 void rig_partition(unsigned some, unsigned others);
 
 /* The same, but only once this many more bytes have crossed, to aim at the midst of an exchange. */
 void rig_partition_after(uint64_t bytes, unsigned some, unsigned others);
+
+/* The same in one direction, or by a firewall that answers with resets. */
+void rig_lose(unsigned from, unsigned to);
+void rig_reject(unsigned some, unsigned others);
+
+/* Ends any of these. */
 void rig_heal(void);
+
+/* Cuts each of these hosts off for a time that the kernel keeps, and returns after it. */
+void rig_outage(unsigned hosts, uint64_t milliseconds);
 
 #endif

@@ -12,12 +12,13 @@
 #include <unistd.h>
 
 /* ARP passes, or else senders would get errors instead of silence. */
-#define DROP "ether type ip quota name spent drop"
+#define IP "ether type != arp"
 
 int rig_host_count = 3;
 
 /* A host's first process, which only keeps its namespaces alive. */
 static pid_t keepers[RIG_MAX_HOSTS];
+static unsigned rejecting;
 
 const char *rig_host_address(int host)
 {
@@ -138,27 +139,46 @@ void rig_shell(int host, const char *format, ...)
         rig_fail("command failed: %s", command);
 }
 
-static void list_ports(unsigned hosts, char *list, size_t capacity)
+void rig_filter(int host, const char *rule)
 {
-    size_t used = 0;
-    for (int host = 0; host < RIG_MAX_HOSTS; host++)
-        if (hosts >> host & 1)
-            used += (size_t)snprintf(list + used, capacity - used, "port%d, ", host);
+    rig_shell(host,
+              "nft 'add table inet wall; "
+              "add chain inet wall in { type filter hook input priority 0; }; "
+              "add rule inet wall in %s'",
+              rule);
 }
+
+/* As the elements of a set of nftables. */
+typedef struct {
+    char text[RIG_MAX_HOSTS * 32];
+} elements;
+
+static elements list_hosts(unsigned hosts, bool by_address)
+{
+    elements list = {""};
+    for (int host = 0; host < RIG_MAX_HOSTS; host++) {
+        size_t used = strlen(list.text);
+        if (hosts >> host & 1 && by_address)
+            (void)snprintf(list.text + used, sizeof list - used, "%s, ", rig_host_address(host));
+        else if (hosts >> host & 1)
+            (void)snprintf(list.text + used, sizeof list - used, "port%d, ", host);
+    }
+    return list;
+}
+
+#define CUT                       \
+    "nft 'add table bridge cut; " \
+    "add chain bridge cut links { type filter hook forward priority 0; }; "
 
 void rig_partition_after(uint64_t bytes, unsigned some, unsigned others)
 {
-    char left[RIG_MAX_HOSTS * 8] = "";
-    char right[RIG_MAX_HOSTS * 8] = "";
-    list_ports(some, left, sizeof left);
-    list_ports(others, right, sizeof right);
+    elements left = list_hosts(some, false), right = list_hosts(others, false);
     rig_shell(RIG_NO_HOST,
-              "nft 'add table bridge cut; "
-              "add chain bridge cut links { type filter hook forward priority 0; }; "
+              CUT
               "add quota bridge cut spent { over %" PRIu64 " bytes }; "
-              "add rule bridge cut links iifname { %s} oifname { %s} " DROP "; "
-              "add rule bridge cut links iifname { %s} oifname { %s} " DROP "'",
-              bytes, left, right, right, left);
+              "add rule bridge cut links iifname { %s} oifname { %s} " IP " quota name spent drop; "
+              "add rule bridge cut links iifname { %s} oifname { %s} " IP " quota name spent drop'",
+              bytes, left.text, right.text, right.text, left.text);
 }
 
 void rig_partition(unsigned some, unsigned others)
@@ -166,7 +186,43 @@ void rig_partition(unsigned some, unsigned others)
     rig_partition_after(0, some, others);
 }
 
+void rig_lose(unsigned from, unsigned to)
+{
+    rig_shell(RIG_NO_HOST, CUT "add rule bridge cut links iifname { %s} oifname { %s} " IP " drop'",
+              list_hosts(from, false).text, list_hosts(to, false).text);
+}
+
+void rig_reject(unsigned some, unsigned others)
+{
+    rejecting = some | others;
+    for (int host = 0; host < RIG_MAX_HOSTS; host++) {
+        char rule[sizeof(elements) + 64];
+        (void)snprintf(rule, sizeof rule,
+                       "ip saddr { %s} tcp flags & rst == 0 reject with tcp reset",
+                       list_hosts(some >> host & 1 ? others : some, true).text);
+        if (rejecting >> host & 1)
+            rig_filter(host, rule);
+    }
+}
+
 void rig_heal(void)
 {
-    rig_shell(RIG_NO_HOST, "nft delete table bridge cut");
+    if (!rejecting)
+        rig_shell(RIG_NO_HOST, "nft delete table bridge cut");
+    for (int host = 0; host < RIG_MAX_HOSTS; host++)
+        if (rejecting >> host & 1)
+            rig_shell(host, "nft delete table inet wall");
+    rejecting = 0;
+}
+
+void rig_outage(unsigned hosts, uint64_t milliseconds)
+{
+    rig_shell(RIG_NO_HOST,
+              CUT "add set bridge cut down { type ifname; timeout %" PRIu64 "ms; }; "
+                  "add element bridge cut down { %s}; "
+                  "add rule bridge cut links iifname @down " IP " drop; "
+                  "add rule bridge cut links oifname @down " IP " drop'",
+              milliseconds, list_hosts(hosts, false).text);
+    rig_sleep_ms(milliseconds);
+    rig_heal();
 }
