@@ -274,7 +274,7 @@ void kernel_cut_connections(struct member *member)
 
 /* ---- The calls ---- */
 
-static union endpoint endpoint_of(const struct member *member, int network, int port)
+static union endpoint address_of(const struct member *member, int network, int port)
 {
     uint32_t address = 10U << 24 | (uint32_t)network << 16 | (uint32_t)member->id;
     return (union endpoint){.v4 = {AF_INET, htons((uint16_t)port), {htonl(address)}, {0}}};
@@ -286,7 +286,7 @@ STAND_IN(int, net_candidates,
 {
     (void)settings, (void)self;
     for (int network = 0; network < world.networks; network++)
-        endpoints[network] = endpoint_of(&world.members[peer->id], network, CONTROL_PORT);
+        endpoints[network] = address_of(&world.members[peer->id], network, CONTROL_PORT);
     return peer->address[0] ? world.networks : 0;
 }
 
@@ -319,7 +319,7 @@ STAND_IN(int, getsockname, (int fd, struct sockaddr *address, socklen_t *size))
 {
     const struct socket *socket = socket_at(fd);
     union endpoint endpoint =
-        endpoint_of(socket->owner, socket->network, socket->dialled ? fd : CONTROL_PORT);
+        address_of(socket->owner, socket->network, socket->dialled ? fd : CONTROL_PORT);
     memcpy(address, &endpoint, *size = sizeof endpoint.v4);
     return 0;
 }
@@ -329,8 +329,8 @@ STAND_IN(int, getpeername, (int fd, struct sockaddr *address, socklen_t *size))
     const struct socket *socket = socket_at(fd);
     bool is_proxied = !socket->dialled && wires_have_proxy(socket->owner, socket->remote);
     union endpoint endpoint =
-        endpoint_of(socket->remote, is_proxied ? MAX_NETWORKS : socket->network,
-                    socket->dialled ? CONTROL_PORT : socket->peer->fd);
+        address_of(socket->remote, is_proxied ? MAX_NETWORKS : socket->network,
+                   socket->dialled ? CONTROL_PORT : socket->peer->fd);
     memcpy(address, &endpoint, *size = sizeof endpoint.v4);
     return 0;
 }
