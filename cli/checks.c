@@ -232,8 +232,8 @@ static convoy_status try_path(enum path path, convoy_path_info *info)
 {
     char secret[SECRET_TEXT_SIZE];
     convoy_member *first, *second;
-    const char *own_paths = getenv("CONVOY_PATHS");
-    bool paths_given = own_paths && own_paths[0];
+    struct settings own;
+    (void)settings_load(&own, NULL);
     convoy_status status = prepare_own_job(secret);
     setenv("CONVOY_SECRET", secret, true);
     setenv("CONVOY_PATHS", path_names[path], true);
@@ -246,7 +246,7 @@ static convoy_status try_path(enum path path, convoy_path_info *info)
     if (status != CONVOY_OK)
         return status;
     /* Naming a path also accepts its risks, which the user's jobs would not. */
-    first->settings.paths_given = second->settings.paths_given = paths_given;
+    first->settings.paths_given = second->settings.paths_given = own.paths_given;
     return convoy_path_report(second, convoy_self(first), info);
 }
 
