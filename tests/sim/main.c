@@ -32,6 +32,7 @@ static void draw_world(void)
     static const char *const weathers[] = {"any", "plain", "harmless", "single"};
     world =
         (struct world){.weather = one_in(2) ? WEATHER_STORM : (enum weather)random_between(0, 3)};
+    world.has_seed = true;
     /* Of two members, nobody can tell which is at fault. */
     int fewest = world.weather == WEATHER_ONE_FAULT ? 3 : 1;
     world.founders = (int)(one_in(16) ? random_between(7, 13) : random_between(fewest, 6));

@@ -116,6 +116,7 @@ struct world {
     int window;                               /* frames that may be unconsumed, per pair */
     bool quorum;       /* without one, a scheduler kills whoever is suspected */
     int slow_steps;    /* one step in so many may take longer than PEER_TIMEOUT */
+    bool has_seed;     /* and is run again with a trace if it fails */
     bool counts_costs; /* and has no control planes, which would not fit in memory */
     enum weather weather;
     int networks;

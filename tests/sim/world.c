@@ -145,7 +145,7 @@ void violation(const struct member *member, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    if (tracing || world.counts_costs)
+    if (tracing || !world.has_seed)
         print_line(member, "VIOLATION of ", format, arguments);
     va_end(arguments);
     _Exit(1);

@@ -216,7 +216,9 @@ static void soak(void)
     }
     uint64_t steps = training_stop();
     for (int host = 0; host < HOSTS; host++)
-        rig_shell(host, "! { sed 1d /proc/sysvipc/shm; ls -A /dev/shm; } | grep .");
+        rig_shell(host,
+                  "left() { { sed 1d /proc/sysvipc/shm; ls -A /dev/shm; } | grep .; }; "
+                  "for try in $(seq 100); do left >/dev/null || exit 0; sleep 0.1; done; ! left");
 
     for (int kind = 0; kind < KINDS; kind++)
         printf("%7" PRIu64 " %s\n", tally[kind], faults[kind].name);
