@@ -211,6 +211,30 @@ unsigned net_count_distinct(const struct card *card, const struct card *other, i
     return count;
 }
 
+/* A card lists its best address first. */
+static bool is_link_local(const struct card *card)
+{
+    union endpoint all[MAX_ENDPOINTS];
+    struct ip best = ip_of(parse_list(card->address, all) > 0 ? &all[0].any : NULL);
+    return best.size > 0 && ip_is_link_local(&best);
+}
+
+static bool share_family(const struct card *a, const struct card *b, int family)
+{
+    return net_count_distinct(a, b, family) > 0 && net_count_distinct(b, a, family) > 0;
+}
+
+const char *net_obstacle(const struct card *self, const struct card *peer)
+{
+    if (self->network == peer->network)
+        return NULL;
+    if (is_link_local(self) || is_link_local(peer))
+        return "a host has only link-local addresses; give it one that the other can reach";
+    if (share_family(self, peer, AF_INET) || share_family(self, peer, AF_INET6))
+        return NULL;
+    return "the two hosts do not both have an IPv4 or both an IPv6 address of their own";
+}
+
 static bool is_wildcard(const union endpoint *endpoint)
 {
     return endpoint->any.sa_family == AF_INET ? endpoint->v4.sin_addr.s_addr == INADDR_ANY

@@ -41,6 +41,9 @@ int net_candidates(const struct settings *settings, const struct card *self,
 /* How many addresses of a family `card` lists that `other` does not. */
 unsigned net_count_distinct(const struct card *card, const struct card *other, int family);
 
+/* What the two cards themselves show to part their members, with the remedy; or NULL. */
+const char *net_obstacle(const struct card *self, const struct card *peer);
+
 /* This host's address from which traffic to `to` would leave. NULL if there is no route. */
 const struct interface *net_source(const struct interfaces *interfaces, const union endpoint *to);
 

@@ -395,6 +395,8 @@ bool path_poll(struct peer *peer)
          * waits to hear whether the other confirms or fails. */
         if (negotiation->probes_heard == PROBES)
             return false;
+        /* An outage on the local segment ends in an error too, once ARP has given up. */
+        negotiation->met_silence |= negotiation->waited + negotiation->unheard >= SECOND;
         fail_attempt(peer, negotiation->link->error);
         return true;
     }
