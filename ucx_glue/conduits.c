@@ -251,15 +251,12 @@ struct transport *transport_open_conduits(const char *ports, const struct settin
 {
     static const struct transport_methods methods = {
         .open_conduit = open_conduit, .progress = progress, .arm = arm, .destroy = destroy};
-    const struct ucx_option options[] = {{"TLS", "ib,cuda_copy", false},
-                                         {"NET_DEVICES", ports, false}};
     struct conduits *all = calloc(1, sizeof *all);
     if (!all) {
         error_record(CONVOY_ANY_PEER, "out of memory");
         return NULL;
     }
-    if (!ucx_can_pin_buffers(ports) ||
-        !ucx_open(&all->ucx, UCP_FEATURE_AM, options, COUNT_OF(options), &settings->log)) {
+    if (!ucx_open_ports(&all->ucx, UCP_FEATURE_AM, "ib,cuda_copy", ports, settings)) {
         free(all);
         return NULL;
     }

@@ -3,6 +3,7 @@
 
 #include "base/process.h"
 #include "base/text.h"
+#include "topo/interfaces.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -248,7 +249,7 @@ ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader offer, ucp_err_handler
 }
 
 /* This must be known beforehand: UCX retries for ever if it cannot pin its receive buffers. */
-bool ucx_can_pin_buffers(const char *ports)
+static bool can_pin_buffers(const char *ports)
 {
     size_t count = 1;
     for (; *ports; ports++)
@@ -261,6 +262,36 @@ bool ucx_can_pin_buffers(const char *ports)
                  "UCX needs for each port",
                  (uintmax_t)limit.rlim_cur / KIB, PINNED_FOR_PORT / MIB);
     return false;
+}
+
+/* A site that sets both variables for its MPI may name an interface and allow TCP. UCX would listen
+ * there, with no gate. So only the ports count, unless there are none and `paths` insists. */
+static const char *choose_devices(const char *ports, const struct settings *settings,
+                                  char named[DEVICE_LIST_SIZE])
+{
+    const char *chosen = getenv("UCX_NET_DEVICES"), *rest = chosen;
+    if (!chosen || !getenv("UCX_TLS"))
+        return chosen ? chosen : ports;
+    if (chosen[0] == '^' || strcmp(chosen, "all") == 0)
+        return ports;
+    named[0] = '\0';
+    for (char entry[ENTRY_SIZE]; list_next_entry(&rest, entry);)
+        if (strchr(entry, ':'))
+            text_append(named, DEVICE_LIST_SIZE, "%s%s", named[0] ? "," : "", entry);
+    return named[0] ? named : settings->paths_given ? chosen : ports;
+}
+
+bool ucx_open_ports(struct ucx *ucx, uint64_t features, const char *transports, const char *ports,
+                    const struct settings *settings)
+{
+    char named[DEVICE_LIST_SIZE];
+    const struct ucx_option options[] = {
+        {"TLS", transports, false},
+        {"NET_DEVICES", choose_devices(ports, settings, named), true},
+        {"MAX_EAGER_RAILS", "1", true}, /* several would reorder messages */
+    };
+    return can_pin_buffers(ports) &&
+           ucx_open(ucx, features, options, COUNT_OF(options), &settings->log);
 }
 
 bool ucx_has_cuda_memory(const struct ucx *ucx)
@@ -291,13 +322,15 @@ bool transport_has_srd(void)
 }
 
 /* Only UCX's printed form names the transport in all versions: "lane[0]:  1:tcp/eth0.0 md[1]". */
-void ucx_describe(ucp_ep_h endpoint, convoy_path_info *info)
+void ucx_describe(const struct ucx *ucx, ucp_ep_h endpoint, convoy_path_info *info)
 {
     char text[4096] = "", transport[32], device[64];
     FILE *stream = fmemopen(text, sizeof text - 1, "w");
     if (!stream)
         return;
+    ucx_capture(ucx->log);
     ucp_ep_print_info(endpoint, stream);
+    ucx_capture(NULL);
     (void)fclose(stream);
     const char *lane = strstr(text, "lane[0]:");
     if (!lane || sscanf(lane, "lane[0]: %*[0-9]:%31[^/]/%63s", transport, device) != 2)

@@ -27,6 +27,8 @@ struct ucx {
 /* All of these leave the reason for a failure as the thread's last error. */
 bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *options, size_t count,
               const struct log *log);
+bool ucx_open_ports(struct ucx *ucx, uint64_t features, const char *transports, const char *ports,
+                    const struct settings *settings);
 void ucx_close(struct ucx *ucx);
 
 void ucx_put_address(const struct ucx *ucx, struct writer *offer);
@@ -36,9 +38,6 @@ ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader offer, ucp_err_handler
 
 /* UCX asserts, or gives up for good, where it runs out of descriptors. Ask before calling it. */
 bool ucx_has_descriptors(unsigned count);
-
-/* Whether the limit on locked memory leaves room for a context on these RDMA ports. */
-bool ucx_can_pin_buffers(const char *ports);
 
 bool ucx_has_cuda_memory(const struct ucx *ucx);
 
@@ -52,7 +51,7 @@ bool ucx_fail(const char *action, ucs_status_t status);
  * NULL. In between no floating-point exception traps, since UCX raises some. Pairs do not nest. */
 void ucx_capture(const struct log *log);
 
-void ucx_describe(ucp_ep_h endpoint, convoy_path_info *info);
+void ucx_describe(const struct ucx *ucx, ucp_ep_h endpoint, convoy_path_info *info);
 
 struct transport *ucx_open_rdma(const char *ports, const struct settings *settings);
 struct transport *ucx_open_tcp(const char *interface, int family, const struct settings *settings);

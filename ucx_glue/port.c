@@ -303,6 +303,10 @@ bool port_open(struct port *port, const char *interface, int family,
     if (settings->port_low > 0)
         setsockopt(port->gate.listener, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0},
                    sizeof(struct linger));
+    /* A connection stays half open until its dialler speaks, and that may be frozen. Linux's five
+     * tries last a minute, and each further one at least as long. */
+    set_socket(port->gate.listener, IPPROTO_TCP, TCP_SYNCNT,
+               (int)MIN(5 + settings->peer_timeout / (30 * SECOND), MOST_TRIES));
     fcntl(port->event_fd, F_SETFD, FD_CLOEXEC);
     uct_iface_progress_enable(port->interface, UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
     return true;

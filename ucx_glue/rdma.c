@@ -106,7 +106,8 @@ static bool connect_link(struct link *base, struct reader offer)
 
 static void describe(struct link *link, convoy_path_info *info)
 {
-    ucx_describe(rdma_link_of(link_of(link))->endpoint, info);
+    ucx_describe(&rdma_of(&link_of(link)->network->transport)->ucx,
+                 rdma_link_of(link_of(link))->endpoint, info);
 }
 
 static bool progress(struct transport *transport)
@@ -172,19 +173,13 @@ struct transport *ucx_open_rdma(const char *ports, const struct settings *settin
                                                      .arm = arm,
                                                      .let_go = loans_let_go,
                                                      .destroy = destroy};
-    const struct ucx_option options[] = {
-        {"TLS", "ib", false},
-        {"NET_DEVICES", ports, false},
-        {"MAX_EAGER_RAILS", "1", true},
-    };
     struct rdma *rdma = calloc(1, sizeof *rdma);
     if (!rdma) {
         error_record(CONVOY_ANY_PEER, "out of memory");
         return NULL;
     }
-    if (!can_trust_with_rdma(settings) || !ucx_can_pin_buffers(ports) ||
-        !ucx_open(&rdma->ucx, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP, options, COUNT_OF(options),
-                  &settings->log)) {
+    if (!can_trust_with_rdma(settings) ||
+        !ucx_open_ports(&rdma->ucx, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP, "ib", ports, settings)) {
         free(rdma);
         return NULL;
     }

@@ -18,6 +18,9 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
+/* Of one peer: the blocks that it can have, and as many whose freeing it has yet to tell. */
+enum { MAX_MAPPINGS = 256 };
+
 struct shared {
     struct transport transport;
     struct segment bell;
@@ -72,6 +75,13 @@ static void drop_mapping(struct mapping *base)
 
 static bool map_region(struct link *link, uint64_t id, size_t size, struct reader key)
 {
+    size_t count = 0;
+    list_each (struct mapping, other, &link_of(link)->ring.mappings, node)
+        count++;
+    if (count >= MAX_MAPPINGS) {
+        error_record(CONVOY_ANY_PEER, "%d of its blocks are mapped already", MAX_MAPPINGS);
+        return false;
+    }
     struct shared_mapping *mapping = allocate(sizeof *mapping);
     if (!mapping || !segment_map(&mapping->segment, size, &key)) {
         free(mapping);

@@ -209,6 +209,7 @@ static void floating_point_traps_stay_on_and_never_fire(void)
 static void sum_and_keep_traps(convoy_member *member)
 {
     EXPECT_OK(checked_allreduce(convoy_world(member), LARGE));
+    expect_route(member, 1 - convoy_self(member), "rdma", NULL);
     EXPECT_EQUAL(fegetexcept(), TRAPS);
 }
 

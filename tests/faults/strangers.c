@@ -2,13 +2,15 @@
  * filter by itself. */
 #include "faults.h"
 
+#include "support/rdma.h"
+
 #include <arpa/inet.h>
 #include <poll.h>
 #include <unistd.h>
 
 /* The first member to open a link has the top of the range. */
 #define PORT_RANGE "5000-5099"
-enum { UCX_PORT = 5099, KNOCKS = 4000, AT_ONCE = 200 };
+enum { UCX_PORT = 5099, KNOCKS = 6000, AT_ONCE = 200 };
 
 /* Returns how many were answered. Those send what begins a connection of UCX. */
 static int knock(void)
@@ -76,12 +78,22 @@ static void knock_from_the_peers_address(void)
 
 static void wait_then_open_link(convoy_member *member)
 {
+    uint64_t word = 0;
+    convoy_tensor tensor = words_tensor(&word, 1);
+    convoy_request *request;
     rig_mark("inside");
     rig_await("go", 1);
+    if (convoy_self(member) == 0)
+        EXPECT_OK(convoy_send(member, 1, PATTERN_TAG, &tensor, &request));
+    else
+        EXPECT_OK(convoy_recv(member, 0, PATTERN_TAG, &tensor, NULL, &request));
+    rig_mark("opening");
+    EXPECT_OK(convoy_wait(request));
     exchange_with(member, 1 - convoy_self(member));
 }
 
-/* A frozen peer keeps the gate open, and on loopback everybody has its address. */
+/* A frozen peer keeps the gate open, and on loopback everybody has its address. There are more
+ * of them than the kernel keeps half open. */
 static void strangers_get_no_connection_while_a_link_opens(void)
 {
     rig_set("port_range", PORT_RANGE);
@@ -89,6 +101,7 @@ static void strangers_get_no_connection_while_a_link_opens(void)
     rig_await("inside", 2);
     rig_freeze(rig_at(1));
     rig_mark("go");
+    rig_await("opening", 1);
     rig_spawn(knock_from_the_peers_address);
     rig_await("knocked", 1);
     rig_thaw(rig_at(1));
@@ -96,8 +109,23 @@ static void strangers_get_no_connection_while_a_link_opens(void)
     expect_accepted_at_most(20); /* the members' own */
 }
 
+static void exchange_over_tcp(convoy_member *member)
+{
+    expect_route(member, 1 - convoy_self(member), "tcp", NULL);
+}
+
+/* A site's variables for its MPI would have the rdma path listen on TCP, where it has no gate. */
+static void ucx_variables_never_turn_rdma_into_tcp(void)
+{
+    use_rdma_or("tcp");
+    rig_set("paths", NULL);
+    rig_shell(RIG_NO_HOST, "echo 0 >/proc/sys/kernel/shmall && mount -o remount,ro /dev/shm");
+    rig_found(2, exchange_over_tcp);
+}
+
 const rig_case stranger_cases[] = {
     RIG_CASE(running_jobs_data_port_answers_nobody, RIG_TCP | RIG_HOSTS),
     RIG_CASE(strangers_get_no_connection_while_a_link_opens, RIG_TCP),
+    RIG_CASE(ucx_variables_never_turn_rdma_into_tcp, RIG_TCP),
     {0},
 };

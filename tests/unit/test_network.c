@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "engine/transport.h"
 
+#include <errno.h>
 #include <malloc.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -261,6 +262,48 @@ TEST(a_lack_of_descriptors_fails_one_link_and_spares_the_listener)
     close_end(&ends[1]);
 }
 
+static bool accept_fails;
+
+/* In place of the C library's, for UCX: as if another thread had just taken the last descriptor.
+ * NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
+int accept(int listener, __SOCKADDR_ARG address, socklen_t *size)
+{
+    errno = EMFILE;
+    return accept_fails ? -1 : accept4(listener, address, size, 0);
+}
+
+TEST(a_transport_whose_listener_ucx_has_closed_is_spent)
+{
+    struct end ends[2], later[2];
+    open_ends(ends, PATH_TCP);
+    begin_link(ends);
+    accept_fails = true;
+    while (!ends[0].transport->spent && !ends[1].transport->spent)
+        step(&ends[0]), step(&ends[1]);
+    accept_fails = false;
+    assert_contains(ends[ends[1].transport->spent].link->error, "ulimit -n");
+    open_ends(later, PATH_TCP);
+    close_end(&ends[0]);
+    close_end(&ends[1]);
+    open_link(later);
+    close_end(&later[0]);
+    close_end(&later[1]);
+}
+
+TEST(a_peer_cannot_have_blocks_mapped_without_end)
+{
+    struct end ends[2];
+    open_ends(ends, PATH_SHM);
+    open_link(ends);
+    struct region *region = ends[1].transport->methods->allocate(ends[1].transport, KIB);
+    struct reader key = reader_of(region->key.data, region->key.size);
+    for (uint64_t id = 0; id < 300; id++)
+        assert_int_equal(ends[0].link->lending->map(ends[0].link, id, KIB, key), id < 256);
+    ends[1].transport->methods->release(ends[1].transport, region);
+    close_end(&ends[0]);
+    close_end(&ends[1]);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -271,6 +314,8 @@ int main(void)
         cmocka_unit_test(the_kernel_outwaits_peer_timeout),
         cmocka_unit_test(ipv4_never_stands_in_for_ipv6),
         cmocka_unit_test(a_lack_of_descriptors_fails_one_link_and_spares_the_listener),
+        cmocka_unit_test(a_transport_whose_listener_ucx_has_closed_is_spent),
+        cmocka_unit_test(a_peer_cannot_have_blocks_mapped_without_end),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
