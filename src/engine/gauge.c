@@ -104,7 +104,7 @@ static void sound(struct gauge *gauge)
         gauge->stage = STAGE_OPENING;
         return;
     }
-    control_watch(control, peer->id);
+    control_sound(control, peer->id);
     if (!control_reaches(control, peer->id))
         return;
     peer->negotiation.failed = false;
