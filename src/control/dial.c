@@ -128,24 +128,19 @@ int64_t dial_tend(struct control *control, struct contact *contact)
 void dial_explain(const struct control *control, const struct contact *contact, char *text,
                   size_t size)
 {
+    const char *cause = net_obstacle(&control->self->card, &contact->card);
+    if (!cause)
+        cause = "is a firewall or NAT in between? Every member must be able to dial every other";
     const char *error = contact->dial_error ? text_errno(contact->dial_error)
                         : contact->dials    ? "no answer"
                                             : "no allowed interface leads there";
     if (has_been_reached(contact))
-        text_format(text, size,
-                    "answers, but does not connect back to %s (a firewall or NAT in between? every "
-                    "member must be able to dial every other)",
+        text_format(text, size, "answers, but does not connect back (%s). This member is at %s", cause,
                     control->self->card.address);
     else if (contact->stamp)
-        text_format(
-            text, size,
-            "can be heard, but takes no connection at %s (%s; a firewall or NAT in between? "
-            "every member must be able to dial every other)",
-            contact->card.address, error);
+        text_format(text, size, "can be heard, but takes no connection (%s; %s). It is at %s", error,
+                    cause, contact->card.address);
     else
-        text_format(
-            text, size,
-            "cannot be reached at %s (%s; has it ended, or is a firewall or NAT in between? "
-            "see the settings `interfaces` and `port_range`)",
-            contact->card.address, error);
+        text_format(text, size, "cannot be reached (%s; unless it has ended, %s). It is at %s", error,
+                    cause, contact->card.address);
 }

@@ -198,6 +198,21 @@ static void sizes_differ(struct job *job)
     EXPECT_MENTION(" 4");
 }
 
+/* Rank 0 gathers as release 0.1.0 does. */
+static void versions_differ(struct job *job)
+{
+    convoy_member *member;
+    if (job->rank != 0) {
+        EXPECT_STATUS(launch(job, &(struct witness){0}, &member), CONVOY_ERR_DENIED);
+        EXPECT_MENTION("rank 0 speaks protocol version 1");
+        return;
+    }
+    int32_t mine[114] = {1, 0, job->size}, all[2][LENGTH(mine)];
+    struct witness witness = {job->size, job->size, .in_init = true, .thread = pthread_self()};
+    gather(&witness, mine, all, sizeof mine);
+    EXPECT(all[1][0] > 1);
+}
+
 static void bad_setting(struct job *job)
 {
     convoy_member *member;
@@ -222,6 +237,7 @@ const struct test_case init_cases[] = {
     {"init.launcher_fails", launcher_fails, 2, 2},
     {"init.bad_launchers", bad_launchers, 1, 1},
     {"init.sizes_differ", sizes_differ, 4, 4},
+    {"init.versions_differ", versions_differ, 2, 2},
     {"init.bad_setting", bad_setting, 1, 3},
     {0},
 };

@@ -132,6 +132,16 @@ static void founder_dies_inside_init(void)
         founding_lose_one(3, rig_random(5000));
 }
 
+static void one_founder_has_more_addresses_than_a_gather_holds(void)
+{
+    rig_host_count = 2;
+    rig_shell(1, "for n in 1 2 3 4; do ip link add idle$n up type veth peer name other$n && "
+                 "ip link set other$n up && ip address add 192.168.10$n.200/24 dev idle$n && "
+                 "ip address add fd7$n:1111:2222:3333:4444:5555:6666:7777/64 dev idle$n nodad; done");
+    rig_found(2, work_with_the_other);
+    EXPECT(strlen(rig_at(1)->address) > 250);
+}
+
 static void fail_to_join(void)
 {
     convoy_member *member;
@@ -160,6 +170,7 @@ const rig_case history_cases[] = {
     RIG_CASE(control_connections_are_reset_again_and_again, RIG_SHM),
     RIG_CASE(member_that_cannot_receive_goes, RIG_HOSTS),
     RIG_CASE(member_that_cannot_send_goes, RIG_HOSTS),
+    RIG_CASE(one_founder_has_more_addresses_than_a_gather_holds, RIG_HOSTS),
     RIG_CASE(joiner_that_cannot_be_dialled_is_told_why, RIG_HOSTS),
     {0},
 };
