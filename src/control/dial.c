@@ -135,12 +135,12 @@ void dial_explain(const struct control *control, const struct contact *contact, 
                         : contact->dials    ? "no answer"
                                             : "no allowed interface leads there";
     if (has_been_reached(contact))
-        text_format(text, size, "answers, but does not connect back (%s). This member is at %s", cause,
-                    control->self->card.address);
+        text_format(text, size, "answers, but does not connect back (%s). This member is at %s",
+                    cause, control->self->card.address);
     else if (contact->stamp)
-        text_format(text, size, "can be heard, but takes no connection (%s; %s). It is at %s", error,
-                    cause, contact->card.address);
+        text_format(text, size, "can be heard, but takes no connection (%s; %s). It is at %s",
+                    error, cause, contact->card.address);
     else
-        text_format(text, size, "cannot be reached (%s; unless it has ended, %s). It is at %s", error,
-                    cause, contact->card.address);
+        text_format(text, size, "cannot be reached (%s; unless it has ended, %s). It is at %s",
+                    error, cause, contact->card.address);
 }

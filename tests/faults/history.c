@@ -135,9 +135,10 @@ static void founder_dies_inside_init(void)
 static void one_founder_has_more_addresses_than_a_gather_holds(void)
 {
     rig_host_count = 2;
-    rig_shell(1, "for n in 1 2 3 4; do ip link add idle$n up type veth peer name other$n && "
-                 "ip link set other$n up && ip address add 192.168.10$n.200/24 dev idle$n && "
-                 "ip address add fd7$n:1111:2222:3333:4444:5555:6666:7777/64 dev idle$n nodad; done");
+    rig_shell(1,
+              "for n in 1 2 3 4; do ip link add idle$n up type veth peer name other$n && "
+              "ip link set other$n up && ip address add 192.168.10$n.200/24 dev idle$n && "
+              "ip address add fd7$n:1111:2222:3333:4444:5555:6666:7777/64 dev idle$n nodad; done");
     rig_found(2, work_with_the_other);
     EXPECT(strlen(rig_at(1)->address) > 250);
 }
