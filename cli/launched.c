@@ -141,12 +141,27 @@ static void gather_findings(struct watchdog *dog, const struct doctor_module *mp
     compare_hosts(findings, "mpi");
 }
 
+/* Its members wait for nobody and give up on nobody: that would hide all pairs behind one. The
+ * module hands this to the shared library, which is of the same release. */
+static convoy_config *configure_job(const char *secret)
+{
+    convoy_config *config;
+    if (convoy_config_create(&config) != CONVOY_OK ||
+        convoy_config_set(config, "secret", secret) != CONVOY_OK ||
+        convoy_config_set(config, "peer_timeout", "24h") != CONVOY_OK)
+        exit((int)report_failure(&(struct options){0}, CONVOY_ERR_RESOURCE));
+    settings_skip_meeting(config);
+    return config;
+}
+
 static void examine_job(struct watchdog *dog, const struct doctor_module *mpi, const char *secret)
 {
     const char *error;
+    convoy_config *config = configure_job(secret);
     begin_step(dog, "exchange the ranks' addresses", dog->options->timeout);
-    const char *address = mpi->found(secret, &error);
+    const char *address = mpi->found(config, &error);
     end_step(dog);
+    convoy_config_free(config);
     if (!address)
         findings_add(&dog->report.findings, LEVEL_ERROR, "init",
                      "docs/troubleshooting.md lists each message.", "no job can be founded: %s",

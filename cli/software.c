@@ -13,7 +13,8 @@ void check_ucx(struct findings *findings)
 {
     struct ucx ucx;
     struct log log = {.level = LOG_ERROR};
-    if (!ucx_open(&ucx, UCP_FEATURE_AM, NULL, 0, &log)) {
+    /* Its TCP would listen on every interface, open to anybody. */
+    if (!ucx_open(&ucx, UCP_FEATURE_AM, &(struct ucx_option){"TLS", "^tcp", true}, 1, &log)) {
         /* Convoy names the devices for each path, and may well get past this. */
         findings_add(findings, LEVEL_WARNING, "ucx",
                      "See which paths work, below; ucx_info -d shows UCX's devices.",

@@ -69,15 +69,9 @@ static void broadcast(void *bytes, size_t size)
     MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
-static const char *found(const char *secret, const char **error)
+static const char *found(const convoy_config *config, const char **error)
 {
-    convoy_config *config;
-    if (convoy_config_create(&config) != CONVOY_OK ||
-        convoy_config_set(config, "secret", secret) != CONVOY_OK ||
-        convoy_config_set(config, "peer_timeout", "24h") != CONVOY_OK)
-        run_out_of_memory();
     convoy_init_mpi(MPI_COMM_WORLD, config, &member);
-    convoy_config_free(config);
     *error = convoy_last_error();
     return convoy_address(member);
 }

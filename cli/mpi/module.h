@@ -3,6 +3,7 @@
 #ifndef CONVOY_CLI_MPI_MODULE_H
 #define CONVOY_CLI_MPI_MODULE_H
 
+#include <convoy.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -18,9 +19,8 @@ struct doctor_module {
     void *(*gather)(const void *mine, size_t size, size_t *total);
     /* From rank 0. The others sleep meanwhile, and so disturb no measurement. */
     void (*broadcast)(void *bytes, size_t size);
-    /* Founds a job in which nobody is ever declared lost: that would hide all of a host's pairs
-     * behind the one that fails. Returns this member's address, or NULL and an error. */
-    const char *(*found)(const char *secret, const char **error);
+    /* Founds a job. Returns this member's address, or NULL and an error. */
+    const char *(*found)(const convoy_config *config, const char **error);
     void (*finish)(void);
 };
 

@@ -231,8 +231,14 @@ static const struct key {
 };
 
 struct convoy_config {
+    bool skips_meeting;
     char *values[COUNT_OF(keys)];
 };
+
+void settings_skip_meeting(convoy_config *config)
+{
+    config->skips_meeting = true;
+}
 
 static bool means_default(const struct key *key, const char *value)
 {
@@ -272,6 +278,7 @@ static void set_defaults(struct settings *settings)
 convoy_status settings_load(struct settings *settings, const convoy_config *config)
 {
     set_defaults(settings);
+    settings->skips_meeting = config && config->skips_meeting;
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
         bool from_environment = !config || !config->values[i];
         const char *value = from_environment ? getenv(keys[i].variable) : config->values[i];

@@ -23,11 +23,16 @@ struct settings {
     char secret[SECRET_SIZE];             /* empty if not set */
     char address_file[PATH_MAX];          /* empty if not set */
     int64_t peer_timeout, timeout;
-    struct log log; /* holds the member's name */
+    bool skips_meeting; /* founders start without having reached each other */
+    struct log log;     /* holds the member's name */
 };
 
 /* `config` may be NULL. The defaults are filled in even on failure. */
 convoy_status settings_load(struct settings *settings, const convoy_config *config);
+
+/* For the doctor's own job, which is there to show who cannot reach whom. It is no user's setting.
+ */
+void settings_skip_meeting(convoy_config *config);
 
 #define SETTINGS_DURATION \
     "a number and a unit, from 1ms to 10000h, such as 500ms, 2.5s, 10min or 1h30m"
