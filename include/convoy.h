@@ -239,7 +239,8 @@ const char *convoy_address(const convoy_member *member);
 convoy_status convoy_members(convoy_member *member, convoy_id *ids, size_t capacity, size_t *count);
 
 /* Copies the name of a present or former member: its setting `name`, or "host:pid". Names hold
- * printable ASCII only, and need not be unique. */
+ * printable ASCII only, and need not be unique. Of former joiners only the latest few hundred are
+ * remembered; an event carries its name itself. */
 convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONVOY_MAX_NAME]);
 
 /* The path that carries tensors to `peer`: "self", "shm", "rdma", "mpi" or "tcp". Paths open on
@@ -290,7 +291,9 @@ typedef struct {
 } convoy_event;
 
 /* Takes the oldest change in the job's membership since this member came in. CONVOY_ERR_TIMEOUT if
- * there is none within `timeout_ms`; a negative timeout waits without limit. */
+ * there is none within `timeout_ms`; a negative timeout waits without limit. The latest 1,024 are
+ * kept, and two more for each member of the job at its largest. If older ones were dropped, one
+ * call fails with CONVOY_ERR_RESOURCE in their place. */
 convoy_status convoy_next_event(convoy_member *member, int timeout_ms, convoy_event *event);
 
 /* A descriptor that polls readable while an event waits. Do not read or close it. -1 on error. */
@@ -411,7 +414,8 @@ convoy_status convoy_group_split(convoy_group *parent, const char *name, int col
                                  convoy_group **group);
 
 /* Forms a group of the listed members, ranked as listed. Each of them calls this with the same name
- * and list, and nobody else takes part. */
+ * and list, and nobody else takes part. A call that is refused fails the others' as a collective
+ * does, unless it is the list that is wrong: they then go on waiting. */
 convoy_status convoy_group_create(convoy_member *member, const char *name, const convoy_id *ids,
                                   size_t count, convoy_group **group);
 

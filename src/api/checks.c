@@ -22,6 +22,11 @@ convoy_status check_peer(convoy_member *member, convoy_id id, const char *argume
         return CONVOY_OK;
     }
     *peer = table_get(&member->peers, id);
+    if (unlikely(!*peer)) {
+        if (member->events_wait)
+            peer_take_events(member);
+        *peer = peer_find(member, id);
+    }
     if (!*peer && !may_have_just_joined(member, id))
         return fail(CONVOY_ERR_ARGUMENT,
                     "argument `%s` is %" PRIu64 ", but this job has had no such member", argument,

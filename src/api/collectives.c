@@ -106,7 +106,8 @@ static convoy_status check_output(convoy_request *request, const convoy_tensor *
     if (unlikely(!are_alike(input, output)))
         return fail_unlike(input, output, "");
     if (unlikely(!layout_same(input, output) && layout_overlap(input, output)))
-        return fail(CONVOY_ERR_ARGUMENT, "argument `out` overlaps `in` without being the same");
+        return fail(CONVOY_ERR_ARGUMENT, "argument `out` %s `in` without being the same",
+                    layout_overlap_verb(input, output));
     return CONVOY_OK;
 }
 
@@ -243,7 +244,8 @@ static convoy_status check_lists(const convoy_request *request, size_t count, co
         return fail_memory();
     if (found[0] == 2 * count)
         return CONVOY_OK;
-    return fail(CONVOY_ERR_ARGUMENT, "argument `out[%zu]` overlaps `%s[%zu]`", found[0] - count,
+    return fail(CONVOY_ERR_ARGUMENT, "argument `out[%zu]` %s `%s[%zu]`", found[0] - count,
+                layout_overlap_verb(&inputs[found[0]], &inputs[found[1]]),
                 found[1] < count ? "in" : "out", found[1] % count);
 }
 

@@ -85,13 +85,6 @@ static bool commit_has_ended(const void *group)
     return ((const convoy_group *)group)->core.commit.phase == COMMIT_IDLE;
 }
 
-static void quit(convoy_group *group, const char *why)
-{
-    struct fault fault;
-    fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "%s", why);
-    group_quit(&group->core, &fault);
-}
-
 static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdict)
 {
     const struct commit *commit = &group->core.commit;
@@ -99,8 +92,14 @@ static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdic
         return refuse_in_commit(group);
     group_commit(&group->core, ok);
     groups_run(group);
-    if (member_wait(group->member, commit_has_ended, group, NEVER) == WAIT_INTERRUPTED)
-        quit(group, "the commit was interrupted, which takes this member out of the group");
+    group->holds++;
+    if (member_wait(group->member, commit_has_ended, group, NEVER) == WAIT_INTERRUPTED) {
+        struct fault fault;
+        fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,
+                  "the commit was interrupted, which takes this member out of the group");
+        group_quit(&group->core, &fault);
+    }
+    group->holds--;
     activity_note(&group->member->activity, operation_of_commit(group));
     if (commit->result.status != CONVOY_OK)
         return fault_raise(&commit->result);
@@ -128,21 +127,14 @@ convoy_status convoy_enter(convoy_member *member, const char *name, convoy_group
     return status == CONVOY_OK ? exit_member(member, groups_enter(member, name, group)) : status;
 }
 
-static void release(convoy_group *group)
-{
-    quit(group, "the group was freed");
-    group_destroy(&group->core);
-    if (group->member->world == group)
-        group->member->world = NULL;
-}
-
 void convoy_group_free(convoy_group *group)
 {
     if (!group || enter_group(group) != CONVOY_OK)
         return;
+    convoy_member *member = group->member;
     groups_confirm(group);
-    release(group);
-    member_unlock(group->member);
+    groups_release(group, "the group was freed");
+    member_unlock(member);
 }
 
 /* What each rank tells the others in a split. */
@@ -160,7 +152,7 @@ static int compare_choices(const void *left, const void *right)
 }
 
 /* `choices` is everybody's, by rank. */
-static convoy_status found_color(convoy_group *parent, uint64_t seed, const char *name,
+static convoy_status found_color(convoy_group *parent, uint64_t id, const char *name,
                                  struct choice *choices, convoy_group **group)
 {
     const struct group *core = &parent->core;
@@ -184,7 +176,6 @@ static convoy_status found_color(convoy_group *parent, uint64_t seed, const char
         members[i] = core->seats[choices[i].rank].id;
         hosts[i] = core->seats[choices[i].rank].host;
     }
-    uint64_t id = groups_choose_id(parent->member, hash_mix(seed, own.color));
     *group = groups_found(parent->member, id, name, members, hosts, size);
     free(members);
     return *group ? CONVOY_OK : fail_memory();
@@ -206,10 +197,18 @@ static convoy_status split(convoy_group *parent, const char *name, int color, in
                                                    .key = key,
                                                    .rank = core->exchange.rank};
     uint64_t seed = hash_mix(parent->collective_space, core->next_sequence);
+    parent->holds++;
+    struct expectation child = {
+        .id = groups_choose_id(parent->member, hash_mix(seed, (uint64_t)color))};
+    absent_expect(parent->member, &child);
     status = run_internal_collective(parent, COLLECTIVE_SPLIT, (uint64_t *)choices,
                                      (int64_t)(size * sizeof *choices / sizeof(uint64_t)));
+    if (status == CONVOY_OK) /* another thread may have freed it meanwhile */
+        status = check_in_group(parent);
     if (status == CONVOY_OK && color != CONVOY_NO_COLOR)
-        status = found_color(parent, seed, name, choices, group);
+        status = found_color(parent, child.id, name, choices, group);
+    absent_stop_expecting(parent->member, &child);
+    parent->holds--;
     free(choices);
     return status;
 }
@@ -239,73 +238,95 @@ convoy_status convoy_group_split(convoy_group *parent, const char *name, int col
     return exit_member(parent->member, split(parent, name ? name : "", color, key, group));
 }
 
+/* Without memory for the table it only gets slower, since a refusal needs a sound list too. */
+static bool is_repeated(struct table *seen, const convoy_id *ids, size_t index)
+{
+    for (size_t i = seen->count; i < index; i++)
+        if (ids[i] == ids[index])
+            return true;
+    if (table_get(seen, ids[index]))
+        return true;
+    if (seen->count == index)
+        table_put(seen, ids[index], seen);
+    return false;
+}
+
 static convoy_status check_ids(convoy_member *member, const convoy_id *ids, size_t count)
 {
+    if (!ids)
+        return fail_null("ids");
+    if (count == 0 || count > INT32_MAX)
+        return fail(CONVOY_ERR_ARGUMENT, "argument `count` is %zu, which is no size for a group",
+                    count);
     struct table seen = {0};
     convoy_status status = CONVOY_OK;
+    bool lists_self = false;
     for (size_t i = 0; i < count && status == CONVOY_OK; i++) {
         struct peer *peer;
-        status = table_get(&seen, ids[i])
+        lists_self |= ids[i] == member->card.id;
+        status = is_repeated(&seen, ids, i)
                      ? fail(CONVOY_ERR_ARGUMENT, "argument `ids` lists %" PRIu64 " twice", ids[i])
                      : check_peer(member, ids[i], "ids", &peer);
-        if (status == CONVOY_OK && !table_put(&seen, ids[i], member))
-            status = fail_memory();
     }
-    if (status == CONVOY_OK && !table_get(&seen, member->card.id))
+    if (status == CONVOY_OK && !lists_self)
         status = fail(CONVOY_ERR_ARGUMENT, "argument `ids` does not list this member");
     table_free(&seen);
     return status;
 }
 
 /* A member may not have all the cards yet, so the ranks tell each other their hosts. */
-static convoy_status meet(convoy_group *group, uint64_t *hosts)
+static convoy_status meet(convoy_group *group)
 {
     const struct exchange *exchange = &group->core.exchange;
-    hosts[exchange->rank] = card_host(&group->member->card);
-    convoy_status status = run_internal_collective(group, COLLECTIVE_CREATE, hosts, exchange->size);
+    uint64_t *hosts = calloc((size_t)exchange->size, sizeof *hosts);
+    if (!hosts)
+        return refuse_collective(group, fail_memory());
+    convoy_status status = check_in_group(group);
+    if (status == CONVOY_OK) {
+        hosts[exchange->rank] = card_host(&group->member->card);
+        status = run_internal_collective(group, COLLECTIVE_CREATE, hosts, exchange->size);
+    }
     if (status == CONVOY_OK && !group_locate(&group->core, hosts))
         status = fail_memory();
-    if (status != CONVOY_OK)
-        release(group);
+    free(hosts);
     return status;
 }
 
+/* A list that makes no group leaves nobody to tell of the refusal. */
 static convoy_status create(convoy_member *member, const char *name, const convoy_id *ids,
                             size_t count, convoy_group **group)
 {
     convoy_status status = check_ids(member, ids, count);
     if (status != CONVOY_OK)
         return status;
-    /* Without the count, a list that ends in 0 would get the id of a shorter one's next group. */
-    uint64_t seed = hash_mix(hash_text(0, name), count);
-    for (size_t i = 0; i < count; i++)
-        seed = hash_mix(seed, ids[i]);
-    uint64_t *hosts = calloc(count, sizeof *hosts);
-    convoy_group *created =
-        hosts ? groups_found(member, groups_choose_id(member, seed), name, ids, hosts, (int)count)
-              : NULL;
-    status = created ? meet(created, hosts) : fail_memory();
-    if (status == CONVOY_OK)
+    bool has_bad_name = name && check_group_name(name) != CONVOY_OK;
+    name = has_bad_name ? NULL : name ? name : "";
+    if (has_bad_name || !group) {
+        invitations_refuse(member, name, ids, count, CONVOY_ERR_ARGUMENT);
+        return has_bad_name ? CONVOY_ERR_ARGUMENT : fail_null("group");
+    }
+    convoy_group *created;
+    status = invitations_found(member, name, ids, count, &created);
+    if (status != CONVOY_OK)
+        return status;
+    status = meet(created);
+    if (status == CONVOY_OK) {
         *group = created;
-    free(hosts);
+    } else {
+        group_announce_refusal(&created->core);
+        if (created->core.broken_from == 0)
+            invitations_withdraw(created, &created->core.fault);
+        groups_release(created, "the group could not be created");
+    }
     return status;
 }
 
 convoy_status convoy_group_create(convoy_member *member, const char *name, const convoy_id *ids,
                                   size_t count, convoy_group **group)
 {
-    if (!group)
-        return fail_null("group");
-    *group = NULL;
-    if (!ids)
-        return fail_null("ids");
-    if (count == 0 || count > INT32_MAX)
-        return fail(CONVOY_ERR_ARGUMENT, "argument `count` is %zu, which is no size for a group",
-                    count);
-    convoy_status status = name ? check_group_name(name) : CONVOY_OK;
-    if (status == CONVOY_OK)
-        status = enter_member(member);
-    if (status != CONVOY_OK)
-        return status;
-    return exit_member(member, create(member, name ? name : "", ids, count, group));
+    if (group)
+        *group = NULL;
+    convoy_status status = enter_member(member);
+    return status == CONVOY_OK ? exit_member(member, create(member, name, ids, count, group))
+                               : status;
 }

@@ -77,9 +77,11 @@ convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONV
     const struct peer *peer = table_get(&member->peers, id);
     if (peer && peer->known)
         text_copy(name, CONVOY_MAX_NAME, peer->card.name);
-    else
+    else if (control_recall(member->control, id, name) == STANDING_LIVE || !name[0])
         status = fail(CONVOY_ERR_ARGUMENT,
-                      "argument `id` is %" PRIu64 ", but no such member is known here", id);
+                      "argument `id` is %" PRIu64 ", but no such member is known here, or it is "
+                      "long gone",
+                      id);
     return exit_member(member, status);
 }
 
@@ -105,8 +107,11 @@ convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_p
         return status;
     struct peer *found;
     status = check_peer(member, peer, "peer", &found);
-    if (status == CONVOY_OK)
-        status = path_report(found, info);
+    if (status != CONVOY_OK)
+        return exit_member(member, status);
+    found->holds++;
+    status = path_report(found, info);
+    found->holds--;
     if (status == CONVOY_OK)
         staging_describe(found, info->gpu, sizeof info->gpu);
     return exit_member(member, status);

@@ -112,7 +112,8 @@ static convoy_status check_whole(convoy_request *request, const struct call *cal
     if (whole->contiguous && part->contiguous && part->data == whole->data + offset)
         return CONVOY_OK;
     return fail(CONVOY_ERR_ARGUMENT,
-                "argument `part` overlaps `whole` without being this rank's part of it");
+                "argument `part` %s `whole` without being this rank's part of it",
+                layout_overlap_verb(whole, part));
 }
 
 static struct frame parts_signature(const convoy_request *request, const struct call *call)
@@ -256,6 +257,7 @@ convoy_status convoy_alltoall(convoy_group *group, const convoy_tensor *in,
         status = in_counts || out_counts ? cut_unevenly(collective, in_counts, out_counts)
                                          : cut_evenly(collective);
     if (likely(status == CONVOY_OK) && unlikely(layout_overlap(input, output)))
-        status = fail(CONVOY_ERR_ARGUMENT, "argument `out` overlaps `in`");
+        status =
+            fail(CONVOY_ERR_ARGUMENT, "argument `out` %s `in`", layout_overlap_verb(input, output));
     return close_collective(collective, status, request);
 }

@@ -71,8 +71,10 @@ static convoy_status add_edges(convoy_plan *plan, enum request_kind kind, const 
             return status;
         for (const struct edge *other = plan->edges; other < edge; other++)
             if (other->kind == REQUEST_RECEIVE && layout_overlap(&other->layout, &edge->layout))
-                return fail(CONVOY_ERR_ARGUMENT, "argument `%s` overlaps `%s`, which is written",
-                            name_of(edge, "").text, name_of(other, "").text);
+                return fail(CONVOY_ERR_ARGUMENT, "argument `%s` %s `%s`, which is written",
+                            name_of(edge, "").text,
+                            layout_overlap_verb(&other->layout, &edge->layout),
+                            name_of(other, "").text);
     }
     return CONVOY_OK;
 }
@@ -160,6 +162,7 @@ static convoy_status start(convoy_plan *plan)
         return status;
     }
     plan->started = true;
+    plan->group->holds++;
     for (struct edge *edge = plan->edges; edge < end; edge++) {
         convoy_request *request = edge->request;
         if (edge->kind == REQUEST_RECEIVE)
@@ -221,6 +224,7 @@ static convoy_status wait_for(convoy_plan *plan)
     }
     free_requests(plan);
     plan->started = false;
+    plan->group->holds--;
     return status;
 }
 
@@ -235,6 +239,7 @@ void convoy_plan_free(convoy_plan *plan)
     if (plan && plan->started && enter_plan(plan) == CONVOY_OK) {
         cancel_and_wait(plan);
         free_requests(plan);
+        plan->group->holds--;
         member_unlock(plan->group->member);
     }
     free(plan);

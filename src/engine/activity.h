@@ -10,7 +10,7 @@ struct peer;
 
 enum request_kind { REQUEST_SEND, REQUEST_RECEIVE, REQUEST_PROBE, REQUEST_COLLECTIVE };
 
-/* Enough to put an operation into words. Groups and peers last as long as their member. */
+/* Enough to put an operation into words. The last one keeps its group and peer from being freed. */
 struct operation {
     enum request_kind kind;
     const convoy_group *group;

@@ -12,6 +12,9 @@
 /* Well above what any schedule sends to one rank before it needs that rank to have read. */
 #define WINDOW (16 * FRAME_MAX)
 
+/* From one peer, for groups and rounds that this member has not come to. */
+enum { MAX_EARLY_CHANNELS = 256 };
+
 struct channel {
     struct list node;
     struct peer *peer;
@@ -19,6 +22,8 @@ struct channel {
     struct list stash;
     int64_t window;  /* bytes that may still be sent */
     size_t consumed; /* bytes not yet given back */
+    size_t stashed;  /* bytes, as the window counts them */
+    bool creates;    /* its frames are of the collective that creates a group */
     bool revoked;    /* one of its frames was, so the rest are of no use */
 
     int rank;
@@ -154,6 +159,7 @@ static void consume(struct exchange *exchange, int rank, size_t length)
     if (unlikely(stashed)) {
         list_remove(&stashed->node);
         free(stashed);
+        channel->stashed -= FRAME_OVERHEAD + length;
     } else {
         peer->link->methods->consume(peer->link);
         peer->parked = 0;
@@ -222,10 +228,33 @@ void channel_settle(struct peer *peer)
         link_returned(peer->link, &channel->lender);
 }
 
+static bool is_early(const convoy_member *member, uint64_t space)
+{
+    const convoy_group *group = table_get(&member->groups, space >> GROUP_ROUND_BITS);
+    return !group || (space != group->collective_space &&
+                      space != space_of(group->core.id, group->core.round + 1));
+}
+
+static bool may_stash(const struct peer *peer, uint64_t space)
+{
+    const struct channel *found = find_channel(peer, space);
+    if (found)
+        return found->stashed < WINDOW;
+    if (!is_early(peer->member, space))
+        return true;
+    size_t early = 0;
+    list_each (struct channel, channel, &peer->channels, node)
+        early += is_early(peer->member, channel->space);
+    return early < MAX_EARLY_CHANNELS;
+}
+
 bool channel_stash(struct peer *peer, const struct frame *frame, const void *payload)
 {
-    if (groups_round_is_past(peer->member, frame->space))
+    bool creates = frame->variant == COLLECTIVE_CREATE;
+    if (groups_round_is_past(peer->member, frame->space, creates))
         return true;
+    if (!may_stash(peer, frame->space))
+        return false;
     struct channel *channel = get_channel(peer, frame->space);
     struct stashed *stashed = channel ? malloc(sizeof *stashed + frame->length) : NULL;
     if (!stashed) {
@@ -235,10 +264,13 @@ bool channel_stash(struct peer *peer, const struct frame *frame, const void *pay
     stashed->frame = *frame;
     memcpy(stashed->payload, payload, frame->length);
     channel->revoked |= !link_confirm(peer->link);
-    if (unlikely(channel->revoked))
+    channel->creates |= creates;
+    if (unlikely(channel->revoked)) {
         free(stashed);
-    else
-        list_append(&channel->stash, &stashed->node);
+        return true;
+    }
+    list_append(&channel->stash, &stashed->node);
+    channel->stashed += FRAME_OVERHEAD + frame->length;
     return true;
 }
 
@@ -252,7 +284,7 @@ void channel_take_window(struct peer *peer, const struct frame *frame)
 void channel_sweep(struct peer *peer, bool all)
 {
     list_each_safe (struct channel, channel, &peer->channels, node) {
-        if (!all && !groups_round_is_past(peer->member, channel->space))
+        if (!all && !groups_round_is_past(peer->member, channel->space, channel->creates))
             continue;
         list_each_safe (struct stashed, stashed, &channel->stash, node)
             free(stashed);

@@ -101,6 +101,13 @@ void direct_close(struct peer *peer)
     direct->state = DIRECT_CLOSED;
 }
 
+void direct_forget(struct peer *peer)
+{
+    list_remove(&peer->direct->node);
+    free(peer->direct);
+    peer->direct = NULL;
+}
+
 static void give_up(struct direct *direct, const char *reason)
 {
     struct writer message = message_of(DIRECT_FAIL);
@@ -417,8 +424,7 @@ void direct_destroy(convoy_member *member)
     bool entered = enter_gpu(member);
     list_each_safe (struct direct, direct, &directs->peers, node) {
         direct_close(direct->peer);
-        direct->peer->direct = NULL;
-        free(direct);
+        direct_forget(direct->peer);
     }
     list_each_safe (struct transport, transport, &member->networks, node) {
         if (transport->path != PATH_COUNT)

@@ -48,6 +48,9 @@ void direct_tend(convoy_member *member);
 /* With the peer's link. */
 void direct_close(struct peer *peer);
 
+/* With the peer's record. It has been closed. */
+void direct_forget(struct peer *peer);
+
 /* How GPU tensors travel to a peer on another path than shm, in words. */
 void direct_describe(const struct peer *peer, char *text, size_t size);
 

@@ -15,7 +15,9 @@ static void set_wish(convoy_member *member, const char *name)
 void groups_take_welcome(convoy_member *member, const convoy_group *former,
                          const struct group_address *address, struct reader welcome)
 {
-    if (former && (!groups_is_out(former) || former->core.instance >= address->instance))
+    const struct group_relic *relic = absent_relic(member, address->id);
+    if ((former && (!groups_is_out(former) || former->core.instance >= address->instance)) ||
+        (relic && relic->instance >= address->instance))
         return;
     convoy_group *group = groups_welcomed(member, welcome);
     if (!group) {
@@ -23,9 +25,7 @@ void groups_take_welcome(convoy_member *member, const convoy_group *former,
     } else if (address->wish == member->wish.number && member->wish.group[0] && !member->entered) {
         member->entered = group;
     } else {
-        struct fault fault;
-        fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "the wish to enter was withdrawn");
-        group_quit(&group->core, &fault);
+        groups_release(group, "the wish to enter was withdrawn");
     }
 }
 
@@ -59,6 +59,7 @@ convoy_status groups_enter(convoy_member *member, const char *name, convoy_group
         result = member_wait(member, has_entered, member, began + timeout);
     }
     set_wish(member, "");
+    absent_review(member);
     *group = member->entered;
     member->entered = NULL;
     if (*group && (*group)->core.id == WORLD_ID)

@@ -8,10 +8,21 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+/* Beyond a join and a leave for each member of the job at its largest. */
+enum { MAX_EVENTS = 1024 };
+
 struct queued_event {
     struct list node;
     convoy_event event;
 };
+
+static void drop_oldest(convoy_member *member)
+{
+    struct queued_event *queued = list_first(&member->events, struct queued_event, node);
+    list_remove(&queued->node);
+    free(queued);
+    member->event_count--;
+}
 
 void events_add(convoy_member *member, convoy_event_kind kind, const struct peer *peer)
 {
@@ -25,6 +36,10 @@ void events_add(convoy_member *member, convoy_event_kind kind, const struct peer
     if (list_empty(&member->events) && member->event_fd >= 0)
         eventfd_write(member->event_fd, 1);
     list_append(&member->events, &queued->node);
+    if (++member->event_count > MAX_EVENTS + 2 * member->most_live) {
+        drop_oldest(member);
+        member->events_dropped++;
+    }
 }
 
 static bool has_event(const void *member)
@@ -49,9 +64,15 @@ convoy_status events_take(convoy_member *member, int timeout_ms, convoy_event *e
         return fault_raise(&member->self->fault);
     if (!queued)
         return fail(CONVOY_ERR_TIMEOUT, "no event within %d ms", timeout_ms);
+    size_t dropped = member->events_dropped;
+    member->events_dropped = 0;
+    if (dropped > 0)
+        return fail(CONVOY_ERR_RESOURCE,
+                    "the oldest %zu events were dropped unread; the next call gives those that "
+                    "follow, and convoy_members the present members",
+                    dropped);
     *event = queued->event;
-    list_remove(&queued->node);
-    free(queued);
+    drop_oldest(member);
     eventfd_t ignored;
     if (list_empty(&member->events) && member->event_fd >= 0)
         eventfd_read(member->event_fd, &ignored);

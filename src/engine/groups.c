@@ -7,36 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_ORPHANS = 65536 };
-
 static convoy_group *host_of(struct group *core)
 {
     return container_of(core, convoy_group, core);
-}
-
-/* `current` is the group's own space. One that is out has no more use for that either. */
-static bool is_past(const convoy_group *group, uint64_t space, uint64_t current)
-{
-    int64_t ahead = (int64_t)((space - current) << GROUP_ID_BITS);
-    return ahead < 0 || (ahead == 0 && groups_is_out(group));
-}
-
-bool groups_epoch_is_past(const convoy_member *member, uint64_t space)
-{
-    const convoy_group *group = table_get(&member->groups, space >> GROUP_ROUND_BITS);
-    return group && is_past(group, space, group->message_space);
-}
-
-bool groups_round_is_past(const convoy_member *member, uint64_t space)
-{
-    const convoy_group *group = table_get(&member->groups, space >> GROUP_ROUND_BITS);
-    return group && is_past(group, space, group->collective_space);
-}
-
-bool groups_has_quit(const convoy_member *member, uint64_t space)
-{
-    const convoy_group *group = table_get(&member->groups, space >> GROUP_ROUND_BITS);
-    return group && group->core.has_quit;
 }
 
 static void port_send(struct group *core, convoy_id to, const struct writer *message)
@@ -46,7 +19,7 @@ static void port_send(struct group *core, convoy_id to, const struct writer *mes
 
 static enum standing port_standing(struct group *core, convoy_id id, const struct fault **fault)
 {
-    const struct peer *peer = table_get(&host_of(core)->member->peers, id);
+    const struct peer *peer = peer_find(host_of(core)->member, id);
     *fault = peer && peer->fault.status != CONVOY_OK ? &peer->fault : NULL;
     return peer ? peer->standing : STANDING_LIVE;
 }
@@ -139,43 +112,18 @@ static convoy_group *create(convoy_member *member)
     group->core.self = member->card.id;
     group->core.quorum = member->settings.quorum;
     group->core.exchange.lending = &channel_lending;
+    list_init(&group->node);
     list_init(&group->busy_node);
     list_init(&group->lenders);
     return group;
 }
 
-static void destroy(convoy_group *group)
+void groups_discard(convoy_group *group)
 {
+    list_remove(&group->node);
     group_destroy(&group->core);
     free(group->channels);
     free(group);
-}
-
-static struct reader body_of(const struct control_event *event)
-{
-    return reader_of(event->data + 1, event->size - 1);
-}
-
-static void drop_orphan(convoy_member *member, struct control_event *event)
-{
-    list_remove(&event->node);
-    member->orphan_count--;
-    free(event);
-}
-
-static void adopt_orphans(convoy_group *group)
-{
-    convoy_member *member = group->member;
-    list_each_safe (struct control_event, event, &member->orphans, node) {
-        struct group_address address;
-        const struct fault *fault;
-        group_address_of(body_of(event), &address);
-        if (address.id != group->core.id)
-            continue;
-        if (!standing_is_in_doubt(port_standing(&group->core, event->peer, &fault)))
-            group_receive(&group->core, event->peer, body_of(event));
-        drop_orphan(member, event);
-    }
 }
 
 /* Takes over a group whose core has been set up, with success or not. */
@@ -183,12 +131,12 @@ static convoy_group *install(convoy_group *group, bool ready)
 {
     convoy_member *member = group->member;
     if (!ready || !table_put(&member->groups, group->core.id, group)) {
-        destroy(group);
+        groups_discard(group);
         return NULL;
     }
     adopt_spaces(group);
     list_append(&member->all_groups, &group->node);
-    adopt_orphans(group);
+    absent_note_arrival(group);
     return group;
 }
 
@@ -233,26 +181,43 @@ void groups_confirm(convoy_group *group)
     request_free(request);
 }
 
+void groups_release(convoy_group *group, const char *why)
+{
+    convoy_member *member = group->member;
+    struct fault fault;
+    fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "%s", why);
+    group_quit(&group->core, &fault);
+    /* If this member has entered again since it retired, the id is the later group's. */
+    if (table_get(&member->groups, group->core.id) == group) {
+        table_remove(&member->groups, group->core.id);
+        absent_keep_relic(member, group_relic_of(&group->core));
+    }
+    if (member->world == group)
+        member->world = NULL;
+    group_destroy(&group->core);
+    list_remove(&group->busy_node);
+    list_remove(&group->node);
+    list_append(&member->freed_groups, &group->node);
+    reclaim_groups(member);
+}
+
 void groups_receive(convoy_member *member, struct control_event *event)
 {
     struct group_address address;
-    if (!group_address_of(body_of(event), &address)) {
+    struct reader notice = groups_notice_of(event);
+    if (!group_address_of(notice, &address)) {
         free(event);
         return;
     }
     convoy_group *group = table_get(&member->groups, address.id);
     if (address.is_welcome)
-        groups_take_welcome(member, group, &address, body_of(event));
+        groups_take_welcome(member, group, &address, notice);
     else if (group)
-        group_receive(&group->core, event->peer, body_of(event));
-    /* Others may have formed a group, or admitted this member to one, before it knows. */
-    if (address.is_welcome || (group && !(groups_is_out(group) && member->wish.group[0]))) {
+        group_receive(&group->core, event->peer, notice);
+    if (address.is_welcome || (group && !groups_is_out(group)))
         free(event);
-        return;
-    }
-    list_append(&member->orphans, &event->node);
-    if (++member->orphan_count > MAX_ORPHANS)
-        drop_orphan(member, list_first(&member->orphans, struct control_event, node));
+    else
+        absent_receive(member, address.id, event);
 }
 
 void groups_note_peer(struct peer *peer)
@@ -283,9 +248,8 @@ bool groups_poll(convoy_member *member)
 
 void groups_destroy(convoy_member *member)
 {
+    list_splice(&member->all_groups, &member->freed_groups);
     list_each_safe (convoy_group, group, &member->all_groups, node)
-        destroy(group);
-    list_each_safe (struct control_event, event, &member->orphans, node)
-        free(event);
+        groups_discard(group);
     table_free(&member->groups);
 }

@@ -10,7 +10,6 @@
 
 #define WARN_AFTER (60 * SECOND) /* of waiting for a live member */
 
-/* A group stays in memory until its member leaves, to answer others that lag or have not heard. */
 struct convoy_group {
     struct group core;
     convoy_member *member;
@@ -18,6 +17,8 @@ struct convoy_group {
     struct list lenders;       /* those that have lent in the present collective */
     uint64_t collective_space, message_space;
     struct list node, busy_node;
+    unsigned holds; /* see reclaim.c */
+    bool in_use;
 
     bool moved; /* since the last tick */
     bool warned;
@@ -52,6 +53,12 @@ convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
  * collective, if that succeeded without them. A mismatch is kept for convoy_leave to report. */
 void groups_confirm(convoy_group *group);
 
+/* Quits the group for this reason, and frees it, now or once nothing refers to it. */
+void groups_release(convoy_group *group, const char *why);
+
+/* Frees its record. */
+void groups_discard(convoy_group *group);
+
 /* Call after giving a group something to do. */
 void groups_run(convoy_group *group);
 
@@ -63,12 +70,72 @@ void groups_receive(convoy_member *member, struct control_event *event);
 void groups_note_peer(struct peer *peer);
 void groups_destroy(convoy_member *member);
 
-/* Whether traffic in this space, of messages or of collectives, has no more use. */
+static inline struct reader groups_notice_of(const struct control_event *event)
+{
+    return reader_of(event->data + 1, event->size - 1);
+}
+
+/* ---- absent.c ---- */
+
+/* Whether traffic in this space, of messages or of collectives, has no more use. The
+ * collective that `creates` a group may come ahead of the invitation. */
 bool groups_epoch_is_past(const convoy_member *member, uint64_t space);
-bool groups_round_is_past(const convoy_member *member, uint64_t space);
+bool groups_round_is_past(const convoy_member *member, uint64_t space, bool creates);
 
 /* Whether this member gave up its place in the space's group without retiring. */
 bool groups_has_quit(const convoy_member *member, uint64_t space);
+
+/* Takes over an event for a group that is not here, or that this member is out of. */
+void absent_receive(convoy_member *member, uint64_t id, struct control_event *event);
+
+/* Gives a new group the notices that came before it. */
+void absent_note_arrival(convoy_group *group);
+
+void absent_keep_relic(convoy_member *member, struct group_relic core);
+const struct group_relic *absent_relic(const convoy_member *member, uint64_t id); /* or NULL */
+
+/* Answers or drops what was kept for groups that now cannot come. */
+void absent_review(convoy_member *member);
+
+/* Lives in the call that is splitting off this group. */
+struct expectation {
+    struct list node;
+    uint64_t id;
+};
+
+static inline void absent_expect(convoy_member *member, struct expectation *expectation)
+{
+    list_append(&member->absent.expected, &expectation->node);
+}
+
+static inline void absent_stop_expecting(convoy_member *member, struct expectation *expectation)
+{
+    list_remove(&expectation->node);
+    if (!table_get(&member->groups, expectation->id))
+        absent_review(member);
+}
+
+void absent_destroy(convoy_member *member);
+
+/* ---- invitations.c ---- */
+
+/* Founds this member's side of a group of these members, which have been checked. */
+convoy_status invitations_found(convoy_member *member, const char *name, const convoy_id *ids,
+                                size_t count, convoy_group **group);
+
+/* In its place, for a call that is refused. `name` is NULL if it is what was wrong. */
+void invitations_refuse(convoy_member *member, const char *name, const convoy_id *ids, size_t count,
+                        convoy_status status);
+
+/* For a group that was founded, but whose members could not meet: its host tells them why. */
+void invitations_withdraw(convoy_group *group, const struct fault *why);
+
+void invitations_receive(struct peer *host, struct reader message);
+
+/* Whether one that no call has taken yet is to this group. */
+bool invitations_name(const convoy_member *member, uint64_t id);
+
+void invitations_forget(struct peer *host);
 
 /* ---- entering.c ---- */
 
@@ -88,7 +155,8 @@ void groups_tend(convoy_member *member, int64_t now);
 extern const struct exchange_methods channel_methods;
 extern const struct exchange_lending channel_lending;
 
-/* Takes a collective frame out of the way of those behind it. False if memory ran out. */
+/* Takes a collective frame out of the way of those behind it. False if memory ran out, or if
+ * the peer had no right to send it. */
 bool channel_stash(struct peer *peer, const struct frame *frame, const void *payload);
 
 void channel_take_window(struct peer *peer, const struct frame *frame);

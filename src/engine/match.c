@@ -132,13 +132,22 @@ void match_message(convoy_message *message)
 
 static void send_want(struct peer *peer, const struct transfer *receive)
 {
+    peer->in.wants_open++;
     peer_note(peer, FRAME_WANT, receive->space, receive->tag, 0);
+}
+
+/* A program may probe without end while the peer reads nothing. */
+static bool put_off_wants(struct peer *peer)
+{
+    enum { BACKLOG = 4096 };
+    peer->in.wants_owed |= peer->notes.size >= BACKLOG * sizeof(struct frame);
+    return peer->in.wants_owed;
 }
 
 static void announce(convoy_member *member, const struct transfer *receive)
 {
     list_each (struct peer, peer, &member->stalled, in.stalled_node)
-        if (!receive->peer || receive->peer == peer)
+        if ((!receive->peer || receive->peer == peer) && !put_off_wants(peer))
             send_want(peer, receive);
 }
 
@@ -192,16 +201,27 @@ void match_fail(struct queue *posted, const uint64_t *space, const struct fault 
             receive_finish(request, fault);
 }
 
+void match_name_wants(struct peer *peer)
+{
+    const struct queue *queues[] = {&peer->in.posted, &peer->member->posted};
+    peer->in.wants_owed = false;
+    if (list_empty(&peer->in.stalled_node) || put_off_wants(peer))
+        return;
+    peer->in.wants_named = 0;
+    for (size_t i = 0; i < COUNT_OF(queues); i++) {
+        list_each (convoy_request, request, &queues[i]->items, transfer.item.node) {
+            peer->in.wants_named++;
+            send_want(peer, &request->transfer);
+        }
+    }
+}
+
 void match_set_stalled(struct peer *peer, bool stalled)
 {
     list_remove(&peer->in.stalled_node);
-    if (!stalled)
-        return;
-    list_append(&peer->member->stalled, &peer->in.stalled_node);
-    list_each (convoy_request, request, &peer->in.posted.items, transfer.item.node)
-        send_want(peer, &request->transfer);
-    list_each (convoy_request, request, &peer->member->posted.items, transfer.item.node)
-        send_want(peer, &request->transfer);
+    if (stalled)
+        list_append(&peer->member->stalled, &peer->in.stalled_node);
+    match_name_wants(peer);
 }
 
 void match_renew_wants(struct peer *peer, uint64_t space, convoy_tag tag)

@@ -16,12 +16,29 @@
 
 static void init_lists(convoy_member *member)
 {
-    struct list *lists[] = {&member->linked,         &member->flushing,  &member->negotiating,
-                            &member->busy_groups,    &member->networks,  &member->requests,
-                            &member->spare_requests, &member->stalled,   &member->all_groups,
-                            &member->wishers,        &member->orphans,   &member->events,
-                            &member->dead_ends,      &member->stagings,  &member->spare_stagings,
-                            &member->gauges,         &member->all_peers, &member->freed_regions};
+    struct list *lists[] = {&member->linked,
+                            &member->flushing,
+                            &member->negotiating,
+                            &member->busy_groups,
+                            &member->networks,
+                            &member->requests,
+                            &member->spare_requests,
+                            &member->stalled,
+                            &member->all_groups,
+                            &member->wishers,
+                            &member->absent.orphans,
+                            &member->absent.expected,
+                            &member->absent.all_relics,
+                            &member->former_peers,
+                            &member->freed_groups,
+                            &member->invitations,
+                            &member->events,
+                            &member->dead_ends,
+                            &member->stagings,
+                            &member->spare_stagings,
+                            &member->gauges,
+                            &member->all_peers,
+                            &member->freed_regions};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     queue_init(&member->posted);
@@ -196,6 +213,7 @@ void member_destroy(convoy_member *member)
     table_free(&member->peers);
     queue_destroy(&member->posted);
     groups_destroy(member);
+    absent_destroy(member);
     events_destroy(member);
     route_destroy(member);
     gauges_destroy(member);

@@ -22,7 +22,14 @@
 struct peer;
 
 /* The first byte of a control message between engines. */
-enum topic { TOPIC_PATH, TOPIC_GROUP, TOPIC_GOODBYE, TOPIC_FAREWELL, TOPIC_DIRECT };
+enum topic {
+    TOPIC_PATH,
+    TOPIC_GROUP,
+    TOPIC_GOODBYE,
+    TOPIC_FAREWELL,
+    TOPIC_INVITATION,
+    TOPIC_DIRECT
+};
 
 /* Messages that nobody will receive: see receipts.c. */
 struct losses {
@@ -34,6 +41,16 @@ struct losses {
 struct leftovers {
     size_t size;
     int64_t full_since; /* 0 unless room has been lacking, and none has been made since */
+};
+
+/* See absent.c. */
+struct absent {
+    struct list expected; /* of splits under way */
+    bool had_world;
+    struct list orphans; /* control events for groups that are not here yet */
+    size_t orphan_count, orphan_bytes;
+    struct table relics; /* by id */
+    struct list all_relics;
 };
 
 struct convoy_member {
@@ -66,7 +83,8 @@ struct convoy_member {
     struct peer *self, *last_used, *last_gone;
     struct table peers; /* by id */
     struct list all_peers;
-    size_t live_count;
+    struct list former_peers; /* the joiners among them that are gone, in that order */
+    size_t live_count, most_live, former_count;
     bool locals_changed;
     int quota; /* of processors; 0 for none */
 
@@ -91,16 +109,18 @@ struct convoy_member {
     int echo_ticks;     /* for which a peer's gauge may send more */
     char *gauge_scratch;
 
-    struct table groups; /* by id, former ones too */
-    struct list all_groups;
+    struct table groups; /* by id, until they are freed */
+    struct list all_groups, freed_groups;
+    struct absent absent;
+    struct list invitations;
+    uint64_t hosted; /* calls of convoy_group_create that listed this member first */
     convoy_group *_Atomic world;
     struct list wishers; /* peers that want to enter a group */
-    struct list orphans; /* control events for groups that are not here yet */
-    size_t orphan_count;
     struct wish wish;
     convoy_group *entered; /* in answer to it */
 
     struct list events; /* for the application */
+    size_t event_count, events_dropped;
     int event_fd;
 
     struct fault untold;       /* a failure that no call has reported */
@@ -209,6 +229,12 @@ void events_add(convoy_member *member, convoy_event_kind kind, const struct peer
 convoy_status events_take(convoy_member *member, int timeout_ms, convoy_event *event);
 convoy_status events_open_fd(convoy_member *member);
 void events_destroy(convoy_member *member);
+
+/* ---- reclaim.c ---- */
+
+/* Neither may be called while a caller further up has a record at hand that it does not hold. */
+void reclaim_groups(convoy_member *member);
+void reclaim_peers(convoy_member *member);
 
 /* ---- locals.c ---- */
 

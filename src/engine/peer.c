@@ -12,12 +12,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct peer *peer_get(convoy_member *member, convoy_id id)
+/* Beyond those that this member's own operations account for. */
+enum { MAX_NOTES = 65536 };
+
+static struct peer *create(convoy_member *member, convoy_id id)
 {
-    struct peer *peer = table_get(&member->peers, id);
-    if (peer)
-        return peer;
-    peer = calloc(1, sizeof *peer);
+    struct peer *peer = calloc(1, sizeof *peer);
     if (!peer || !table_put(&member->peers, id, peer)) {
         free(peer);
         member_starve(member);
@@ -26,7 +26,8 @@ struct peer *peer_get(convoy_member *member, convoy_id id)
     struct list *lists[] = {&peer->linked_node,      &peer->flushing_node, &peer->out.wanted,
                             &peer->out.pulled,       &peer->in.claimed,    &peer->in.stalled_node,
                             &peer->in.pulled,        &peer->channels,      &peer->wisher_node,
-                            &peer->negotiation.node, &peer->out.lent,      &peer->exposures};
+                            &peer->negotiation.node, &peer->out.lent,      &peer->exposures,
+                            &peer->former_node};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     struct queue *queues[] = {&peer->out.held, &peer->out.offered, &peer->out.wants,
@@ -40,9 +41,48 @@ struct peer *peer_get(convoy_member *member, convoy_id id)
     return peer;
 }
 
+/* Founders keep their records, since their number does not grow. */
+static void list_as_former(struct peer *peer)
+{
+    if (peer->id >> JOINER_RANDOM_BITS == 0 || !list_empty(&peer->former_node))
+        return;
+    list_append(&peer->member->former_peers, &peer->former_node);
+    peer->member->former_count++;
+}
+
+/* The record of a member that is gone may have been freed. */
+static struct peer *recall(convoy_member *member, convoy_id id)
+{
+    char name[CONVOY_MAX_NAME];
+    enum standing standing = control_recall(member->control, id, name);
+    struct peer *peer = standing != STANDING_LIVE ? create(member, id) : NULL;
+    if (!peer)
+        return NULL;
+    if (name[0])
+        text_copy(peer->card.name, sizeof peer->card.name, name);
+    peer_mark_gone(peer, standing);
+    if (!name[0])
+        fault_set(&peer->fault, CONVOY_ERR_PEER_LOST, id, "member %" PRIu64 " is long gone", id);
+    path_close(peer);
+    list_as_former(peer);
+    return peer;
+}
+
+struct peer *peer_find(convoy_member *member, convoy_id id)
+{
+    struct peer *peer = table_get(&member->peers, id);
+    return likely(peer) ? peer : recall(member, id);
+}
+
+struct peer *peer_get(convoy_member *member, convoy_id id)
+{
+    struct peer *peer = peer_find(member, id);
+    return likely(peer) || member->out_of_memory ? peer : create(member, id);
+}
+
 const char *peer_name(convoy_member *member, convoy_id id)
 {
-    const struct peer *peer = table_get(&member->peers, id);
+    const struct peer *peer = peer_find(member, id);
     return peer ? peer->card.name : "unknown";
 }
 
@@ -72,6 +112,11 @@ void peer_note_frame(struct peer *peer, const struct frame *note)
     if (!peer->link)
         return;
     bool waits = peer->notes.size > 0; /* behind others, for send_flush */
+    /* Only a peer that asks and asks, but reads nothing, gets here. The next tick cuts it off. */
+    size_t limit = MAX_NOTES + 2 * peer->member->running + peer->in.wants_named;
+    peer->notes_overflowed |= peer->notes.size / sizeof *note >= limit;
+    if (unlikely(peer->notes_overflowed))
+        return;
     put_bytes(&peer->notes, note, sizeof *note);
     if (peer->notes.failed)
         member_starve(peer->member);
@@ -83,6 +128,7 @@ static void count_member(struct peer *peer, int change)
 {
     convoy_member *member = peer->member;
     member->live_count += (size_t)change;
+    member->most_live = MAX(member->most_live, member->live_count);
     member->locals_changed |= peer->card.kernel == member->card.kernel;
 }
 
@@ -131,6 +177,7 @@ static void bury(struct peer *peer, const struct control_event *event)
     if (peer->buried)
         return;
     peer->buried = true;
+    list_as_former(peer);
     member_drain(member, peer);
     peer_mark_gone(peer, event->standing);
     bool left = peer->standing == STANDING_LEFT, is_news = !event->past && peer->known;
@@ -166,6 +213,9 @@ static void take_message(struct peer *peer, const struct control_event *event)
     case TOPIC_DIRECT:
         direct_receive(peer, reader_of(event->data + 1, event->size - 1));
         break;
+    case TOPIC_INVITATION:
+        invitations_receive(peer, reader_of(event->data + 1, event->size - 1));
+        break;
     case TOPIC_GOODBYE:
         if (peer->link && !peer->goodbye_heard)
             peer_expect_goodbye(peer, true);
@@ -180,7 +230,10 @@ static void take_message(struct peer *peer, const struct control_event *event)
 
 static void take_event(convoy_member *member, struct control_event *event)
 {
-    struct peer *peer = event->kind == CONTROL_QUESTION ? NULL : peer_get(member, event->peer);
+    /* What the control plane would recall lies ahead of this event. */
+    struct peer *peer = table_get(&member->peers, event->peer);
+    if (!peer && event->kind != CONTROL_QUESTION)
+        peer = create(member, event->peer);
     if (event->kind == CONTROL_QUESTION) {
         observe_answer(member, event->peer, reader_of(event->data, event->size));
     } else if (peer && event->kind == CONTROL_GONE) {
@@ -216,6 +269,9 @@ void peer_take_events(convoy_member *member)
 void peer_destroy(struct peer *peer)
 {
     path_close(peer);
+    if (peer->direct)
+        direct_forget(peer);
+    invitations_forget(peer);
     receive_destroy(peer);
     channel_sweep(peer, true);
     send_destroy(peer);

@@ -29,6 +29,8 @@ struct outbound {
     uint64_t opened, completed;
     bool stalled;
     struct queue wants; /* bare items: the receives that the peer has named during a stall */
+    size_t want_count;
+    bool wants_dropped, must_ask; /* there were too many; and a send has been held since */
     struct stores stores;
     struct receipt receipt, excused; /* the peer's latest, and what needs no report any more */
     bool found_no_room;              /* for what this member left behind */
@@ -48,7 +50,10 @@ struct inbound {
     int64_t goodbye_waits_since;       /* 0 unless it lacks its answer */
     bool had_no_room;
     struct list stalled_node;
-    bool cannot_borrow; /* its GPU memory */
+    uint64_t wants_open; /* sent, and not answered by a message */
+    size_t wants_named;  /* when all posted receives last were */
+    bool wants_owed;     /* they wait for the notes to drain */
+    bool cannot_borrow;  /* its GPU memory */
 };
 
 struct peer {
@@ -59,6 +64,7 @@ struct peer {
     uint64_t bytes_sent, bytes_received; /* of payload */
     unsigned parked;     /* polls for which a collective frame has sat at the link's head */
     struct writer notes; /* struct frame: headers that wait for room in the link */
+    bool notes_overflowed;
     struct outbound out;
     struct inbound in;
     struct list channels;
@@ -73,7 +79,9 @@ struct peer {
     bool known;  /* its card has come */
     bool buried; /* all that depended on it has failed */
     bool goodbye_expected, goodbye_heard, farewell_heard;
-    struct list wisher_node;
+    bool in_use; /* see reclaim.c */
+    unsigned holds;
+    struct list former_node, wisher_node;
     struct wish wish;
     struct card card;
     struct negotiation negotiation;
@@ -87,6 +95,9 @@ static inline struct stores *stores_of(struct peer *peer)
 }
 
 /* ---- peer.c ---- */
+
+/* NULL if the member has no record, and is not known to be gone. */
+struct peer *peer_find(convoy_member *member, convoy_id id);
 
 /* Creates a record if there is none. NULL if memory ran out. */
 struct peer *peer_get(convoy_member *member, convoy_id id);

@@ -196,6 +196,11 @@ void member_tend(convoy_member *member, int64_t now)
     list_each_safe (struct peer, peer, &member->negotiating, negotiation.node)
         path_tend(peer);
     list_each_safe (struct peer, peer, &member->linked, linked_node) {
+        if (peer->notes_overflowed) {
+            path_break(peer, "it keeps asking, but reads no answer");
+            continue;
+        }
+        send_tend(peer);
         /* Gossip would not tell of a partition between just these two. */
         if (is_awaited(peer))
             control_watch(member->control, peer->id);
@@ -211,6 +216,8 @@ void member_tend(convoy_member *member, int64_t now)
     staging_tend(member, now);
     activity_tend(&member->activity, now);
     gauges_tend(member, now);
+    reclaim_groups(member);
+    reclaim_peers(member);
     member_flush(member);
     if (member->running != running || had_busy_group)
         bell_ring(member->bell);

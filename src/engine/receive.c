@@ -280,8 +280,10 @@ static bool take_message(struct peer *peer, const struct frame *frame, const voi
     if (frame->variant == 0 && deliver_at_once(peer, frame, payload))
         return true;
     /* A sender opens a message only while it has credit, unless a receive has asked for it. */
-    if (unlikely(peer->in.kept >= peer->in.grant && !(frame->variant & MESSAGE_WANTED)))
+    bool wanted = frame->variant & MESSAGE_WANTED;
+    if (unlikely(wanted ? peer->in.wants_open == 0 : peer->in.kept >= peer->in.grant))
         return false;
+    peer->in.wants_open -= wanted;
     if (!(frame->variant & MESSAGE_DESCRIBED))
         return take_vector(peer, frame, payload);
     return frame->count > 0 && frame->count <= PREAMBLE_MAX && create_message(peer, frame) &&
@@ -445,6 +447,13 @@ void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *f
         if (message->space == space)
             decline_outdated(message);
     match_fail(&in->posted, &space, fault);
+}
+
+void receive_drop_outdated(convoy_member *member)
+{
+    list_each_safe (convoy_message, message, &member->unexpected.items, member_item.node)
+        if (message->space && groups_epoch_is_past(member, message->space))
+            decline_outdated(message);
 }
 
 static size_t count_whole(const struct list *messages)

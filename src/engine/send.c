@@ -14,7 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FRAMES_PER_FLUSH = 16 };
+enum { FRAMES_PER_FLUSH = 16, MAX_WANTS = 16384 };
 
 static convoy_request *first(const struct list *list)
 {
@@ -185,8 +185,9 @@ bool send_settle(struct peer *peer)
     return settled;
 }
 
-static void drop_want(struct queue_item *want)
+static void drop_want(struct outbound *out, struct queue_item *want)
 {
+    out->want_count--;
     queue_remove(want);
     free(want);
 }
@@ -194,7 +195,8 @@ static void drop_want(struct queue_item *want)
 static void forget_wants(struct outbound *out)
 {
     list_each_safe (struct queue_item, want, &out->wants.items, node)
-        drop_want(want);
+        drop_want(out, want);
+    out->wants_dropped = out->must_ask = false;
 }
 
 static void update_stall(struct peer *peer)
@@ -243,6 +245,10 @@ bool send_flush(struct peer *peer)
     bool settled = send_settle(peer);
     if (!peer_flush_notes(peer))
         return settled;
+    if (unlikely(peer->in.wants_owed)) {
+        match_name_wants(peer);
+        return true;
+    }
     int frames = 0;
     enum attempt attempt = WROTE;
     while (frames < FRAMES_PER_FLUSH && (attempt = write_frame(peer)) == WROTE)
@@ -289,9 +295,9 @@ static bool use_up_wants(struct outbound *out, const struct transfer *send)
     struct queue_item *any = queue_find(&out->wants, match_key(send->space, CONVOY_ANY_TAG));
     bool wanted = named || any;
     if (named)
-        drop_want(named);
+        drop_want(out, named);
     if (any)
-        drop_want(any);
+        drop_want(out, any);
     return wanted;
 }
 
@@ -310,10 +316,12 @@ void send_start(convoy_request *request)
         pipeline_restart(request->staging);
     send->stage = SEND_HELD;
     send->preamble_sent = 0;
-    if (unlikely(!queue_empty(&peer->out.wants)) && use_up_wants(&peer->out, send))
+    if (unlikely(!queue_empty(&peer->out.wants)) && use_up_wants(&peer->out, send)) {
         list_append(&peer->out.wanted, &send->item.node);
-    else
+    } else {
         queue_append(&peer->out.held, &send->item, match_key(send->space, send->tag));
+        peer->out.must_ask = peer->out.wants_dropped;
+    }
     if (unlikely(!peer->link))
         path_open(peer);
     peer_want_flush(peer);
@@ -332,11 +340,31 @@ static void take_want(struct peer *peer, uint64_t space, convoy_tag tag)
     }
     if (queue_find(&out->wants, match_key(space, tag)))
         return;
+    if (out->want_count == MAX_WANTS) {
+        out->wants_dropped = true;
+        return;
+    }
     struct queue_item *want = calloc(1, sizeof *want);
-    if (want)
-        queue_append(&out->wants, want, match_key(space, tag));
-    else
+    if (!want) {
         member_starve(peer->member);
+        return;
+    }
+    queue_append(&out->wants, want, match_key(space, tag));
+    out->want_count++;
+}
+
+/* The receiver then names all its receives again. */
+static void renew_stall(struct peer *peer)
+{
+    peer->out.stalled = peer->out.must_ask = false;
+    peer_note(peer, FRAME_STALL, 0, 0, false);
+    peer_want_flush(peer);
+}
+
+void send_tend(struct peer *peer)
+{
+    if (peer->out.must_ask && peer->out.stalled)
+        renew_stall(peer);
 }
 
 static void take_discard(convoy_request *request, uint64_t outcome)
@@ -401,10 +429,7 @@ void send_withdraw(convoy_request *request, const struct fault *fault)
     if (send->stage != SEND_HELD) {
         peer_note(peer, FRAME_ABORT, 0, 0, send->number);
     } else if (peer->out.stalled) {
-        /* It may have used up wants that the receiver will now not renew; so begin a new stall. */
-        peer->out.stalled = false;
-        peer_note(peer, FRAME_STALL, 0, 0, false);
-        peer_want_flush(peer);
+        renew_stall(peer); /* it may have used up wants that the receiver will now not renew */
     }
     finish(request, fault);
 }

@@ -81,6 +81,8 @@ bool send_flush(struct peer *peer);
 /* Ends the sends whose loans have all come back. Returns whether there were any. */
 bool send_settle(struct peer *peer);
 
+void send_tend(struct peer *peer);
+
 void send_take_frame(struct peer *peer, const struct frame *frame);
 
 /* Ends the sends in one space, or with NULL in all. */
@@ -123,6 +125,10 @@ bool match_tensor(const convoy_message *message, size_t index, const struct layo
 void match_fail(struct queue *posted, const uint64_t *space, const struct fault *fault);
 
 void match_set_stalled(struct peer *peer, bool stalled);
+
+/* Names all posted receives to a stalled peer, now or once the notes to it have drained. */
+void match_name_wants(struct peer *peer);
+
 void match_renew_wants(struct peer *peer, uint64_t space, convoy_tag tag);
 
 /* ---- receive.c ---- */
@@ -146,6 +152,9 @@ void receive_fail(struct peer *peer);
 
 /* Ends the receives, and drops the messages, of one space. */
 void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *fault);
+
+/* Drops the unreceived messages of all spaces that have no more use. */
+void receive_drop_outdated(convoy_member *member);
 
 /* Of the messages whose sends have completed without a receive. */
 size_t receive_count_unreceived(const struct peer *peer);

@@ -187,6 +187,21 @@ bool group_address_of(struct reader message, struct group_address *address);
 
 void group_receive(struct group *group, convoy_id from, struct reader message);
 
+/* All that a member needs of a group that it is out of, to answer those that lag. */
+struct group_relic {
+    uint64_t id, epoch, round, instance, first_instance, sequence;
+    bool has_quit;
+};
+struct group_relic group_relic_of(const struct group *group);
+
+/* The answer to a message for a group that this member has given up; empty if none is due. `relic`
+ * is NULL if the group is forgotten. */
+struct writer group_answer_for(const struct group_relic *relic, convoy_id self,
+                               struct reader message);
+
+/* A message that fails a new group's first collective, from a founder that will not found it. */
+struct writer group_veto(uint64_t id, const struct fault *fault);
+
 /* Tells the group that the port's answer about `id` has changed. */
 void group_note_peer(struct group *group, convoy_id id);
 

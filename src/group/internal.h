@@ -58,6 +58,7 @@ static inline bool group_is_out(const struct group *group)
 
 /* ---- notice.c ---- */
 
+struct writer notice_header(enum notice_type type, uint64_t id, uint64_t round, uint64_t instance);
 struct writer notice_begin(const struct group *group, enum notice_type type);
 struct writer notice_begin_for(const struct group *group, enum notice_type type, uint64_t instance);
 bool notice_parse(struct notice *notice, convoy_id from, struct reader message);
@@ -97,7 +98,7 @@ void queue_describe_mismatch(struct group *group, convoy_id one, const struct fr
                              convoy_id other, const struct frame *others, struct fault *fault);
 
 void queue_receive(struct group *group, struct notice *notice);
-void queue_send_quit(struct group *group, convoy_id to);
+void queue_flood_quit(struct group *group);
 void queue_put_quit(struct writer *message, convoy_id id, uint64_t sequence);
 
 /* ---- refusal.c ---- */

@@ -1,12 +1,14 @@
 /* A group's control messages: their header, their ways out, and their dispatch. */
 #include "group/internal.h"
 
-static struct writer begin(const struct group *group, enum notice_type type, uint64_t round,
-                           uint64_t instance)
+/* From members that are ahead: a report of each, and nudges. */
+#define MAX_DEFERRED_BYTES (16 * MIB)
+
+struct writer notice_header(enum notice_type type, uint64_t id, uint64_t round, uint64_t instance)
 {
     struct writer message = {0};
     put_u8(&message, type);
-    put_u64(&message, group->id);
+    put_u64(&message, id);
     put_u64(&message, round);
     put_u64(&message, instance);
     return message;
@@ -14,7 +16,7 @@ static struct writer begin(const struct group *group, enum notice_type type, uin
 
 struct writer notice_begin_for(const struct group *group, enum notice_type type, uint64_t instance)
 {
-    return begin(group, type, group->round, instance);
+    return notice_header(type, group->id, group->round, instance);
 }
 
 struct writer notice_begin(const struct group *group, enum notice_type type)
@@ -91,18 +93,46 @@ static bool expects_answer(const struct notice *notice)
            notice->type == NOTICE_REPORT || notice->type == NOTICE_PROPOSE;
 }
 
-/* The sender lags. It has accepted what was chosen, or else this member would have condemned it. If
- * this member has been out and come back since, it knows only that it gave up that place. */
-static void answer_laggard(struct group *group, const struct notice *notice)
+/* Nobody may have asked this member to create that group yet. */
+static bool is_about_creation(struct notice notice)
 {
-    if (!expects_answer(notice))
-        return;
-    bool took_part = notice->instance >= group->first_instance;
-    struct writer message =
-        begin(group, took_part ? NOTICE_DECIDE : NOTICE_QUIT, notice->round, notice->instance);
-    if (!took_part)
-        queue_put_quit(&message, group->self, 0);
-    notice_send(group, notice->from, &message);
+    get_u64(&notice.body);
+    return notice.type == NOTICE_CHECK && signature_get(&notice.body).variant == COLLECTIVE_CREATE;
+}
+
+struct group_relic group_relic_of(const struct group *group)
+{
+    return (struct group_relic){.id = group->id,
+                                .epoch = group->epoch,
+                                .round = group->round,
+                                .instance = group->instance,
+                                .first_instance = group->first_instance,
+                                .sequence = group->next_sequence,
+                                .has_quit = group->has_quit};
+}
+
+/* A sender that lags has accepted what was chosen, or else this member would have condemned it. If
+ * this member has forgotten the group, or has been out and come back since, it knows only that it
+ * gave up that place. */
+struct writer group_answer_for(const struct group_relic *relic, convoy_id self,
+                               struct reader message)
+{
+    struct notice notice;
+    struct writer answer = {0};
+    if (!notice_parse(&notice, CONVOY_ANY_PEER, message) || !expects_answer(&notice) ||
+        (!relic && is_about_creation(notice)))
+        return answer;
+    bool lags = relic && is_about_commit(&notice) && notice.instance < relic->instance;
+    if (lags && notice.instance >= relic->first_instance) {
+        answer = notice_header(NOTICE_DECIDE, notice.group, notice.round, notice.instance);
+    } else if (lags || !relic) {
+        answer = notice_header(NOTICE_QUIT, notice.group, notice.round, notice.instance);
+        queue_put_quit(&answer, self, 0);
+    } else if (relic->has_quit) {
+        answer = notice_header(NOTICE_QUIT, notice.group, relic->round, relic->instance);
+        queue_put_quit(&answer, self, relic->sequence);
+    }
+    return answer;
 }
 
 void group_receive(struct group *group, convoy_id from, struct reader message)
@@ -110,13 +140,14 @@ void group_receive(struct group *group, convoy_id from, struct reader message)
     struct notice notice;
     if (!notice_parse(&notice, from, message) || notice.type == NOTICE_WELCOME)
         return;
-    if (is_about_commit(&notice) && notice.instance < group->instance) {
-        answer_laggard(group, &notice);
-    } else if (group_is_out(group)) {
-        if (group->has_quit && expects_answer(&notice))
-            queue_send_quit(group, from);
+    if (group_is_out(group) || (is_about_commit(&notice) && notice.instance < group->instance)) {
+        struct group_relic relic = group_relic_of(group);
+        struct writer answer = group_answer_for(&relic, group->self, message);
+        if (answer.size > 0 || answer.failed)
+            notice_send(group, from, &answer);
     } else if (is_about_commit(&notice) ? notice.instance > group->instance
                                         : notice.round > group->round) {
+        group->deferred.failed |= group->deferred.size + message.left > MAX_DEFERRED_BYTES;
         put_u64(&group->deferred, from);
         put_block(&group->deferred, message.data, message.left);
         roster_quit_without_memory(group);

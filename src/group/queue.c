@@ -36,15 +36,29 @@ static void note_disagreement(struct group *group, const char *text)
         text_copy(group->mismatch, sizeof group->mismatch, text);
 }
 
+static void put_break(struct writer *message, uint64_t sequence, const struct fault *fault,
+                      bool disagrees)
+{
+    put_u64(message, sequence);
+    put_u8(message, fault->status);
+    put_u64(message, fault->peer);
+    put_text(message, fault->text);
+    put_u8(message, disagrees);
+}
+
 static struct writer break_notice(const struct group *group, uint64_t sequence,
                                   const struct fault *fault)
 {
     struct writer message = notice_begin(group, NOTICE_BREAK);
-    put_u64(&message, sequence);
-    put_u8(&message, fault->status);
-    put_u64(&message, fault->peer);
-    put_text(&message, fault->text);
-    put_u8(&message, fault->status == CONVOY_ERR_MISMATCH && group->mismatch[0]);
+    put_break(&message, sequence, fault,
+              fault->status == CONVOY_ERR_MISMATCH && group->mismatch[0]);
+    return message;
+}
+
+struct writer group_veto(uint64_t id, const struct fault *fault)
+{
+    struct writer message = notice_header(NOTICE_BREAK, id, 0, 0);
+    put_break(&message, 0, fault, false);
     return message;
 }
 
@@ -361,13 +375,10 @@ static struct writer quit_notice(const struct group *group, convoy_id id, uint64
     return message;
 }
 
-void queue_send_quit(struct group *group, convoy_id to)
+void queue_flood_quit(struct group *group)
 {
     struct writer message = quit_notice(group, group->self, group->instance, group->next_sequence);
-    if (to == CONVOY_ANY_PEER)
-        notice_flood(group, &message);
-    else
-        notice_send(group, to, &message);
+    notice_flood(group, &message);
 }
 
 /* Collectives that the member finished still succeed: their frames are on the way. */

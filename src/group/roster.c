@@ -223,7 +223,7 @@ void group_quit(struct group *group, const struct fault *why)
     group_poll(group);
     group->next_sequence = front;
     group->has_quit = true;
-    queue_send_quit(group, CONVOY_ANY_PEER);
+    queue_flood_quit(group);
     group->exchange.rank = -1;
     group->port->renewed(group);
 }

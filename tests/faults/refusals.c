@@ -223,6 +223,73 @@ static void call_refused_for_lack_of_memory_fails_on_the_others(void)
     rig_found(2, run_out_of_memory);
 }
 
+static const convoy_id trio[] = {0, 1, 2};
+
+static void expect_creation(convoy_member *member)
+{
+    convoy_group *group;
+    EXPECT_OK(convoy_group_create(member, "trio", trio, 3, &group));
+    EXPECT_OK(checked_allreduce(group, SMALL));
+    convoy_group_free(group);
+}
+
+static void refuse_creation(convoy_member *member)
+{
+    convoy_group *group;
+    for (int turn = 0; turn < 3 * 2; turn++) {
+        victim = rig_at(turn / 2);
+        bool has_bad_name = turn % 2;
+        if (rig_self == victim)
+            EXPECT_STATUS(convoy_group_create(member, has_bad_name ? "" : "trio", trio, 3,
+                                              has_bad_name ? &group : NULL),
+                          CONVOY_ERR_ARGUMENT);
+        else
+            expect_refusal(convoy_group_create(member, "trio", trio, 3, &group),
+                           CONVOY_ERR_MISMATCH);
+        expect_creation(member);
+    }
+    EXPECT_STATUS(convoy_group_create(member, "", trio, 3, &group), CONVOY_ERR_ARGUMENT);
+    expect_creation(member);
+    EXPECT_OK(convoy_barrier(convoy_world(member), NULL));
+}
+
+static void creation_that_one_member_refuses_fails_on_the_others(void)
+{
+    rig_found(3, refuse_creation);
+}
+
+static bool gives_up(void *context)
+{
+    (void)context;
+    return true;
+}
+
+static void give_up_creation(convoy_member *member)
+{
+    convoy_group *group;
+    for (int turn = 0; turn < 2; turn++) {
+        victim = rig_at(turn);
+        if (rig_self == victim) {
+            convoy_set_interrupt_check(gives_up, NULL);
+            EXPECT_STATUS(convoy_group_create(member, "trio", trio, 3, &group),
+                          CONVOY_ERR_CANCELLED);
+            convoy_set_interrupt_check(NULL, NULL);
+            rig_mark("gave up");
+        } else {
+            rig_await("gave up", turn + 1);
+            EXPECT(convoy_group_create(member, "trio", trio, 3, &group) != CONVOY_OK);
+            rig_check_blame(victim);
+        }
+        expect_creation(member);
+        EXPECT_OK(convoy_barrier(convoy_world(member), NULL));
+    }
+}
+
+static void creation_that_one_member_gave_up_is_not_taken_for_its_next(void)
+{
+    rig_found(3, give_up_creation);
+}
+
 const rig_case refusal_cases[] = {
     RIG_CASE(call_that_one_rank_refuses_fails_on_the_others, RIG_ALL),
     RIG_CASE(call_that_one_of_many_ranks_refuses_fails_on_the_others, RIG_SHM),
@@ -231,5 +298,7 @@ const rig_case refusal_cases[] = {
     RIG_CASE(step_whose_commit_was_refused_does_not_commit, RIG_SHM),
     RIG_CASE(refused_sync_takes_no_place_if_it_would_send_nothing, RIG_SHM),
     RIG_CASE(call_refused_for_lack_of_memory_fails_on_the_others, RIG_SHM),
+    RIG_CASE(creation_that_one_member_refuses_fails_on_the_others, RIG_SHM | RIG_TCP),
+    RIG_CASE(creation_that_one_member_gave_up_is_not_taken_for_its_next, RIG_SHM),
     {0},
 };

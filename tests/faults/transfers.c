@@ -239,6 +239,7 @@ enum { SENDS = 40 };
 
 static void send_many(convoy_member *member)
 {
+    WAIT_UNTIL(victim->inside); /* or its id is not set */
     for (int number = 0; number < SENDS; number++)
         EXPECT_OK(pattern_send(member, victim->id, SMALL, (uint64_t)number));
     rig_mark("sent");

@@ -1,9 +1,10 @@
 /* Input past a limit is refused on its first bytes, and under a cap on memory that taking it at its
- * word would break. */
+ * word would break. What a peer can make a member hold is bounded. */
 #include "unit.h"
 
 #include "../fuzz/trio.h"
 #include "control/internal.h"
+#include "engine/groups.h"
 #include "engine/transfer.h"
 
 #include <errno.h>
@@ -25,6 +26,15 @@ static int cap_memory(void **state)
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
     limit.rlim_cur = limit.rlim_max;
 #endif
+    return setrlimit(RLIMIT_AS, &limit);
+}
+
+static int lift_cap(void **state)
+{
+    (void)state;
+    struct rlimit limit;
+    getrlimit(RLIMIT_AS, &limit);
+    limit.rlim_cur = limit.rlim_max;
     return setrlimit(RLIMIT_AS, &limit);
 }
 
@@ -145,6 +155,202 @@ TEST(a_description_ends_at_the_public_limits)
     assert_int_equal(parse_preamble(0, CONVOY_MAX_META + 1), PREAMBLE_MALFORMED);
 }
 
+/* ---- What a peer can make a member hold ---- */
+
+/* Returns member 0's record of member 1. */
+static struct peer *begin_linked(void)
+{
+    trio_begin();
+    struct peer *peer = peer_get(trio.members[0], 1);
+    path_open(peer);
+    trio_settle();
+    return peer;
+}
+
+static void forge(struct frame frame, size_t size)
+{
+    static const char bytes[FRAME_MAX];
+    trio_post(BY_LINK, 1, 0, bytes, size)->frame = frame;
+    trio_poll(0);
+}
+
+/* How many member 0 takes before it closes the link. */
+static int count_collective_frames(uint64_t round, uint64_t rounds_apart, size_t size)
+{
+    struct peer *peer = begin_linked();
+    int sent = 0;
+    for (; peer->link && sent < 1000; sent++, round += rounds_apart)
+        forge((struct frame){.kind = FRAME_COLLECTIVE, .space = space_of(WORLD_ID, round)}, size);
+    trio_end();
+    return sent - 1;
+}
+
+TEST(a_sender_that_ignores_the_window_of_collectives_is_cut_off)
+{
+    assert_int_equal(count_collective_frames(0, 0, FRAME_MAX), 16);
+    assert_int_equal(count_collective_frames(2, 1, 0), 256);
+}
+
+TEST(a_message_that_no_receive_has_asked_for_cannot_pass_the_credit)
+{
+    assert_false(vector_survives(MESSAGE_WANTED | MESSAGE_RENDEZVOUS, CONVOY_UINT8, 1));
+}
+
+TEST(a_peer_that_asks_and_never_reads_is_cut_off)
+{
+    struct peer *peer = begin_linked();
+    for (int i = 0; i < 100000; i++)
+        forge((struct frame){.kind = FRAME_PING}, 0);
+    assert_true(peer->notes.size <= 2 * MIB);
+    trio_tend(0, 0);
+    assert_null(peer->link);
+    trio_end();
+}
+
+static convoy_request *start_send(int from, convoy_tag tag, int64_t count)
+{
+    static char bytes[EAGER_MAX];
+    convoy_tensor tensor = convoy_vector(bytes, CONVOY_UINT8, count);
+    convoy_request *request;
+    assert_int_equal(convoy_send(trio.members[from], !from, tag, &tensor, &request), CONVOY_OK);
+    return request;
+}
+
+static void settle_fully(void)
+{
+    while (trio_poll(0) | trio_poll(1))
+        continue;
+}
+
+static void stall(int sender)
+{
+    for (int i = 0; i < 20; i++)
+        start_send(sender, 0, EAGER_MAX);
+    settle_fully();
+}
+
+static convoy_request *start_receive(int at, convoy_tag tag)
+{
+    convoy_tensor nothing = convoy_vector(NULL, CONVOY_UINT8, 0);
+    convoy_request *request;
+    assert_int_equal(convoy_recv(trio.members[at], !at, tag, &nothing, NULL, &request), CONVOY_OK);
+    return request;
+}
+
+TEST(a_stalled_sender_keeps_few_wants_and_yet_serves_all)
+{
+    enum { RECEIVES = 20000 };
+    struct peer *peer = begin_linked();
+    convoy_request *last = NULL;
+    stall(0);
+    for (convoy_tag tag = 1; tag <= RECEIVES; tag++)
+        last = start_receive(1, tag);
+    settle_fully();
+    assert_int_equal(peer->out.want_count, 16384);
+    start_send(0, RECEIVES, 0);
+    trio_tend(0, 0);
+    settle_fully();
+    assert_true(last->done && last->status == CONVOY_OK);
+    trio_end();
+}
+
+TEST(receives_from_a_stalled_peer_that_reads_nothing_pile_up_no_notes)
+{
+    struct peer *peer = begin_linked();
+    stall(1);
+    for (int i = 0; i < 100000; i++) {
+        convoy_request *request = start_receive(0, 1);
+        convoy_cancel(request);
+        convoy_wait(request);
+    }
+    assert_true(peer->notes.size <= 128 * KIB);
+    convoy_request *receive = start_receive(0, 2);
+    start_send(1, 2, 0);
+    settle_fully();
+    assert_true(receive->done && receive->status == CONVOY_OK);
+    trio_end();
+}
+
+static void flood_with_notices(uint64_t id, uint64_t round)
+{
+    struct writer message = {0};
+    put_u8(&message, TOPIC_GROUP);
+    put_u8(&message, 0);
+    put_u64(&message, id);
+    put_u64(&message, round);
+    memset(put_space(&message, MIB), 0, MIB);
+    for (int i = 0; i < 20; i++) {
+        trio_post(BY_CONTROL, 1, 0, message.data, message.size);
+        trio_poll(0);
+    }
+    writer_free(&message);
+}
+
+TEST(notices_ahead_of_their_time_are_bounded)
+{
+    trio_begin();
+    convoy_member *member = trio.members[0];
+    flood_with_notices(77, 0);
+    assert_int_equal(member->absent.orphan_count, 0);
+    struct expectation split = {.id = 77};
+    absent_expect(member, &split);
+    flood_with_notices(77, 0);
+    assert_int_equal(member->absent.orphan_count, 15);
+    absent_stop_expecting(member, &split);
+    assert_int_equal(member->absent.orphan_count, 0);
+
+    flood_with_notices(WORLD_ID, 5);
+    assert_true(member->world->core.deferred.size <= 16 * MIB);
+    assert_int_equal(member->world->core.fault.status, CONVOY_ERR_RESOURCE);
+    trio_end();
+}
+
+TEST(a_laggard_is_answered_about_a_group_that_is_forgotten)
+{
+    static const uint64_t pair[] = {0, 1};
+    trio_begin();
+    convoy_group *group = groups_found(trio.members[0], 77, "", pair, pair, 2);
+    convoy_request *barrier;
+    assert_int_equal(convoy_barrier(group, &barrier), CONVOY_OK);
+    for (int tick = 0; tick < 4; tick++) {
+        trio_settle();
+        trio_tend(0, TEND_INTERVAL);
+    }
+    assert_true(barrier->done && barrier->status == CONVOY_ERR_PEER_LOST);
+    assert_true(list_empty(&peer_get(trio.members[1], 0)->channels));
+    trio_end();
+}
+
+TEST(former_members_and_unread_events_are_bounded)
+{
+    enum { VISITS = 2000 };
+    trio_begin();
+    convoy_member *member = trio.members[0];
+    convoy_event event;
+    while (convoy_next_event(member, 0, &event) == CONVOY_OK)
+        continue;
+    for (convoy_id visit = 1; visit <= VISITS; visit++) {
+        convoy_id id = visit << JOINER_RANDOM_BITS;
+        struct control_event *joined = control_emit(member->control, CONTROL_JOINED, id, 0);
+        struct control_event *gone = control_emit(member->control, CONTROL_GONE, id, 0);
+        joined->card = (struct card){.id = id};
+        gone->standing = STANDING_LEFT;
+        joined->past = gone->past = false;
+        trio_poll(0);
+    }
+    trio_tend(0, 0);
+    assert_int_equal(member->peers.count, TRIO + 64);
+
+    int kept = 0;
+    assert_int_equal(convoy_next_event(member, 0, &event), CONVOY_ERR_RESOURCE);
+    assert_contains(convoy_last_error(), "oldest 2968 events");
+    while (convoy_next_event(member, 0, &event) == CONVOY_OK)
+        kept++;
+    assert_int_equal(kept, 1024 + 2 * (TRIO + 1));
+    assert_int_equal(event.peer, (convoy_id)VISITS << JOINER_RANDOM_BITS);
+    trio_end();
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -154,5 +360,17 @@ int main(void)
         cmocka_unit_test(a_sender_that_ignores_its_credit_is_cut_off),
         cmocka_unit_test(a_description_ends_at_the_public_limits),
     };
-    return cmocka_run_group_tests(tests, cap_memory, NULL);
+    const struct CMUnitTest bounds[] = {
+        cmocka_unit_test(a_sender_that_ignores_the_window_of_collectives_is_cut_off),
+        cmocka_unit_test(a_message_that_no_receive_has_asked_for_cannot_pass_the_credit),
+        cmocka_unit_test(a_peer_that_asks_and_never_reads_is_cut_off),
+        cmocka_unit_test(a_stalled_sender_keeps_few_wants_and_yet_serves_all),
+        cmocka_unit_test(receives_from_a_stalled_peer_that_reads_nothing_pile_up_no_notes),
+        cmocka_unit_test(notices_ahead_of_their_time_are_bounded),
+        cmocka_unit_test(a_laggard_is_answered_about_a_group_that_is_forgotten),
+        cmocka_unit_test(former_members_and_unread_events_are_bounded),
+    };
+    /* The cap comes first, before the heap has room to spare. */
+    int failed = cmocka_run_group_tests(tests, cap_memory, lift_cap);
+    return failed + cmocka_run_group_tests(bounds, NULL, NULL);
 }
