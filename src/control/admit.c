@@ -42,9 +42,10 @@ static void put_directory(const struct control *control, convoy_id joiner, struc
     put_u64(reply, (uint64_t)(control->now - control->job.born));
     put_u64(reply, joiner);
     put_u64(reply, control->self->card.id);
-    for (size_t i = 0; i < control->contacts.capacity; i++)
-        if (control->contacts.slots[i].value)
-            directory_put_news(reply, control->contacts.slots[i].value);
+    for (size_t i = 0; i < control->ring_size; i++)
+        directory_put_news(reply, control->ring[i]);
+    list_each (struct contact, former, &control->formers, former_node)
+        directory_put_news(reply, former);
 }
 
 void admit_put_welcome(const struct control *control, convoy_id joiner, struct writer *welcome)

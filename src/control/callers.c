@@ -58,11 +58,10 @@ static void set_accepting(struct control *control, bool accepting)
 static void note_failure(struct control *control, int error)
 {
     struct callers *callers = &control->callers;
-    if (process_is_shortage(error)) {
-        if (!callers->warned)
-            log_line(&control->settings->log, LOG_WARNING, "cannot accept a connection: %s",
-                     text_errno(error));
-        callers->shortage = error;
+    callers->shortage = process_is_shortage(error) ? error : 0;
+    if (callers->shortage && !callers->warned) {
+        log_line(&control->settings->log, LOG_WARNING, "cannot accept a connection: %s",
+                 text_errno(error));
         callers->warned = true;
     }
     /* Without descriptors the listener stays readable, and the thread would spin. */
@@ -71,7 +70,10 @@ static void note_failure(struct control *control, int error)
 
 void callers_resume(struct control *control)
 {
+    if (control->callers.accepting)
+        return;
     set_accepting(control, true);
+    callers_accept(control);
 }
 
 void callers_accept(struct control *control)

@@ -115,7 +115,7 @@ static void end(struct control *control, struct connection *connection, int erro
     bool was_line = is_line(connection);
     connection_close(control, connection);
     if (was_line && error == EPIPE && control->phase == PHASE_LEFT) {
-        watch_stop(control, contact); /* it has heard */
+        parting_note_heard(control, contact);
     } else if (connection->dialled) {
         dial_ended(control, connection, error);
     } else if (connection->direct && error == EPIPE) {
@@ -180,7 +180,7 @@ static void take_answer(struct control *control, struct connection *connection, 
     if (answer == ANSWER_WELCOME)
         open_line(control, connection);
     else if (answer == ANSWER_CUT && control->phase == PHASE_LEFT)
-        watch_stop(control, connection->contact); /* it has heard */
+        parting_note_heard(control, connection->contact);
     else if (answer == ANSWER_CUT)
         directory_condemn(control, connection->contact, STANDING_CUT);
     else
@@ -197,6 +197,7 @@ static bool adopt(struct control *control, struct connection *connection)
     }
     callers_move(control, connection, &contact->connections, CONNECTION_OPEN);
     connection->contact = contact;
+    contact->wanted_until = control->now + control->settings->peer_timeout; /* until its ping */
     watch_activate(control, contact);
     return true;
 }

@@ -101,7 +101,12 @@ static void dial(struct control *control, struct contact *contact)
 {
     union endpoint endpoint;
     contact->next_dial = control->now + pace(control);
-    if (!choose_endpoint(control, contact, &endpoint) || !make_room(control, contact))
+    process_forget_shortage();
+    if (!choose_endpoint(control, contact, &endpoint)) {
+        contact->dial_error = process_check_shortage() == CONVOY_OK ? 0 : EMFILE;
+        return;
+    }
+    if (!make_room(control, contact))
         return;
     contact->dials++;
     int fd = socket_dial(&endpoint), error = fd < 0 ? errno : ENOMEM;

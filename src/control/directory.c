@@ -128,12 +128,12 @@ void directory_publish(struct control *control, struct contact *contact)
             connection_flush(control, other->line);
 }
 
-/* Ids grow with time, so one number stands for all who are forgotten. A suspicion is kept until all
- * have it. */
+/* Ids grow with time, so one number stands for all who are forgotten. There is room for the whole
+ * job to go at once, and a suspicion is kept until all have it. */
 void directory_forget(struct control *control)
 {
     list_each_safe (struct contact, contact, &control->formers, former_node) {
-        if (control->former_count <= FORMERS_KEPT + control->ring_size ||
+        if (control->former_count <= FORMERS_KEPT + control->ring_capacity ||
             (standing_is_in_doubt(contact->standing) && !is_old(control, contact)))
             return;
         if (contact->card.address[0])

@@ -37,6 +37,7 @@ struct contact {
     /* While it is being watched: see watch.c. */
     struct list active_node;
     bool neighbour, awaited;
+    bool has_heard;        /* of this member's leaving */
     int64_t needed_until;  /* by this member */
     int64_t sounded_until; /* as if needed, but with no conclusion from silence */
     int64_t wanted_until;  /* it needs this member */
@@ -131,6 +132,7 @@ struct control {
     enum control_phase phase;
     int epoll_fd, listen_fd, wake_fd;
     int64_t now;
+    int64_t left_at;
     int64_t planned_wake;
     int64_t stopped_time; /* for which the thread has not run when it should */
     bool woken;           /* the thread is about to take a turn, or is in one */
@@ -334,6 +336,8 @@ convoy_status meeting_await_any(struct control *control);
 
 /* Without the lock. */
 void parting_begin(struct control *control);
+
+void parting_note_heard(struct control *control, struct contact *contact);
 
 /* Returns when to be called next. */
 int64_t parting_tick(struct control *control);

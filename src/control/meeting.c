@@ -92,24 +92,26 @@ static convoy_status await_meeting(struct control *control, int64_t content)
     const struct meeting *meeting = &control->meeting;
     int64_t deadline =
         clock_now() + MAX(control->settings->timeout, 2 * control->settings->peer_timeout);
-    for (int64_t check = clock_now() + CHECK_INTERVAL;; check += CHECK_INTERVAL) {
-        control_lock(control);
-        for (; control->now < check; control_await_turn(control, check)) {
-            if (control->starved)
-                return fail(CONVOY_ERR_RESOURCE, "out of memory or file descriptors");
-            if ((meeting->awaited == 0 && meeting->announcer == CONVOY_ANY_PEER) ||
-                (meeting->met > 0 && control->now >= content))
-                return CONVOY_OK;
+    int64_t check = clock_now() + CHECK_INTERVAL;
+    for (control_lock(control);; control_await_turn(control, check)) {
+        if (control->now >= check) {
+            control_unlock(control);
+            bool gives_up = interrupt_is_wanted();
+            control_lock(control);
+            check = control->now + CHECK_INTERVAL;
+            if (gives_up)
+                return fail(CONVOY_ERR_CANCELLED, "the wait for the other members was interrupted");
         }
-        if (control->now >= deadline)
+        if (control->starved)
+            return fail(CONVOY_ERR_RESOURCE, "out of memory or file descriptors");
+        if ((meeting->awaited == 0 && meeting->announcer == CONVOY_ANY_PEER) ||
+            (meeting->met > 0 && control->now >= content))
+            return CONVOY_OK;
+        /* Neighbours that do not answer are found silent. */
+        if (meeting->awaited == 0 && control->now >= deadline)
             return fail_peer(CONVOY_ERR_TIMEOUT, meeting->announcer,
                              "member %" PRIu64 " has not got ready in time (setting `timeout`)",
                              meeting->announcer);
-        control_unlock(control);
-        if (interrupt_is_wanted()) {
-            control_lock(control);
-            return fail(CONVOY_ERR_CANCELLED, "the wait for the other members was interrupted");
-        }
     }
 }
 

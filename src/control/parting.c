@@ -1,12 +1,13 @@
 /* Leaving the job. The news of it spreads by many routes, and must not overtake this member's
- * messages. So those are confirmed first; and then the news must reach the neighbours' hosts, or an
- * outage at that moment would make the leaving a silence. */
+ * messages. So those are confirmed first. Then the neighbours must hear, or an outage at that
+ * moment would make the leaving a silence; and if they are leaving too, the next neighbours. */
 #include "control/internal.h"
 
 #include <errno.h>
 
-/* No event tells that a frozen member's kernel has taken the news. */
-#define POLL_INTERVAL (10 * MILLISECOND)
+/* A neighbour hangs up once it has heard. After this long, it will do that its kernel has. */
+#define PATIENCE (500 * MILLISECOND)
+#define POLL_INTERVAL (50 * MILLISECOND)
 
 void parting_begin(struct control *control)
 {
@@ -17,6 +18,12 @@ void parting_begin(struct control *control)
             watch_ping(control, contact, true);
     control_wake(control);
     control_unlock(control);
+}
+
+void parting_note_heard(struct control *control, struct contact *contact)
+{
+    contact->has_heard = true;
+    watch_stop(control, contact);
 }
 
 static bool holds_up(const struct control *control, const struct contact *contact)
@@ -30,7 +37,8 @@ static bool holds_up(const struct control *control, const struct contact *contac
     if (!contact->neighbour || !line)
         return contact->neighbour && contact->dial_error != ECONNREFUSED;
     return control->phase == PHASE_LEFT &&
-           !(line->ends_in_order && socket_is_acknowledged(line->stream.fd));
+           !(control->now > control->left_at + PATIENCE && line->ends_in_order &&
+             socket_is_acknowledged(line->stream.fd));
 }
 
 static bool is_held_up(const struct control *control)
@@ -45,10 +53,11 @@ int64_t parting_tick(struct control *control)
 {
     if (control->phase == PHASE_LEAVING && !control->ring_changed && !is_held_up(control)) {
         control->phase = PHASE_LEFT;
+        control->left_at = control->now;
         control->self->standing = STANDING_LEFT;
         directory_publish(control, control->self);
     }
-    if (control->phase == PHASE_LEFT && !is_held_up(control))
+    if (control->phase == PHASE_LEFT && !control->ring_changed && !is_held_up(control))
         control->phase = PHASE_PARTED;
     return control->phase == PHASE_LEFT ? control->now + POLL_INTERVAL : NEVER;
 }

@@ -59,9 +59,10 @@ int socket_accept(int listener, const struct settings *settings)
 {
     process_guard_begin();
     int fd = process_guard_end(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    process_forget_shortage();
     if (fd < 0 || came_in_allowed(fd, settings))
         return without_delay(fd);
-    errno = ECONNABORTED;
+    errno = process_check_shortage() == CONVOY_OK ? ECONNABORTED : EMFILE;
     return close_failed(fd);
 }
 

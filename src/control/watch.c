@@ -16,7 +16,8 @@ enum { PING_NEEDS = 1, PING_URGENT = 2 };
 
 static bool is_needed(const struct control *control, const struct contact *contact)
 {
-    return contact->neighbour || contact->outbox.size > 0 || control->now < contact->needed_until;
+    return contact->neighbour || contact->awaited || contact->outbox.size > 0 ||
+           control->now < contact->needed_until;
 }
 
 static bool is_sought(const struct control *control, const struct contact *contact)
@@ -34,12 +35,17 @@ void watch_activate(struct control *control, struct contact *contact)
     control_wake(control);
 }
 
-void watch_need(struct control *control, struct contact *contact)
+static void need_for(struct control *control, struct contact *contact, int64_t duration)
 {
     if (!is_needed(control, contact))
         contact->silent_since = control->now;
-    contact->needed_until = control->now + 2 * control->settings->peer_timeout;
+    contact->needed_until = MAX(contact->needed_until, control->now + duration);
     watch_activate(control, contact);
+}
+
+void watch_need(struct control *control, struct contact *contact)
+{
+    need_for(control, contact, 2 * control->settings->peer_timeout);
 }
 
 void watch_stop(struct control *control, struct contact *contact)
@@ -51,13 +57,17 @@ void watch_stop(struct control *control, struct contact *contact)
     contact->needed_until = 0;
 }
 
+/* Every join moves some neighbours on, so a former one is kept only while the next one's lines
+ * open, or to see its silence through. */
 void watch_choose_neighbours(struct control *control)
 {
     size_t size = control->ring_size, own = 0;
     control->ring_changed = false;
     list_each (struct contact, contact, &control->active, active_node) {
-        if (contact->neighbour)
+        if (contact->neighbour && control->now - contact->silent_since > 5 * ping_interval(control))
             watch_need(control, contact);
+        else if (contact->neighbour)
+            need_for(control, contact, MIN(5 * ping_interval(control), SECOND));
         contact->neighbour = false;
     }
     while (own < size && control->ring[own] != control->self)
@@ -66,7 +76,9 @@ void watch_choose_neighbours(struct control *control)
         struct contact *pair[] = {control->ring[(own + distance) % size],
                                   control->ring[(own + size - distance) % size]};
         for (size_t i = 0; i < COUNT_OF(pair); i++) {
-            watch_need(control, pair[i]);
+            if (pair[i]->has_heard)
+                continue;
+            need_for(control, pair[i], 0);
             pair[i]->neighbour = true;
         }
     }
@@ -216,6 +228,8 @@ static int64_t tend(struct control *control, struct contact *contact, bool *over
     /* A little early, so that all pings fall into one turn. */
     if (control->now - contact->pinged > ping_interval(control) / 4 * 3)
         watch_ping(control, contact, false);
+    if (!contact->neighbour && contact->needed_until > control->now)
+        next = MIN(next, contact->needed_until);
     if (contact->line)
         next = MIN(next, contact->pinged + ping_interval(control));
     drop_old_lines(control, contact);
@@ -229,7 +243,7 @@ int64_t watch_tick(struct control *control)
     bool overdue = false;
     if (control->phase > PHASE_LEFT || control->starved)
         return next;
-    if (control->ring_changed && control->phase != PHASE_LEFT)
+    if (control->ring_changed)
         watch_choose_neighbours(control);
     list_each_safe (struct contact, contact, &control->active, active_node) {
         int64_t due = contact->standing == STANDING_LIVE ? tend(control, contact, &overdue)
@@ -238,5 +252,5 @@ int64_t watch_tick(struct control *control)
     }
     if (overdue)
         give_up_on_the_silent(control);
-    return control->ring_changed && control->phase != PHASE_LEFT ? control->now : next;
+    return control->ring_changed ? control->now : next;
 }

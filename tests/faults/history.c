@@ -162,6 +162,19 @@ static void joiner_that_cannot_be_dialled_is_told_why(void)
     training_stop();
 }
 
+/* Each join moves the founder's neighbours on. Of 24 members it has 8, and two lines for each. */
+static void joins_leave_no_connections_behind(void)
+{
+    rig_found(1, stay_until_done);
+    for (int number = 1; number < 24; number++) {
+        rig_process *joiner = rig_join(RIG_WHERE, stay_until_done);
+        WAIT_UNTIL(joiner->inside);
+    }
+    rig_shell(RIG_NO_HOST, "until [ $(ss -Htp | grep -c pid=%d,) = 16 ]; do sleep 0.2; done",
+              (int)rig_at(0)->pid);
+    rig_mark("done");
+}
+
 const rig_case history_cases[] = {
     RIG_CASE(outage_just_short_of_peer_timeout_fails_no_call, RIG_HOSTS),
     RIG_CASE(founder_dies_inside_init, RIG_ALL),
@@ -172,6 +185,7 @@ const rig_case history_cases[] = {
     RIG_CASE(member_that_cannot_receive_goes, RIG_HOSTS),
     RIG_CASE(member_that_cannot_send_goes, RIG_HOSTS),
     RIG_CASE(one_founder_has_more_addresses_than_a_gather_holds, RIG_HOSTS),
+    RIG_CASE(joins_leave_no_connections_behind, RIG_SHM),
     RIG_CASE(joiner_that_cannot_be_dialled_is_told_why, RIG_HOSTS),
     {0},
 };

@@ -371,9 +371,12 @@ STAND_IN(ssize_t, send, (int fd, const void *bytes, size_t size, int flags))
     if (socket->broken || socket->closed || !is_writable(socket))
         return take_error(socket, socket->broken || socket->closed ? EPIPE : EAGAIN);
     size = MIN(size, world.socket_buffer - socket->unsent_size);
-    struct segment *segment = make_segment(SEGMENT_DATA, socket, size);
-    memcpy(segment->data, bytes, size);
-    list_append(&socket->unsent, &segment->node);
+    for (size_t done = 0; done < size; done += world.segment_size) {
+        struct segment *segment =
+            make_segment(SEGMENT_DATA, socket, MIN(size - done, world.segment_size));
+        memcpy(segment->data, (const char *)bytes + done, segment->size);
+        list_append(&socket->unsent, &segment->node);
+    }
     socket->unsent_size += size;
     transmit(socket);
     return (ssize_t)size;

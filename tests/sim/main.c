@@ -44,6 +44,7 @@ static void draw_world(void)
                                                                 : random_between(5, 60);
     world.networks = (int)random_between(1, MAX_NETWORKS);
     world.congestion_window = one_in(2) ? 2 : 100;
+    world.segment_size = one_in(2) ? 48 : 1460;
     world.socket_buffer = world.weather == WEATHER_STORM && one_in(4) ? 200 : SIZE_MAX;
     world.compute_time = random_between(HEARTBEAT / 8, HEARTBEAT);
     world.run_delay = random_between(0, 30);

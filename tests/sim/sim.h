@@ -121,7 +121,7 @@ struct world {
     enum weather weather;
     int networks;
     int congestion_window; /* segments that go out without an acknowledgement */
-    size_t socket_buffer;
+    size_t socket_buffer, segment_size;
 
     int64_t now;
     struct member *members; /* by id */
