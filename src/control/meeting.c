@@ -133,6 +133,8 @@ convoy_status control_meet_founders(struct control *control, const struct fault 
     if (outcome)
         spread_outcome(control, outcome);
     control_unlock(control);
+    if (control->settings->skips_meeting)
+        return CONVOY_OK;
     convoy_status status = await_meeting(control, NEVER);
     if (status == CONVOY_OK && meeting->outcome.status != CONVOY_OK)
         status = fault_raise(&meeting->outcome);

@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+enum { MESSAGES_PER_PING = 64 };
+
 void post_send(struct control *control, struct contact *contact, unsigned channel,
                const struct writer *message)
 {
@@ -32,6 +34,8 @@ void post_take(struct control *control, struct contact *contact, struct reader p
         control_emit(control, CONTROL_MESSAGE, contact->card.id, packet.left);
     if (event)
         memcpy(event->data, packet.data, packet.left);
+    if (contact->received % MESSAGES_PER_PING == 0)
+        watch_ping(control, contact, false);
 }
 
 void post_confirm(struct contact *contact, uint64_t count)
