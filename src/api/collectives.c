@@ -9,7 +9,8 @@ convoy_status refuse_collective(convoy_group *group, convoy_status status)
     struct fault fault = last_fault(status); /* opening a link may overwrite it */
     group_refuse(&group->core, status);
     groups_run(group);
-    return fault_raise(&fault);
+    fault_raise(&fault);
+    return status;
 }
 
 convoy_status convoy_refuse(convoy_group *group, convoy_status status)

@@ -107,8 +107,11 @@ void absent_receive(convoy_member *member, uint64_t id, struct control_event *ev
     list_append(&absent->orphans, &event->node);
     absent->orphan_count++;
     absent->orphan_bytes += event->size;
-    while (absent->orphan_count > MAX_ORPHANS || absent->orphan_bytes > MAX_ORPHAN_BYTES)
-        free(take_orphan(absent, list_first(&absent->orphans, struct control_event, node)));
+    list_each_safe (struct control_event, oldest, &absent->orphans, node) {
+        if (absent->orphan_count <= MAX_ORPHANS && absent->orphan_bytes <= MAX_ORPHAN_BYTES)
+            break;
+        free(take_orphan(absent, oldest));
+    }
 }
 
 static uint64_t group_named_by(const struct control_event *event)

@@ -170,6 +170,34 @@ static void step_whose_commit_was_refused_does_not_commit(void)
     rig_found(3, refuse_commit);
 }
 
+/* As another thread might, while the commit is blocked. */
+static bool call_amid_commit(void *world)
+{
+    if (rig_marks("refused") == 0) {
+        EXPECT_STATUS(convoy_barrier(world, NULL), CONVOY_ERR_ARGUMENT);
+        rig_mark("refused");
+    }
+    return false;
+}
+
+static void refuse_amid_commit(convoy_member *member)
+{
+    convoy_group *world = convoy_world(member);
+    if (rig_self == victim)
+        convoy_set_interrupt_check(call_amid_commit, world);
+    else
+        rig_await("refused", 1);
+    expect_commit(world, true, true, 0);
+    expect_refusal(convoy_barrier(world, NULL), CONVOY_ERR_MISMATCH);
+    expect_commit(world, true, false, 0);
+}
+
+static void call_refused_during_a_commit_takes_its_place_after_it(void)
+{
+    choose_victim(2);
+    rig_found(2, refuse_amid_commit);
+}
+
 static void refuse_idle_sync(convoy_member *member)
 {
     convoy_group *world = convoy_world(member);
@@ -296,6 +324,7 @@ const rig_case refusal_cases[] = {
     RIG_CASE(calls_that_all_ranks_refuse_leave_the_group_working, RIG_SHM | RIG_TCP),
     RIG_CASE(refusal_stays_the_cause_when_its_rank_leaves, RIG_SHM | RIG_TCP),
     RIG_CASE(step_whose_commit_was_refused_does_not_commit, RIG_SHM),
+    RIG_CASE(call_refused_during_a_commit_takes_its_place_after_it, RIG_SHM),
     RIG_CASE(refused_sync_takes_no_place_if_it_would_send_nothing, RIG_SHM),
     RIG_CASE(call_refused_for_lack_of_memory_fails_on_the_others, RIG_SHM),
     RIG_CASE(creation_that_one_member_refuses_fails_on_the_others, RIG_SHM | RIG_TCP),

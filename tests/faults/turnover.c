@@ -91,9 +91,7 @@ static void lag_behind(convoy_member *member)
         forget_groups(member);
         rig_mark("forgotten");
     } else {
-        int rank = 0;
-        while (trio[rank] != victim->id)
-            rank++;
+        int rank = (int)trio[victim->number]; /* the list is its own inverse */
         rig_await("forgotten", 1);
         /* Far more than its credit, which comes back only if these are dropped. */
         convoy_tensor tensor = words_tensor(words, 4096);
@@ -153,7 +151,7 @@ static void host_many_visits(convoy_member *member)
         before = visit == REMEMBERED_MEMBERS ? heap_size() : before;
     }
     /* Records are freed at a tick. */
-    WAIT_UNTIL(heap_size() - before < VISITS * 300);
+    WAIT_UNTIL(heap_size() - before < (int64_t)VISITS * 300);
 
     char name[CONVOY_MAX_NAME];
     EXPECT_OK(convoy_name_of(member, recent.peer, name));

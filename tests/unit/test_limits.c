@@ -218,8 +218,8 @@ static convoy_request *start_send(int from, convoy_tag tag, int64_t count)
 
 static void settle_fully(void)
 {
-    while (trio_poll(0) | trio_poll(1))
-        continue;
+    for (int idle = 0, turn = 0; idle < 4; turn++)
+        idle = trio_poll(turn % 2) ? 0 : idle + 1;
 }
 
 static void stall(int sender)
@@ -321,6 +321,26 @@ TEST(a_laggard_is_answered_about_a_group_that_is_forgotten)
     trio_end();
 }
 
+TEST(a_send_that_comes_too_late_for_a_verdict_fails_the_next_step)
+{
+    begin_linked();
+    struct group *late = &trio.members[1]->world->core;
+    trio_wish();
+    trio_settle();
+    for (int i = 0; i < 2; i++) {
+        group_commit(&trio.members[i]->world->core, true);
+        groups_run(trio.members[i]->world);
+    }
+    for (int turn = 0; turn < 10 && late->commit.leader < 0; turn++)
+        trio_poll(turn % 2);
+    convoy_tensor nothing = convoy_vector(NULL, CONVOY_UINT8, 0);
+    assert_int_equal(convoy_group_send(trio.members[1]->world, 0, 0, &nothing, NULL), CONVOY_OK);
+    trio_settle();
+    assert_true(late->commit.verdict.committed && late->commit.verdict.entered == 1);
+    assert_true(late->step_failed);
+    trio_end();
+}
+
 TEST(former_members_and_unread_events_are_bounded)
 {
     enum { VISITS = 2000 };
@@ -368,6 +388,7 @@ int main(void)
         cmocka_unit_test(receives_from_a_stalled_peer_that_reads_nothing_pile_up_no_notes),
         cmocka_unit_test(notices_ahead_of_their_time_are_bounded),
         cmocka_unit_test(a_laggard_is_answered_about_a_group_that_is_forgotten),
+        cmocka_unit_test(a_send_that_comes_too_late_for_a_verdict_fails_the_next_step),
         cmocka_unit_test(former_members_and_unread_events_are_bounded),
     };
     /* The cap comes first, before the heap has room to spare. */
