@@ -92,15 +92,21 @@ static void answer(convoy_member *member, const struct group_relic *relic,
     writer_free(&message);
 }
 
-void absent_receive(convoy_member *member, uint64_t id, struct control_event *event)
+/* Returns whether the event should wait for its group. */
+static bool consider(convoy_member *member, uint64_t id, const struct control_event *event)
 {
-    struct absent *absent = &member->absent;
     const struct group_relic *relic = absent_relic(member, id);
     bool was_here = relic || table_get(&member->groups, id);
     bool waits = was_here ? member->wish.group[0] != '\0' : may_come(member, id);
     if (relic || (!was_here && !waits))
         answer(member, relic, event);
-    if (!waits) {
+    return waits;
+}
+
+void absent_receive(convoy_member *member, uint64_t id, struct control_event *event)
+{
+    struct absent *absent = &member->absent;
+    if (!consider(member, id, event)) {
         free(event);
         return;
     }
@@ -167,12 +173,9 @@ void absent_keep_relic(convoy_member *member, struct group_relic core)
 void absent_review(convoy_member *member)
 {
     struct absent *absent = &member->absent;
-    struct list orphans;
-    list_init(&orphans);
-    list_splice(&orphans, &absent->orphans);
-    absent->orphan_count = absent->orphan_bytes = 0;
-    list_each_safe (struct control_event, event, &orphans, node)
-        absent_receive(member, group_named_by(event), event);
+    list_each_safe (struct control_event, event, &absent->orphans, node)
+        if (!consider(member, group_named_by(event), event))
+            free(take_orphan(absent, event));
     receive_drop_outdated(member);
     list_each (struct peer, peer, &member->all_peers, node)
         channel_sweep(peer, false);
