@@ -120,8 +120,10 @@ static struct ip source_toward(const union endpoint *to)
     union endpoint source = {0};
     socklen_t size = sizeof source;
     int fd = socket(to->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (fd < 0)
+    if (fd < 0) {
+        process_note_failure(errno);
         return (struct ip){0};
+    }
     bool found =
         connect(fd, &to->any, endpoint_size(to)) == 0 && getsockname(fd, &source.any, &size) == 0;
     close(fd);

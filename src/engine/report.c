@@ -69,6 +69,9 @@ void path_set_unreachable(struct peer *peer)
               "%" PRIu64 " (%s): %s",
               peer->id, peer->card.name, peer->member->card.id, peer->member->card.name,
               failures[0] ? failures : untried);
+    /* A program that recovers by a commit would never show the cause. */
+    log_line(&peer->member->settings.log, peer->member->leaving ? LOG_INFO : LOG_WARNING, "%s",
+             peer->fault.text);
 }
 
 static bool is_settled(const void *argument)

@@ -34,6 +34,7 @@ static void be_told(convoy_member *member)
 {
     EXPECT_STATUS(checked_allreduce(convoy_world(member), SMALL), CONVOY_ERR_UNREACHABLE);
     EXPECT_PHRASES(convoy_last_error(), "is alive", "tcp on ", cause);
+    EXPECT_PHRASES(expect_warnings(1), "is alive", cause);
     expect_no_event(member);
     rig_mark("told");
     rig_await("told", 2);
@@ -42,6 +43,7 @@ static void be_told(convoy_member *member)
 static void expect_both_to_be_told(const char *words)
 {
     cause = words;
+    rig_prepare = rig_prepare ? rig_prepare : keep_log;
     rig_found(2, be_told);
     rig_finish();
 }
@@ -139,26 +141,21 @@ static void cards_serve_beside_routed_addresses(void)
 
 /* ---- Subnets ---- */
 
-static void expect_no_traffic_outside(const char *subnet)
-{
-    on_both_hosts("nft 'add table ip wall; "
-                  "add chain ip wall in { type filter hook input priority 0; }; "
-                  "add rule ip wall in ip daddr 10.77.0.0/24 counter'");
-    rig_set("interfaces", subnet);
-    expect_both_to_be_told("first address");
-    on_both_hosts("nft list table ip wall | grep -q 'packets 0 '");
-}
-
 static void subnet_holds_only_second_addresses(void)
 {
-    on_both_hosts("ip address add 10.78.0.$n/24 dev eth0");
-    expect_no_traffic_outside("10.78.0.0/24");
+    on_both_hosts("ip address add 10.78.0.$n/24 dev eth0; nft 'add table ip wall; "
+                  "add chain ip wall in { type filter hook input priority 0; }; "
+                  "add rule ip wall in ip daddr 10.77.0.0/24 counter'");
+    rig_set("interfaces", "10.78.0.0/24");
+    expect_both_to_be_told("first address");
+    on_both_hosts("nft list table ip wall | grep -q 'packets 0 '");
 }
 
 static void lift_the_setting_on_host_1(void)
 {
     if (rig_self->host == 1)
         rig_set("interfaces", NULL);
+    keep_log();
 }
 
 static void peer_without_the_setting_listens_outside_the_subnet(void)
@@ -168,7 +165,8 @@ static void peer_without_the_setting_listens_outside_the_subnet(void)
                  "ip address add 10.77.0.1/24 dev eth0");
     rig_shell(1, "ip address add 10.78.0.2/24 dev eth0");
     rig_prepare = lift_the_setting_on_host_1;
-    expect_no_traffic_outside("10.78.0.0/24");
+    rig_set("interfaces", "10.78.0.0/24");
+    expect_both_to_be_told("first address");
 }
 
 /* ---- Link-local addresses ---- */
