@@ -242,12 +242,10 @@ static bool advance(struct gauge *gauge)
         finish(gauge, peer->standing == STANDING_LIVE ? OUTCOME_NO_PATH : OUTCOME_PEER_GONE);
     else if (gauge->stage > STAGE_SOUNDING && peer->negotiation.failed)
         finish(gauge, OUTCOME_NO_PATH);
-    else if (gauge->stage > STAGE_SOUNDING && !gauge->ticket)
+    else if (gauge->ticket ? peer->link && !gauge->measures : gauge->stage > STAGE_SOUNDING)
         finish(gauge, OUTCOME_WORKS);
-    else if (!peer->link || peer->member->leaving)
+    else if (!peer->link || !gauge->ticket || peer->member->leaving)
         return false;
-    else if (!gauge->measures)
-        finish(gauge, OUTCOME_WORKS);
     else if (gauge->stage <= STAGE_OPENING)
         begin_stage(gauge, STAGE_LATENCY);
     else

@@ -200,13 +200,13 @@ static void hosts_have_only_link_local_ipv4(void)
 static bool hosts_are_clones;
 
 /* Hosts share this kernel's boot id anyway. The library calls this in place of the C library's. */
-__attribute__((visibility("default"))) int fstat(int fd, struct stat *status)
+__attribute__((visibility("default"))) int fstat(int fd, struct stat *buf)
 {
     struct statfs system;
-    int result = fstatat(fd, "", status, AT_EMPTY_PATH);
+    int result = fstatat(fd, "", buf, AT_EMPTY_PATH);
     if (result == 0 && hosts_are_clones && fstatfs(fd, &system) == 0 &&
         system.f_type == NSFS_MAGIC) {
-        status->st_ino = 1;
+        buf->st_ino = 1;
         rig_mark("cloned");
     }
     return result;
