@@ -206,6 +206,7 @@ static void soak(void)
 {
     double start = rig_seconds();
     rig_notice_silence();
+    rig_set("timeout", "30s"); /* so that a call which is stuck says why */
     rig_host_count = HOSTS;
     training_found(FOUNDERS);
     while (done < wanted) {
