@@ -279,8 +279,7 @@ convoy_status convoy_placement_of(convoy_member *member, convoy_placement *place
 typedef enum {
     CONVOY_EVENT_JOINED = 1,
     CONVOY_EVENT_LEFT = 2, /* by convoy_leave; what it sent can still be received */
-    CONVOY_EVENT_LOST =
-        3, /* it died, fell silent, cut this member off, or lost messages by leaving */
+    CONVOY_EVENT_LOST = 3, /* it died, fell silent, cut this one off, or its messages are lost */
 } convoy_event_kind;
 
 typedef struct {

@@ -49,6 +49,11 @@ void dial_ended(struct control *control, const struct connection *connection, in
     note_failure(control, connection->contact, &connection->endpoint, error);
 }
 
+bool dial_is_refused(const struct contact *contact)
+{
+    return contact->dial_error == ECONNREFUSED && contact->dials > MAX_ENDPOINTS;
+}
+
 void dial_opened(struct control *control, struct connection *connection)
 {
     struct contact *contact = connection->contact;

@@ -267,6 +267,9 @@ int64_t dial_tend(struct control *control, struct contact *contact);
 void dial_ended(struct control *control, const struct connection *connection, int error);
 void dial_opened(struct control *control, struct connection *connection);
 
+/* Whether each address has had its turn, and the last word is a refusal. That proves nothing. */
+bool dial_is_refused(const struct contact *contact);
+
 /* Completes "member 3 ..." for one with which packets do not go both ways. */
 void dial_explain(const struct control *control, const struct contact *contact, char *text,
                   size_t size);

@@ -3,8 +3,6 @@
  * moment would make the leaving a silence; and if they are leaving too, the next neighbours. */
 #include "control/internal.h"
 
-#include <errno.h>
-
 /* A neighbour hangs up once it has heard. After this long, it will do that its kernel has. */
 #define PATIENCE (500 * MILLISECOND)
 #define POLL_INTERVAL (50 * MILLISECOND)
@@ -35,7 +33,7 @@ static bool holds_up(const struct control *control, const struct contact *contac
         return true;
     /* One that refuses has most likely left too, with the news still on its way. */
     if (!contact->neighbour || !line)
-        return contact->neighbour && contact->dial_error != ECONNREFUSED;
+        return contact->neighbour && !dial_is_refused(contact);
     return control->phase == PHASE_LEFT &&
            !(control->now > control->left_at + PATIENCE && line->ends_in_order &&
              socket_is_acknowledged(line->stream.fd));

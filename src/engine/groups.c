@@ -75,6 +75,8 @@ static void port_renewed(struct group *core)
     convoy_member *member = group->member;
     uint64_t old_space = group->message_space;
     adopt_spaces(group);
+    if (core->id == WORLD_ID && !groups_is_out(group))
+        keeper_note_quorum(member);
     if (old_space != group->message_space || groups_is_out(group))
         drop_messages(group, old_space);
     free(group->channels);

@@ -23,6 +23,14 @@ void keeper_note_change(convoy_member *member, enum standing standing)
     member->keeper.stale = member->keeper.may_write;
 }
 
+void keeper_note_quorum(convoy_member *member)
+{
+    struct keeper *keeper = &member->keeper;
+    keeper->stale |= keeper->doubts > 0 && !keeper->may_write && member->card.keeps_file;
+    keeper->may_write = member->card.keeps_file;
+    keeper->doubts = 0;
+}
+
 void keeper_tend(struct keeper *keeper, int64_t now)
 {
     if (keeper->retry_at == 0 || now < keeper->retry_at)

@@ -17,6 +17,9 @@ struct keeper {
 
 void keeper_note_change(convoy_member *member, enum standing standing);
 
+/* A commit of the world has ended with this member in it, so it is on the side that goes on. */
+void keeper_note_quorum(convoy_member *member);
+
 /* Call on each tick. */
 void keeper_tend(struct keeper *keeper, int64_t now);
 

@@ -159,6 +159,22 @@ static void member_is_killed_while_another_is_frozen(void)
     training_stop();
 }
 
+/* The keeper loses touch with as many as it has left, but a commit shows that it is not cut off. */
+static void address_file_follows_one_expulsion_after_another(void)
+{
+    rig_notice_silence();
+    start_training(3);
+    for (int number = 1; number <= 2; number++) {
+        freeze_for_good(rig_at(number));
+        training_settle();
+        WAIT_UNTIL(!file_lists(rig_at(number)));
+        rig_kill(rig_at(number));
+        training_join();
+        training_settle();
+    }
+    training_stop();
+}
+
 static void sleep_about_a_peer_timeout(void)
 {
     rig_sleep_ms(RIG_PEER_TIMEOUT_MS * (90 + rig_random(20)) / 100);
@@ -397,6 +413,7 @@ const rig_case survival_cases[] = {
     RIG_CASE(frozen_member_wakes_just_as_the_others_give_up, RIG_SHM | RIG_HOSTS),
     RIG_CASE(majority_admits_the_member_that_gave_it_up, RIG_SHM),
     RIG_CASE(senior_of_two_admits_the_junior_that_gave_it_up, RIG_SHM),
+    RIG_CASE(address_file_follows_one_expulsion_after_another, RIG_SHM),
     RIG_CASE(freezing_everybody_expels_nobody, RIG_SHM),
     RIG_CASE(junior_of_two_members_with_no_link_is_removed, RIG_HOSTS),
     RIG_CASE(both_sides_of_a_partition_go_on_without_a_quorum, RIG_HOSTS),
