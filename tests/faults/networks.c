@@ -318,18 +318,22 @@ static void cable_is_out_while_the_link_opens(void)
     rig_shell(0, "ip link set eth0 up");
 }
 
-/* Control falls silent too, once the offers have crossed. That is no reason to settle for eth1. */
+/* The link's first packet cuts off its host, control included. TCP then tries again after 7 s, and
+ * next some seconds after the outage has ended. That is no reason to settle for eth1. */
 static void network_goes_out_while_the_link_opens(void)
 {
     use_hosts(2);
     rig_add_network();
-    drop_everywhere(DATA);
+    rig_set("peer_timeout", "20s");
     rig_found(2, send_in_the_outage);
+    for (int host = 0; host < rig_host_count; host++)
+        rig_shell(host, "nft 'add table ip wall; "
+                        "add set ip wall out { type inet_proto; flags dynamic; }; "
+                        "add chain ip wall in { type filter hook input priority 0; }; "
+                        "add rule ip wall in " DATA " add @out { meta l4proto }; "
+                        "add rule ip wall in meta l4proto @out drop'");
     rig_mark("out");
-    rig_shell(0, "until nft list table ip wall | grep -q 'packets [1-9]' || ss -Htn state syn-sent "
-                 "| grep -qv :" CONTROL_PORT "; do sleep 0.01; done");
-    drop_everywhere("");
-    rig_sleep_ms(3500);
+    rig_sleep_ms(7700);
     for (int host = 0; host < rig_host_count; host++)
         rig_shell(host, "nft delete table ip wall");
 }
