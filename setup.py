@@ -1,4 +1,4 @@
-"""Builds the Python package. configure and make build its libraries, which it carries inside.
+"""Builds the Python package. configure and make build the libraries and command that it carries.
 
 CONVOY_CONFIGURE  options for configure, such as "--with-ucx=/opt/ucx"
 CONVOY_BUILD      a directory that is configured already, to use instead
