@@ -6,6 +6,7 @@ those of ``convoy.h``. ``convoy.torch`` has what is special to PyTorch.
 """
 
 from convoy import _core
+from convoy._classes import register
 from convoy._data import Tensor
 from convoy._errors import (
     ArgumentError,
@@ -61,5 +62,6 @@ __all__ = [
     "init",
     "init_mpi",
     "join",
+    "register",
     "wait_any",
 ]

@@ -19,7 +19,7 @@ from convoy import _core, _data
 from convoy._data import Tensor
 from convoy._errors import ArgumentError, Error
 from convoy._group import Group
-from convoy._message import Message
+from convoy._message import Message, pack
 from convoy._request import Envelope, Operations, Request, milliseconds, to_envelope
 
 Done = TypeVar("Done")
@@ -60,13 +60,14 @@ class Placement:
 
 class MemberOperations(Operations, Generic[Done, Received]):
     def send(self, data: object, to: int, *, tag: int = 0) -> Done:
-        """Sends a tensor, or as one message any nest of dicts, lists and tuples that holds tensors,
-        numbers, strings, bytes and None. A large send waits for its receive."""
-        if _data.is_tensor(data):
+        """Sends a tensor, or as one message a nest of dicts, lists, tuples and dataclasses that
+        holds tensors, numbers, strings, bytes, enums and None. What could not arrive as it is
+        raises TypeError. A large send waits for its receive."""
+        if _data.is_bare(data):
             returned = self._handle.send_tensor(self._starts, to, tag, cast(Tensor, data))
             return cast(Done, self._finish(returned))
-        description, tensors = _data.take_apart(data)
-        return self.send_message(tensors, to, tag=tag, meta=description)
+        meta, tensors = pack(data)
+        return self.send_message(tensors, to, tag=tag, meta=meta)
 
     def send_message(
         self, tensors: Iterable[Tensor], to: int, *, tag: int = 0, meta: bytes = b""
@@ -124,7 +125,7 @@ class Member(MemberOperations[None, Envelope]):
         device: object = None,
     ) -> Any:
         """Returns what was sent, with tensors that ``library`` allocates on ``device``. It is
-        ``probe`` and then ``Message.recv``, and discards a message that it cannot allocate."""
+        ``probe`` and then ``Message.recv``, and discards a message that it has to refuse."""
         with self.probe(source, tag=tag, timeout=timeout) as message:
             return message.recv(library=library, device=device)
 

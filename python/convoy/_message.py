@@ -1,6 +1,7 @@
-"""Messages that are claimed, and not yet received."""
+"""How data lies in a message, and messages that are claimed and not yet received."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -8,11 +9,23 @@ import numpy
 
 from convoy import _core, _data
 from convoy._data import Tensor
+from convoy._errors import MismatchError
 from convoy._request import Operations, Request
 
 Done = TypeVar("Done")
 Data = TypeVar("Data")
 Layouts = list[tuple[str, tuple[int, ...]]]
+
+_MAX_META = 4 << 20  # CONVOY_MAX_META
+_ATTACHED = _data.PREFIX + b'["attached"]'  # the description is the last tensor
+
+
+def pack(data: object) -> tuple[bytes, tuple[Tensor, ...]]:
+    """The metadata and tensors of the message that carries ``data``."""
+    description, tensors = _data.take_apart(data)
+    if len(description) <= _MAX_META:
+        return description, tensors
+    return _ATTACHED, (*tensors, numpy.frombuffer(description, numpy.uint8))
 
 
 class MessageOperations(Operations, Generic[Done, Data]):
@@ -27,13 +40,29 @@ class MessageOperations(Operations, Generic[Done, Data]):
         Of what ``send_message`` or a C program sent, a lone tensor without metadata comes as
         itself, and anything else as a list of tensors.
         """
-        tensors = tuple(_data.allocate(library, *layout, device) for layout in self.layouts)
+        tensors, result = self._prepare(library, device)
+        returned = self._handle.recv_message(self._starts, tensors)
+        return cast(Data, self._finish(returned, result))
+
+    def _prepare(
+        self, library: ModuleType, device: object
+    ) -> tuple[tuple[Tensor, ...], Callable[[None], object]]:
+        """The tensors to receive into, and what gives the data once they are filled."""
+        attached = self.meta == _ATTACHED
+        layouts = self.layouts[:-1] if attached else self.layouts
+        tensors = tuple(_data.allocate(library, *layout, device) for layout in layouts)
+        if attached:
+            match self.layouts[-1:]:
+                case [("uint8", (size,))]:
+                    text = bytearray(size)
+                    result = functools.cache(lambda _: _data.put_together(text, tensors))
+                    return (*tensors, numpy.frombuffer(text, numpy.uint8)), result
+            raise MismatchError("the description of the data is malformed: it is not attached")
         if self.meta.startswith(_data.PREFIX):
             data = _data.put_together(self.meta, tensors)
         else:
             data = tensors[0] if len(tensors) == 1 and not self.meta else list(tensors)
-        returned = self._handle.recv_message(self._starts, tensors)
-        return cast(Data, self._finish(returned, lambda _: data))
+        return tensors, lambda _: data
 
     def recv_into(self, tensors: Iterable[Tensor]) -> Done:
         """Fills one tensor for each of ``layouts``. If they do not fit, the message stays."""

@@ -16,8 +16,9 @@ def programs(page):
     return {name: (int(ranks), code) for ranks, name, code in re.findall(pattern, text, re.S)}
 
 
-def test_the_first_program_prints_what_it_says():
-    ranks, code = programs("python.md")["hello.py"]
+@pytest.mark.parametrize("name", programs("python.md"))
+def test_a_program_prints_what_it_says(name):
+    ranks, code = programs("python.md")[name]
     assert output_of(mpirun(ranks) + python(code)) == code.rpartition("# ")[2]
 
 

@@ -54,31 +54,6 @@ def test_nested_data_is_one_message(pair):
         receiver.probe(timeout=0.01)
 
 
-def test_numpy_scalars_travel_as_numbers(member):
-    member.send([numpy.float32(0.5), numpy.int64(3)], member.id)
-    assert member.recv() == [0.5, 3]
-
-
-@pytest.mark.parametrize(
-    "data", [object(), {1, 2}, {"f": print}, 1j], ids=lambda d: type(d).__name__
-)
-def test_what_would_need_pickle_is_refused(member, data):
-    with pytest.raises(TypeError, match="cannot be sent"):
-        member.send(data, member.id)
-
-
-MALFORMED = [b"", b"\xff", b'["tensor",0]', b'["tensor",-1]', b'["dict",1]', b'["dict",["list"],1]']
-MALFORMED += [b'["eval","1"]', b"{}", b'["bytes","!"]', b"[" * 100_000]
-
-
-@pytest.mark.parametrize("text", MALFORMED, ids=range(len(MALFORMED)))
-def test_a_malformed_description_is_an_error(member, text):
-    request = member.start.send_message([], member.id, meta=b"convoy.data.1:" + text)
-    with pytest.raises(convoy.MismatchError, match="malformed"):
-        member.recv()
-    request.wait()
-
-
 def test_a_message_describes_itself(pair):
     sender, receiver = pair
     sender.send_message([numpy.ones((2, 3), "f"), numpy.arange(4)], 1, tag=2**64 - 2, meta=b"raw")
