@@ -423,6 +423,15 @@ convoy_status convoy_group_create(convoy_member *member, const char *name, const
  * convoy_leave does, which then reports a mismatch that this call finds. */
 void convoy_group_free(convoy_group *group);
 
+/* As convoy_group_free, but it waits no longer than `timeout_ms`; a negative timeout sets no limit.
+ * Members that come to the last collective later still get their data, but this one will not hear
+ * if they disagree. */
+void convoy_group_free_within(convoy_group *group, int timeout_ms);
+
+/* Takes the place of the setting `timeout` in this member's collectives and commits on `group`,
+ * those under way included. 0 brings the setting back. */
+convoy_status convoy_group_set_timeout(convoy_group *group, int64_t timeout_ms);
+
 /* As convoy_send and convoy_recv, but by rank and in a tag space of the group's own. `from` may be
  * CONVOY_ANY_RANK. A change of membership cancels those under way and drops unreceived messages,
  * with a warning. If any message was unreceived or under way, that step does not commit. */

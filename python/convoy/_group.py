@@ -1,5 +1,6 @@
 """Ranked members that run collectives together."""
 
+import math
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from convoy import _core
 from convoy._data import Tensor, as_tuple
 from convoy._errors import ArgumentError
 from convoy._refusal import collective
-from convoy._request import Envelope, Operations, Request, to_envelope
+from convoy._request import Envelope, Operations, Request, milliseconds, to_envelope
 
 if TYPE_CHECKING:
     from convoy._member import Member
@@ -243,9 +244,20 @@ class Group(GroupOperations[None, Envelope]):
         """Collective. Copies to the members that lack the state; they hold it after a commit."""
         self._handle.sync_state(as_tuple(tensors))
 
-    def free(self) -> None:
-        """Unless this member retired first, those that go on using the group find it lost."""
-        self._handle.release()
+    def set_timeout(self, timeout: float | None) -> None:
+        """Seconds that this member waits for a live one in the group's collectives and commits.
+        None brings back the job's setting."""
+        if timeout is not None and not timeout > 0:
+            raise ArgumentError(f"argument `timeout` is {timeout}, but must be above 0, or None")
+        self._handle.set_timeout(0 if timeout is None else math.ceil(min(timeout * 1000, 2**62)))
+
+    def free(self, timeout: float | None = None) -> None:
+        """Unless this member retired first, those that go on using the group find it lost.
+
+        If it only sent in the last collective, it waits up to ``timeout`` seconds for the others to
+        come to that, to hear of a mismatch.
+        """
+        self._handle.release(milliseconds(timeout))
 
     def __enter__(self) -> Self:
         return self

@@ -86,6 +86,7 @@ struct handle {
     convoy_status status;     /* of a request that has ended */
     convoy_id error_peer;
     char *error;
+    int linger_ms;   /* of a group: how long freeing it may wait for the others */
     Py_ssize_t size; /* of a block */
     pid_t process;   /* of a member */
 };
@@ -165,6 +166,7 @@ void call_begin_collective(struct call *call, struct handle *group);
     X(send_tensor) X(recv_tensor) X(send_message) X(probe) X(recv_message) \
     X(outcome) X(cancel) X(release) \
     X(world) X(enter) X(create_group) X(split) X(rank) X(size) X(id_of) X(to_mpi) \
+    X(set_timeout) \
     X(commit) X(retire) X(sync_needed) X(sync_state) \
     X(group_send) X(group_recv) X(create_plan) X(start_plan) X(wait_plan) \
     X(collective) X(allreduce_list) X(refuse)

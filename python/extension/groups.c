@@ -78,6 +78,17 @@ METHOD(id_of, GROUP)
     return PyLong_FromUnsignedLongLong(convoy_id_of(self->pointer, of));
 }
 
+METHOD(set_timeout, GROUP)
+{
+    long long timeout_ms;
+    struct call call;
+    if (!PyArg_ParseTuple(args, "L", &timeout_ms))
+        return NULL;
+    call_begin(&call, self);
+    convoy_status status = convoy_group_set_timeout(self->pointer, timeout_ms);
+    return call_end(&call, status) ? Py_NewRef(Py_None) : NULL;
+}
+
 METHOD(commit, GROUP)
 {
     int ok;

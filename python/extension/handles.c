@@ -23,6 +23,7 @@ struct handle *handle_create(enum kind kind, struct handle *parent)
     if (!handle)
         return NULL;
     handle->kind = kind;
+    handle->linger_ms = -1;
     handle->parent = parent;
     Py_XINCREF((PyObject *)parent);
     list_init(&handle->node);
@@ -131,7 +132,7 @@ static bool free_by_call(struct handle *handle)
     add_use(handle);
     call_begin(&call, handle->parent);
     if (handle->kind == GROUP)
-        convoy_group_free(handle->pointer);
+        convoy_group_free_within(handle->pointer, handle->linger_ms);
     else
         convoy_plan_free(handle->pointer);
     bool succeeded = call_end(&call, CONVOY_OK);

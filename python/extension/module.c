@@ -8,7 +8,10 @@ FUNCTION(version)
 
 FUNCTION(release)
 {
-    return handle_close((struct handle *)self) ? Py_NewRef(Py_None) : NULL;
+    struct handle *handle = (struct handle *)self;
+    if (!PyArg_ParseTuple(args, "|i", &handle->linger_ms))
+        return NULL;
+    return handle_close(handle) ? Py_NewRef(Py_None) : NULL;
 }
 
 static int get_buffer(PyObject *self, Py_buffer *view, int flags)

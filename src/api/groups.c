@@ -127,12 +127,30 @@ convoy_status convoy_enter(convoy_member *member, const char *name, convoy_group
     return status == CONVOY_OK ? exit_member(member, groups_enter(member, name, group)) : status;
 }
 
+convoy_status convoy_group_set_timeout(convoy_group *group, int64_t timeout_ms)
+{
+    const int64_t longest = INT64_MAX / 4 / MILLISECOND; /* leaves room to add it to the clock */
+    if (timeout_ms < 0)
+        return fail(CONVOY_ERR_ARGUMENT,
+                    "argument `timeout_ms` is %" PRId64 ", but must be 0 or more", timeout_ms);
+    convoy_status status = enter_group(group);
+    if (status != CONVOY_OK)
+        return status;
+    group->core.timeout = MIN(timeout_ms, longest) * MILLISECOND;
+    return exit_member(group->member, CONVOY_OK);
+}
+
 void convoy_group_free(convoy_group *group)
+{
+    convoy_group_free_within(group, -1);
+}
+
+void convoy_group_free_within(convoy_group *group, int timeout_ms)
 {
     if (!group || enter_group(group) != CONVOY_OK)
         return;
     convoy_member *member = group->member;
-    groups_confirm(group);
+    groups_confirm(group, clock_deadline_ms(timeout_ms));
     groups_release(group, "the group was freed");
     member_unlock(member);
 }

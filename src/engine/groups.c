@@ -165,7 +165,7 @@ convoy_group *groups_welcomed(convoy_member *member, struct reader welcome)
     return group ? install(group, group_enter(&group->core, welcome)) : NULL;
 }
 
-void groups_confirm(convoy_group *group)
+void groups_confirm(convoy_group *group, int64_t deadline)
 {
     convoy_member *member = group->member;
     group_announce_refusal(&group->core);
@@ -177,7 +177,13 @@ void groups_confirm(convoy_group *group)
     request->group = group;
     group_confirm(&group->core, &request->collective);
     groups_run(group);
-    request_await(request);
+    while (!request->done) {
+        enum wait_result result = member_wait(member, request_has_ended, request, deadline);
+        if (result == WAIT_INTERRUPTED)
+            request_cancel(request);
+        else if (result == WAIT_TIMED_OUT && !request->done)
+            group_forgo_confirming(&group->core);
+    }
     if (request->status == CONVOY_ERR_MISMATCH)
         member->untold = group->core.fault;
     request_free(request);

@@ -51,7 +51,7 @@ convoy_group *groups_found(convoy_member *member, uint64_t id, const char *name,
 
 /* Before the group is given up: tells of a refusal, and waits for the others to agree with its last
  * collective, if that succeeded without them. A mismatch is kept for convoy_leave to report. */
-void groups_confirm(convoy_group *group);
+void groups_confirm(convoy_group *group, int64_t deadline);
 
 /* Quits the group for this reason, and frees it, now or once nothing refers to it. */
 void groups_release(convoy_group *group, const char *why);

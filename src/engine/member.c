@@ -184,7 +184,7 @@ convoy_status member_leave(convoy_member *member)
 {
     member_lock(member);
     list_each (convoy_group, group, &member->all_groups, node)
-        groups_confirm(group);
+        groups_confirm(group, NEVER);
     member_unlock(member);
     member_stop_thread(member);
     member_lock(member);

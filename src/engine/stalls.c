@@ -9,10 +9,15 @@
 /* A member that quits a group says so over the control plane, which may overtake its messages. */
 #define QUIT_GRACE SECOND
 
+static int64_t timeout_of(const convoy_group *group)
+{
+    return group->core.timeout ? group->core.timeout : group->member->settings.timeout;
+}
+
 /* A warning or timeout that is due at `due` waits for the answers to a roll call. */
 static bool roll_is_taken(convoy_group *group, int64_t now, int64_t due)
 {
-    int64_t allowance = MIN(group->member->settings.timeout / 4, SECOND);
+    int64_t allowance = MIN(timeout_of(group) / 4, SECOND);
     if (group->roll_number != group->core.roll.call)
         group->roll_heard = now;
     if (!group->roll_called && now >= due - allowance) {
@@ -37,7 +42,6 @@ static void warn_of_stall(convoy_group *group, int64_t waited)
 
 static void tend_group(convoy_group *group, int64_t now)
 {
-    convoy_member *member = group->member;
     if (group->moved) {
         group->moved = group->warned = false;
         group->stalled_since = group->next_nudge = now;
@@ -45,7 +49,7 @@ static void tend_group(convoy_group *group, int64_t now)
         group->roll_number = group->core.roll.call;
         return;
     }
-    int64_t waited = now - group->stalled_since, timeout = member->settings.timeout;
+    int64_t waited = now - group->stalled_since, timeout = timeout_of(group);
     int64_t limit = group->warned ? timeout : MIN(WARN_AFTER, timeout / 2);
     if (roll_is_taken(group, now, group->stalled_since + limit)) {
         if (waited >= timeout) {

@@ -132,6 +132,7 @@ struct group {
     uint64_t id;
     char name[CONVOY_MAX_NAME]; /* empty if the group is closed */
     bool quorum;
+    int64_t timeout; /* in nanoseconds; 0 if the host's setting holds */
     struct seat *seats;
     bool seeded;             /* a sync has committed */
     struct atlas sync_atlas; /* of those that a sync copies between; built on first need */
@@ -229,6 +230,9 @@ static inline bool group_is_unconfirmed(const struct group *group)
 /* For such a rank, if it will post nothing more: queues a stand-in that ends as the last collective
  * would have, had it waited. */
 void group_confirm(struct group *group, struct collective *stand_in);
+
+/* Ends that stand-in with success. Unlike cancelling, it lets the others finish the collective. */
+void group_forgo_confirming(struct group *group);
 
 /* Advances the queue. Returns whether anything happened. */
 bool group_poll(struct group *group);

@@ -190,6 +190,14 @@ void group_confirm(struct group *group, struct collective *stand_in)
     list_append(&group->queue, &stand_in->node);
 }
 
+void group_forgo_confirming(struct group *group)
+{
+    struct collective *stand_in = first(group);
+    list_remove(&stand_in->node);
+    group->debt.ranks_left = 0;
+    group->port->finished(group, stand_in, NULL);
+}
+
 static enum collective_state advance(struct group *group, struct collective *collective)
 {
     if (group->debt.ranks_left == 0)
@@ -265,7 +273,9 @@ void group_time_out(struct group *group, int64_t waited)
 {
     char how_long[64];
     struct fault fault = {.status = CONVOY_ERR_TIMEOUT};
-    text_format(how_long, sizeof how_long, "within %g s (setting `timeout`)",
+    text_format(how_long, sizeof how_long,
+                group->timeout ? "within the group's timeout of %g s"
+                               : "within %g s (setting `timeout`)",
                 clock_seconds(waited));
     fault.peer = group_explain_stall(group, how_long, fault.text);
     if (group->commit.phase != COMMIT_IDLE) {
