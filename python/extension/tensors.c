@@ -69,6 +69,17 @@ static struct exporter examine(PyObject *type)
     return exporter;
 }
 
+/* Raises for a type whose instances hold more than their elements. */
+static bool admit(PyObject *type)
+{
+    PyObject *module = PyImport_ImportModule("convoy._data");
+    PyObject *result = module ? PyObject_CallMethod(module, "check_type", "(O)", type) : NULL;
+    bool admitted = result != NULL;
+    Py_XDECREF(result);
+    Py_XDECREF(module);
+    return admitted;
+}
+
 static bool find_exporter(PyObject *object, struct exporter *exporter)
 {
     PyObject *type = (PyObject *)Py_TYPE(object), *known = PyDict_GetItem(exporters, type);
@@ -76,6 +87,8 @@ static bool find_exporter(PyObject *object, struct exporter *exporter)
         memcpy(exporter, PyBytes_AsString(known), sizeof *exporter);
         return true;
     }
+    if (!admit(type))
+        return false;
     *exporter = examine(type);
     known = PyBytes_FromStringAndSize((char *)exporter, sizeof *exporter);
     bool kept = known && PyDict_SetItem(exporters, type, known) == 0;

@@ -1,25 +1,25 @@
 """How init_process_group and new_group come to a Convoy group."""
 
-import atexit
 import os
-import sys
-import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
+from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 import convoy
-from convoy.torch._backend import ProcessGroup
+from convoy.torch._backend import Backend
+from convoy.torch._errors import called_by_torch
+from convoy.torch._store import found_by_store
+from convoy.torch._versions import backend_in, present
 
 _MPI_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
 
 _usual_rendezvous = _rendezvous_handlers["env"]
 _ranks_are_mpis = False  # of the default group that is being made
-_process_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
 
 class _NoStore(Store):
@@ -62,67 +62,41 @@ def _found_by_mpi(size: int, settings: dict[str, Any]) -> convoy.Member:
     return member
 
 
-def _found_by_store(store: Store, rank: int, size: int, settings: dict[str, Any]) -> convoy.Member:
-    keys: list[str] = []
-
-    def allgather(mine: bytes) -> list[bytes]:
-        prefix = f"convoy/{len(keys)}/"
-        keys.append(f"{prefix}{rank}")
-        store.set(keys[-1], mine)  # type: ignore[arg-type]
-        return [store.get(f"{prefix}{other}") for other in range(size)]
-
-    member = convoy.init(rank, size, allgather, **settings)
-    # The store may outlive this job, or die with rank 0 as soon as that returns.
-    member.world.barrier()
-    for key in keys:
-        store.delete_key(key)
-    member.world.barrier()
-    return member
+def _backend_of(process_group: dist.ProcessGroup | None) -> Backend | None:
+    found = backend_in(process_group) if isinstance(process_group, dist.ProcessGroup) else None
+    return found if isinstance(found, Backend) else None
 
 
-def _refuse_a_mix() -> None:
-    """PyTorch would give this backend all devices of "cpu:convoy,cuda:nccl" without a word. It
-    tells a backend nothing of the others, so the only place to look is its caller's frame."""
-    backends = str(sys._getframe(2).f_locals.get("backend", "convoy"))
-    if any(entry.split(":")[-1] != "convoy" for entry in backends.split(",")):
-        raise convoy.UnsupportedError(
-            f'Convoy cannot share a group with another backend, as in "{backends}"; give it one of '
-            'its own with new_group(backend="convoy")'
-        )
-
-
-def _create(options: Any, backend_options: object) -> ProcessGroup:
+@called_by_torch
+def _make_backend(options: Any) -> Backend:
     global _ranks_are_mpis
-    _refuse_a_mix()
     by_mpi, _ranks_are_mpis = _ranks_are_mpis and not dist.is_initialized(), False
     timeout: timedelta = options.timeout
-    settings = {} if "CONVOY_TIMEOUT" in os.environ else {"timeout": timeout.total_seconds()}
-    default = dist.group.WORLD
-    if isinstance(default, ProcessGroup):
-        ids = options.global_ranks_in_group or range(options.group_size)
-        group = default.group.member.create_group(ids)
+    rank, size, seconds = options.group_rank, options.group_size, timeout.total_seconds()
+    default = _backend_of(dist.group.WORLD)
+    # The variable gives way only to a timeout that a further group has asked for.
+    overridden = bool(os.environ.get("CONVOY_TIMEOUT", "").strip())
+    settings = {} if overridden else {"timeout": seconds}
+    if default:
+        group = default.group.member.create_group(options.global_ranks_in_group or range(size))
     elif by_mpi:
-        group = _found_by_mpi(options.group_size, settings).world
+        group = _found_by_mpi(size, settings).world
     else:
-        group = _found_by_store(
-            options.store, options.group_rank, options.group_size, settings
-        ).world
-    created = ProcessGroup(group, timeout, owns_member=not isinstance(default, ProcessGroup))
-    _process_groups.add(created)
-    return created
+        group = found_by_store(options.store, rank, size, seconds, settings).world
+    backend = Backend(group, timeout, owns_member=not default)
+    if not overridden or (dist.is_initialized() and timeout != default_pg_timeout):
+        backend.set_timeout(timeout)
+    return backend
 
 
-def _shut_down_all() -> None:
-    """A thread that is inside PyTorch when the interpreter ends aborts the process."""
-    for process_group in list(_process_groups):
-        process_group.shutdown()
+def _create(options: Any, backend_options: object) -> Any:
+    return present(_make_backend(options), options)
 
 
 def register() -> None:
+    """The package's entry point names this, so PyTorch may call it a second time."""
     dist.Backend.register_backend("convoy", _create, extended_api=True, devices=["cpu", "cuda"])
     _rendezvous_handlers["env"] = _rendezvous
-    atexit.register(_shut_down_all)
-    os.register_at_fork(after_in_child=_process_groups.clear)
 
 
 def group_of(process_group: dist.ProcessGroup | None = None) -> convoy.Group:
@@ -130,7 +104,7 @@ def group_of(process_group: dist.ProcessGroup | None = None) -> convoy.Group:
 
     Do not commit on it: PyTorch cannot follow a change of membership.
     """
-    chosen = dist.group.WORLD if process_group is None else process_group
-    if not isinstance(chosen, ProcessGroup):
+    chosen = _backend_of(dist.group.WORLD if process_group is None else process_group)
+    if chosen is None:
         raise convoy.ArgumentError('there is no such process group with the backend "convoy"')
     return chosen.group
