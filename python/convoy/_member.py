@@ -101,8 +101,13 @@ class Member(MemberOperations[None, Envelope]):
 
     def leave(self) -> None:
         """Delivers what is owed, cancels what is unfinished, also on other threads, and tells the
-        job. A second call does nothing."""
-        self._handle.leave(False)
+        job. It has left even if it raises an Error, as for lost messages. A second call does
+        nothing."""
+        try:
+            self._handle.leave(False)
+        except Error:
+            _present.discard(self._handle)
+            raise
         _present.discard(self._handle)
 
     def __enter__(self) -> Self:
