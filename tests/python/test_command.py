@@ -2,15 +2,22 @@
 
 import json
 import sys
+import sysconfig
+from pathlib import Path
 
 import convoy
 from support import mpirun, output_of, started
 
-COMMAND = [sys.executable, "-m", "convoy"]
+# Where pip puts it with --target, or else in an environment.
+FOLDERS = [Path(convoy.__file__).parents[1] / "bin", Path(sysconfig.get_path("scripts"))]
+COMMAND = [
+    next((folder for folder in FOLDERS if (folder / "convoy").exists()), FOLDERS[0]) / "convoy"
+]
 
 
 def test_it_has_the_packages_version():
-    assert convoy.__version__ in output_of([*COMMAND, "--version"])
+    for command in COMMAND, [sys.executable, "-m", "convoy"]:
+        assert convoy.__version__ in output_of([*command, "--version"])
 
 
 def test_status_shows_a_job_and_has_its_own_exit_status(tmp_path):

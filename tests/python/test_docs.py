@@ -29,12 +29,23 @@ def run_as_rank(code, rank, size, port):
     return True
 
 
-@pytest.mark.parametrize("name", ["train.py", "serve.py"])
-def test_pytorchs_programs_run(name):
+PYTORCH_PROGRAMS = [
+    (page.name, name)
+    for page in sorted((SOURCE / "docs").glob("*.md"))
+    for name, (_, code) in programs(page.name).items()
+    if "import torch" in code
+]
+
+
+@pytest.mark.parametrize(("page", "name"), PYTORCH_PROGRAMS)
+def test_pytorchs_programs_run(page, name):
     pytest.importorskip("torch", reason="no PyTorch")
-    (ranks, code), port = programs("pytorch.md")[name], free_port()
-    calls = [(run_as_rank, code, rank, ranks, port) for rank in range(ranks)]
-    assert in_processes(*calls) == [True] * ranks
+    (ranks, code), port = programs(page)[name], free_port()
+    if "init_process_group" in code:  # forked ranks are quicker, but only these can do without MPI
+        calls = [(run_as_rank, code, rank, ranks, port) for rank in range(ranks)]
+        assert in_processes(*calls) == [True] * ranks
+    else:
+        output_of(mpirun(ranks) + python(code))
 
 
 def test_every_public_name_is_in_the_manual():

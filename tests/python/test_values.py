@@ -19,7 +19,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import convoy
-from support import SOURCE
+from support import SOURCE, on_each
 
 T = TypeVar("T")
 MAX_META = int(re.search(r"MAX_META (\d+)", (SOURCE / "include/convoy.h").read_text())[1])
@@ -216,6 +216,34 @@ def test_what_would_change_is_refused_by_name(member, reason):
         with pytest.raises((TypeError, BufferError), match=reason):
             member.send(data, member.id)
     assert carried(member, "the next") == "the next"
+
+
+CALLS = {
+    "allreduce": lambda world, odd, plain: world.allreduce(odd),
+    "into": lambda world, odd, plain: world.allreduce(plain, odd),
+    "list": lambda world, odd, plain: world.allreduce_list([plain, odd]),
+    "broadcast": lambda world, odd, plain: world.broadcast(odd, root=0),
+    "allgather": lambda world, odd, plain: world.start.allgather(odd, plain),
+    "sync_state": lambda world, odd, plain: world.sync_state([odd]),
+    "group send": lambda world, odd, plain: world.send(odd, 0),
+    "plan": lambda world, odd, plain: world.plan([convoy.Edge(odd, 0)], []),
+    "send_message": lambda world, odd, plain: world.member.send_message([odd], 0),
+    "recv_into": lambda world, odd, plain: world.member.start.recv_into(odd),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_no_call_drops_a_mask_or_a_unit(member, call):
+    for odd in numpy.ma.array([1.0, 2.0], mask=[0, 1]), numpy.zeros(2).view(Metres):
+        with pytest.raises(TypeError, match=type(odd).__name__):
+            CALLS[call](member.world, odd, numpy.zeros(2))
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_collectives_take_subclasses_that_are_only_their_elements(worlds):
+    arrays = [numpy.ones((1, 2)).view(cls) for cls in (numpy.matrix, Tagged, numpy.memmap)]
+    on_each(worlds, lambda world: world.allreduce(arrays[world.rank]))
+    assert [array.tolist() for array in arrays] == [[[3, 3]]] * 3
 
 
 # ---- Size ----
