@@ -8,6 +8,10 @@
 
 #define Py_LIMITED_API 0x030b0000
 #define PY_SSIZE_T_CLEAN
+/* 3.11 and 3.12 take a '#' format only by these names, which the headers of 3.13 no longer use. */
+#define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
+#define Py_BuildValue _Py_BuildValue_SizeT
+#define PyObject_CallFunction _PyObject_CallFunction_SizeT
 #include <Python.h>
 #undef Py_RETURN_NONE /* in the headers of 3.12 it skips a reference that 3.11 counts */
 
@@ -81,6 +85,7 @@ struct handle {
     struct list node, children, requests;
     int users;    /* calls under way on it or its children */
     bool closing; /* no new call may use it, and the last one frees it */
+    bool awaited; /* of a member: the thread that closes it will free it instead */
     struct tensors *tensors;
     convoy_envelope envelope; /* of a receive */
     convoy_status status;     /* of a request that has ended */

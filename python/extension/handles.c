@@ -208,7 +208,7 @@ void handle_release(struct handle *handle)
 {
     own_uses--;
     for (; handle; handle = handle->parent)
-        if (--handle->users == 0 && handle->closing && handle->pointer)
+        if (--handle->users == 0 && handle->closing && handle->pointer && !handle->awaited)
             destroy_aside(handle);
 }
 
@@ -231,14 +231,17 @@ bool handle_close(struct handle *handle)
      */
     if (own_uses > 0 || member_of(handle)->process != getpid())
         return true;
-    if (handle->kind == MEMBER && handle->pointer)
+    /* Leaving may take long, or fail, which is no business of the calls that it interrupts. */
+    if (handle->kind == MEMBER && handle->pointer) {
+        handle->awaited = true;
         convoy_interrupt(handle->pointer);
+    }
     while (handle->users > 0) {
         PyThreadState *thread = PyEval_SaveThread();
         usleep(200);
         PyEval_RestoreThread(thread);
     }
-    return true;
+    return !handle->pointer || destroy(handle);
 }
 
 void handle_sweep(struct handle *member)

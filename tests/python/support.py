@@ -108,6 +108,15 @@ def in_processes(*calls):
             process.join()
 
 
+def as_torch_rank(function, rank, size, path, backend):
+    import torch.distributed as dist
+
+    dist.init_process_group(backend, f"file://{path}", rank=rank, world_size=size)
+    result = function(rank)
+    dist.destroy_process_group()
+    return result
+
+
 def mpirun(ranks, surviving=False):
     launcher = "mpi_run_surviving" if surviving else "mpi_run"
     script = f'source "{SOURCE}/scripts/lib/mpi.sh" && {launcher} "$@"'

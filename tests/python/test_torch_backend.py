@@ -67,6 +67,14 @@ def all_reduce(call, rank):
 
 
 @collective
+def sparse_all_reduce(call, rank):
+    tensors = [draw(9, 4).to_sparse(), draw(6, 2, 3).relu().to_sparse(1)]
+    for tensor in tensors:
+        call(dist.all_reduce, tensor)
+    return [tensor.to_dense() for tensor in tensors]
+
+
+@collective
 def all_reduce_coalesced(call, rank):
     tensors = [draw(3), draw(40_000), draw(2, 2)]
     call(dist.all_reduce_coalesced, tensors, op=ReduceOp.MAX)
@@ -251,6 +259,22 @@ def ddp_with_a_hook(group, rank):
 def ddp_with_a_hook_that_waits_in_its_callback(group, rank):
     state = powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2)
     return train_with_ddp(group, rank, powerSGD_hook.powerSGD_hook, state)[0]
+
+
+@case
+def ddp_with_the_built_in_fp16_hook(group, rank):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(5, 4), process_group=group)
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    model(RANKS * draw(2, 5)).sum().backward()  # which DDP's division leaves whole
+    return model.module.weight.grad
+
+
+@case
+def ddp_with_sparse_gradients(group, rank):
+    model = nn.Embedding(10, 3, sparse=True)
+    wrapped = nn.parallel.DistributedDataParallel(model, process_group=group)
+    wrapped(torch.randint(10, (4,))).square().sum().backward()
+    return model.weight.grad.to_dense()
 
 
 @case

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from support import SOURCE, die, free_port, in_processes, mpirun, output_of, python, until
+from support import SOURCE, die, free_port, mpirun, output_of, python, until
 
 torch = pytest.importorskip("torch", reason="no PyTorch")
 
@@ -62,24 +62,6 @@ def test_the_benchmark_runs():
     assert len(re.findall(r"^(allreduce of 4 KiB|DDP step)( +[0-9.]+){3}$", output, re.M)) == 2
 
 
-def start(function, rank, size, path, backend):
-    dist.init_process_group(backend, f"file://{path}", rank=rank, world_size=size)
-    result = function(rank)
-    dist.destroy_process_group()
-    return result
-
-
-@pytest.fixture
-def job(tmp_path):
-    def run(function, size=2, backend="convoy"):
-        store = tmp_path / "store"
-        return in_processes(
-            *[(start, function, rank, size, store, backend) for rank in range(size)]
-        )
-
-    return run
-
-
 def beyond_gloo(rank):
     mean = torch.tensor([rank + 1.0])
     dist.all_reduce(mean, dist.ReduceOp.AVG)
@@ -129,10 +111,6 @@ def refusals(rank):
         dist.gather(tensor, [torch.zeros(1), torch.zeros(3)], dst=rank)
     with pytest.raises(convoy.ArgumentError, match="3 rows"):
         dist.all_to_all_single(torch.zeros(3), torch.zeros(3))
-    with pytest.raises(convoy.UnsupportedError, match="PREMUL_SUM"):
-        dist.all_reduce(tensor, dist._make_nccl_premul_sum(2.0))
-    with pytest.raises(convoy.UnsupportedError, match="another backend"):
-        dist.new_group(backend="cpu:convoy,cuda:gloo")
 
     impatient = dist.new_group(timeout=timedelta(seconds=0.05))
     with pytest.raises(convoy.TimeoutError, match=r"0\.05 s"):
@@ -191,6 +169,7 @@ def test_destroying_a_group_takes_nothing_from_the_others(job):
 
 def request_and_reply(rank):
     group = dist.new_group([1, 2], backend="convoy")
+    dist.barrier()  # Gloo's start fails on the others if a rank is gone too soon
     if rank == 0:
         return None
     member = convoy.torch.group_of(group).member

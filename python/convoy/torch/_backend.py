@@ -125,6 +125,7 @@ class Backend(BackendBase):
         self._timeout = timeout.total_seconds()
         self._collective_timeout: float | None = None
         self._owns_member = owns_member
+        self._collectives = 0
         self._waiters = Waiters()
         self._ended = Work((), [], self._waiters)
         self._unfinished: dict[object, Work] = {}  # whose outputs have yet to be filled, in order
@@ -135,6 +136,13 @@ class Backend(BackendBase):
 
     def getBackendName(self) -> str:
         return "convoy"
+
+    def _get_sequence_number_for_group(self) -> int:
+        """TORCH_DISTRIBUTED_DEBUG=DETAIL compares it among the ranks."""
+        return self._collectives
+
+    def _set_sequence_number_for_group(self) -> None:
+        """It starts at 0 on every rank."""
 
     @property
     def options(self) -> Any:
@@ -220,6 +228,7 @@ class Backend(BackendBase):
         finish: Callable[[], object] | None = None,
         patience: float | None = None,
     ) -> Work:
+        self._collectives += patience is None
         started = [request for request in requests if request]
         if not started and not finish and not is_profiling():
             return self._ended

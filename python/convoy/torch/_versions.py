@@ -81,9 +81,6 @@ if TYPE_CHECKING or RELEASE < _SUBCLASSABLE:
         def __init__(self, rank: int, size: int) -> None:
             pass
 
-        def _set_sequence_number_for_group(self) -> None:
-            """split_group calls this."""
-
 else:
     BackendBase = _c10d.Backend
 
@@ -304,13 +301,33 @@ def _make_others(backends: str, options: Any, caller: dict[str, Any]) -> Any:
     return others
 
 
+# ---- From 2.16 ----
+
+
+class _Named(dist.ProcessGroup):
+    """An ordinary process group, which would tell DDP and others that its backend is "custom"."""
+
+    def __init__(self, backend: Any, options: Any) -> None:
+        usual = options.process_group
+        super().__init__(usual.get_group_store(), usual.rank(), usual.size())
+        self._set_default_backend(self.BackendType.CUSTOM)
+        self.bound_device_id = usual.bound_device_id
+        for name in dist.Backend.backend_capability["convoy"]:
+            self._register_backend(torch.device(name), self.BackendType.CUSTOM, backend)
+
+    def getBackendName(self) -> str:
+        return "convoy"
+
+
 def present(backend: Any, options: Any) -> Any:
     """What the function that is registered with PyTorch, which must be the caller, returns."""
-    if RELEASE >= _DISPATCHED:
-        return backend
-    # PyTorch gives a process group all devices of "cpu:convoy,cuda:nccl" without a word, and tells
-    # it nothing of the other backends. The only place to look is its frame.
+    # Given a process group, PyTorch drops the rest of "cpu:convoy,cuda:nccl" without a word, and it
+    # tells a backend nothing of the others. The only place to look is its frame.
     caller = sys._getframe(2).f_locals
+    if RELEASE >= _DISPATCHED:
+        is_wrapped = dist.get_debug_level() == dist.DebugLevel.DETAIL  # only a backend can be
+        is_alone = caller.get("backend") == "convoy"
+        return _Named(backend, options) if is_alone and not is_wrapped else backend
     served = caller["backend_config"].get_device_backend_map()
     ours = [device for device, name in served.items() if name == "convoy"]
     theirs = ",".join(f"{device}:{name}" for device, name in served.items() if name != "convoy")
