@@ -10,7 +10,6 @@ import argparse
 import hashlib
 import os
 import signal
-import time
 
 import torch
 from sklearn.datasets import load_digits
@@ -62,14 +61,12 @@ def main() -> None:
         signal.signal(signal.SIGTERM, lambda *_: group.retire())
         say(f"rank {group.rank} {'joins' if arguments.join else 'starts'} as process {os.getpid()}")
 
-        elastic = convoy.torch.Elastic(group, model, optimizer, scheduler)
+        elastic = convoy.torch.Elastic(
+            group, model, optimizer, scheduler, min_members=arguments.least_members
+        )
         for images, labels in elastic.batches(
             training, BATCH_SIZE, arguments.epochs, num_workers=1
         ):
-            if group.size < arguments.least_members:
-                time.sleep(0.2)
-                elastic.commit(ok=False)
-                continue
             loss = nn.functional.cross_entropy(model(images), labels)
             loss.backward()
             verdict = elastic.commit()

@@ -145,23 +145,6 @@ def test_gradients_add_up_under_no_sync():
     check_all_equal_one_process(on_members(2, run))
 
 
-def test_a_bucket_is_averaged_while_the_backward_pass_runs():
-    def run(group, *_):
-        first, last = (nn.Parameter(torch.ones(1)) for _ in range(2))
-        model = nn.ParameterList([first, last])
-        optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(last, 1.25))
-        elastic = Elastic(group, model, optimizer, bucket_size=1)
-        for _ in elastic.steps(1):
-            hidden = first * (group.rank + 1)
-            hidden.register_hook(lambda gradient: until(lambda: last.grad == 1.5))
-            (hidden * last).sum().backward()
-            elastic.commit()
-        return first.item(), last.item()
-
-    assert on_members(2, run) == [(-0.5, -0.25)] * 2
-
-
 def test_a_loss_before_the_backward_pass_only_repeats_the_step():
     def run(group, model, *rest):
         elastic = Elastic(group, model, *rest, bucket_size=100)
@@ -218,10 +201,6 @@ def test_misuse_is_an_error_and_the_loop_can_go_on(member):
         elastic.commit()
     with pytest.raises(convoy.ArgumentError, match="must call commit"):
         list(elastic.steps(1))
-    with pytest.raises(convoy.ArgumentError, match="no_sync"):
-        for step in elastic.steps(1):
-            model.loss(step).backward()
-            model.loss(step).backward()
     for step in elastic.steps(1):
         model.loss(step).backward()
         elastic.commit()

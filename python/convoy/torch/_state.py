@@ -1,12 +1,17 @@
 """Brings a training job's state to the members that lack it."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy
 import torch
 
 import convoy
 from convoy import _data
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 def fetch_state(group: convoy.Group, state: object) -> Any:
@@ -17,7 +22,8 @@ def fetch_state(group: convoy.Group, state: object) -> Any:
     """
     structure, tensors = _data.take_apart(state)
     layouts = [
-        (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)) for tensor in tensors
+        (isinstance(t, torch.Tensor), str(t.dtype).removeprefix("torch."), tuple(t.shape))
+        for t in tensors
     ]
     text, _ = _data.take_apart((group.member.id, structure, layouts))
 
@@ -28,8 +34,13 @@ def fetch_state(group: convoy.Group, state: object) -> Any:
     source, structure, layouts = _data.put_together(padded.tobytes(), ())
     if source == group.member.id:
         # Nothing is written to these, but an expanded tensor would be refused as if it were.
-        group.sync_state([torch.as_tensor(tensor).contiguous() for tensor in tensors])
+        group.sync_state(
+            [t.contiguous() if isinstance(t, torch.Tensor) else numpy.array(t) for t in tensors]
+        )
         return None
-    arrived = [_data.allocate(torch, dtype, shape, "cpu") for dtype, shape in layouts]
+    arrived = [
+        _data.allocate(torch if is_torch else numpy, dtype, shape, "cpu")
+        for is_torch, dtype, shape in layouts
+    ]
     group.sync_state(arrived)
     return _data.put_together(structure, arrived)

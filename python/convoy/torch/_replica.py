@@ -1,0 +1,147 @@
+"""This member's copy of the model and the rest during a step: to compare, to align and to undo."""
+
+import copy
+import zlib
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+import convoy
+from convoy.torch._state import Stateful
+from convoy.torch._update import parameters_of
+
+CHECKSUM_PERIOD = 8  # steps, in which the checksums cover every weight
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _distinct(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    """An expanded one is not, so it is constant."""
+    return buffer.layout == torch.strided and 0 not in buffer.stride()
+
+
+def _copy_of(entry: dict[str, object]) -> dict[str, object]:
+    return {key: v.clone() if isinstance(v, Tensor) else v for key, v in entry.items()}
+
+
+class Replica:
+    """Made as a step begins. It copies weights only if the loop steps an optimizer itself."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], others: Sequence[Stateful]
+    ) -> None:
+        self.modules = list(model.modules())
+        self.parameters = _distinct(p for m in self.modules for p in m._parameters.values())
+        self._before = [(p._version, p.requires_grad) for p in self.parameters]
+        self._slots = [(m, dict(m._buffers)) for m in self.modules if m._buffers]
+        self._buffers = [(buffer, buffer.detach().clone()) for buffer in self._find_buffers()]
+        self._settings = [(o, [_copy_of(entry) for entry in o.param_groups]) for o in optimizers]
+        self._others = [(part, copy.deepcopy(part.state_dict())) for part in others]
+        self._weights: dict[int, Tensor] = {}
+        self._rows: list[tuple[Tensor, Tensor, Tensor]] = []  # a table, rows, their values
+        self._moments: dict[Optimizer, dict[Tensor, object]] = {}
+
+    def _find_buffers(self) -> list[Tensor]:
+        buffers = _distinct(b for module in self.modules for b in module._buffers.values())
+        return list(filter(_is_writable, buffers))
+
+    def keep(self, optimizer: Optimizer) -> None:
+        """Before it steps."""
+        if optimizer not in self._moments:
+            self._moments[optimizer] = {p: copy.deepcopy(s) for p, s in optimizer.state.items()}
+            for parameter in parameters_of(optimizer):
+                self._weights.setdefault(id(parameter), parameter.detach().clone())
+
+    def keep_rows(self, table: Tensor, rows: Tensor) -> None:
+        if id(table) not in self._weights:
+            self._rows.append((table, rows, table.detach()[rows]))
+
+    def find_changed_weight(self) -> Tensor | None:
+        """One that was written to in this step, and that cannot be restored."""
+        known = {*self._weights, *(id(table) for table, _, _ in self._rows)}
+        for parameter, (version, _) in zip(self.parameters, self._before, strict=True):
+            if parameter._version != version and id(parameter) not in known:
+                return parameter
+        return None
+
+    @torch.no_grad()
+    def undo_weights(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+            if id(parameter) in self._weights:
+                parameter.copy_(self._weights[id(parameter)])
+        for table, rows, values in reversed(self._rows):
+            table[rows] = values
+        for optimizer, moments in self._moments.items():
+            optimizer.state.clear()
+            optimizer.state.update(moments)
+
+    @torch.no_grad()
+    def undo_the_rest(self) -> None:
+        """It may be called again."""
+        for parameter, (_, required) in zip(self.parameters, self._before, strict=True):
+            parameter.requires_grad_(required)
+        for module, buffers in self._slots:
+            module._buffers.update(buffers)
+        for buffer, value in self._buffers:
+            if buffer.shape != value.shape:  # as a quantiser's observer makes it
+                buffer.resize_(value.shape)
+            buffer.copy_(value)
+        for part, state in self._others:
+            part.load_state_dict(copy.deepcopy(state))
+            if isinstance(part, GradScaler) and part.is_enabled():
+                part._per_optimizer_states.clear()
+        for optimizer, entries in self._settings:
+            for added in optimizer.param_groups[len(entries) :]:
+                for parameter in added["params"]:
+                    optimizer.state.pop(parameter, None)
+            del optimizer.param_groups[len(entries) :]
+            for entry, before in zip(optimizer.param_groups, entries, strict=False):
+                entry.update(_copy_of(before))
+
+    @torch.no_grad()
+    def align_buffers(self, group: convoy.Group, root: int) -> None:
+        """Collective. Takes the root's value of each, such as a batch norm's running mean."""
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in self._find_buffers():
+            by_dtype.setdefault(buffer.dtype, []).append(buffer)
+        for alike in by_dtype.values():
+            sizes = [buffer.numel() for buffer in alike]
+            packed = alike[0].new_empty(sum(sizes))
+            pairs = list(zip(alike, packed.split(sizes), strict=True))
+            if group.rank == root:
+                for buffer, part in pairs:
+                    part.view(buffer.shape).copy_(buffer)
+            group.broadcast(packed, root=root)
+            if group.rank != root:
+                for buffer, part in pairs:
+                    buffer.copy_(part.view(buffer.shape))
+
+    def sum_bits(self, step: int) -> list[Tensor]:
+        """Sums of this step's part of the weights, as integers. No device is waited for."""
+        total = sum(parameter.numel() for parameter in self.parameters)
+        turn = step % CHECKSUM_PERIOD
+        start, stop = (total * edge // CHECKSUM_PERIOD for edge in (turn, turn + 1))
+        sums = []
+        for parameter in self.parameters:
+            count = parameter.numel()
+            if count and start < count and stop > 0:
+                part = parameter.detach().reshape(-1)[max(start, 0) : stop]
+                part = torch.view_as_real(part) if part.is_complex() else part
+                integers = _INTEGERS[part.element_size()]
+                sums.append(part.view(integers).sum(dtype=integers))
+            start, stop = start - count, stop - count
+        return sums
+
+
+def checksum(sums: Sequence[Tensor]) -> int:
+    if sums and sums[0].is_cuda:  # one wait, not one for each
+        sums = [torch.stack([part.to(sums[0].device, torch.int64) for part in sums]).cpu()]
+    return zlib.crc32(repr([n for part in sums for n in part.view(-1).tolist()]).encode())
