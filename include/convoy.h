@@ -302,7 +302,8 @@ int convoy_event_fd(convoy_member *member);
 
 /* Allocates zeroed host memory, aligned to a cache line, that members on this host read in place
  * and that is registered for RDMA. Large sends and collectives from it skip a copy; it is otherwise
- * like any memory. Nobody else takes part. It lasts until convoy_free or convoy_leave. */
+ * like any memory. Nobody else takes part. It lasts until convoy_free or convoy_leave. A forked
+ * child gets a copy of the first 64 MiB of such memory, and can only read the rest. */
 convoy_status convoy_alloc(convoy_member *member, size_t size, void **memory);
 
 /* `memory` is NULL, or from convoy_alloc on this member and in no unfinished operation. */
