@@ -309,7 +309,7 @@ class _Named(dist.ProcessGroup):
 
     def __init__(self, backend: Any, options: Any) -> None:
         usual = options.process_group
-        super().__init__(usual.get_group_store(), usual.rank(), usual.size())
+        super().__init__(usual.get_group_store(), options.group_rank, options.group_size)
         self._set_default_backend(self.BackendType.CUSTOM)
         self.bound_device_id = usual.bound_device_id
         for name in dist.Backend.backend_capability["convoy"]:
