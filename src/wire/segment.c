@@ -322,12 +322,11 @@ void segment_release(struct segment *segment)
         return;
     hold_forks();
     list_remove(&segment->bequest_node);
-    if (segment->is_file) {
-        munmap(segment->start, segment->length);
+    /* Not shmdt: UCX's hook would read all of /proc/self/maps for the length, in the middle of a
+     * recovery. */
+    munmap(segment->start, segment->length);
+    if (segment->is_file)
         process_close_guarded(segment->id);
-    } else {
-        shmdt(segment->start);
-    }
     *segment = (struct segment){0};
     allow_forks(segment);
 }
