@@ -676,3 +676,21 @@ def test_a_checkpoint_resumes_a_program_that_acts_between_epochs(saved_at, tmp_p
             scheduler.step()
 
     check_like_one_process(loop)
+
+
+def test_buffers_of_any_shape_follow_rank_0_and_are_undone():
+    model = network()
+    model.register_buffer("empty", torch.empty(0, 3))
+    model.register_buffer("transposed", torch.arange(6.0).view(2, 3).T)
+    model.register_buffer("lone", torch.tensor(0))
+
+    def loop(group, model):
+        elastic, votes = Elastic(group, model, SGD(model.parameters(), 0.1)), iter([False, True])
+        for _ in elastic.steps(1):
+            model.transposed += 1 + group.rank
+            model.lone += 1 + group.rank
+            loss_of(model, group).backward()
+            elastic.commit(next(votes))
+        return model.empty.shape, model.transposed.T.tolist(), model.lone.item()
+
+    assert run(2, loop, model) == [((0, 3), [[1, 2, 3], [4, 5, 6]], 1)] * 2

@@ -13,20 +13,22 @@ import convoy
 _NONE, _DENSE = 0, 255  # kinds of gradient; between them, a sparse one's number of sparse axes
 
 
-class Mark(NamedTuple):
-    """Tells whether a parameter's gradient has since been replaced or written to."""
+class Marks:
+    """Tells whose gradients have since been replaced or written to."""
 
-    gradient: Tensor | None
-    version: int
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = parameters
+        self.gradients = [parameter.grad for parameter in parameters]
+        self._versions = [0 if g is None else g._version for g in self.gradients]
 
-    @classmethod
-    def of(cls, parameter: Tensor) -> "Mark":
-        gradient = parameter.grad
-        return cls(gradient, 0 if gradient is None else gradient._version)
-
-    def holds(self, parameter: Tensor) -> bool:
-        gradient = parameter.grad
-        return gradient is self.gradient and (gradient is None or gradient._version == self.version)
+    def changed(self) -> list[Tensor]:
+        marked = zip(self.parameters, self.gradients, self._versions, strict=True)
+        return [
+            parameter
+            for parameter, gradient, version in marked
+            if parameter.grad is not gradient
+            or (gradient is not None and gradient._version != version)
+        ]
 
 
 class _Bucket:
@@ -66,7 +68,7 @@ class Layout:
 class _Flight(NamedTuple):
     flat: Tensor
     parts: list[Tensor]
-    marks: list[Mark]
+    marks: Marks
     request: convoy.Request[None]
 
 
@@ -88,57 +90,65 @@ class Reduction:
         self._flights: list[_Flight] = []
         self._arrived = 0  # of the next bucket's parameters, from its first on
 
-    def advance(self, ready: dict[int, torch.cuda.Stream | None]) -> None:
-        """``ready`` has, by the id of its parameter, the stream that wrote each gradient."""
+    def advance(self, ready: dict[int, torch.cuda.Stream | None]) -> int:
+        """``ready`` has, by the id of its parameter, the stream that wrote each gradient. Returns
+        the bytes of the buckets that it started."""
+        started = 0
         for bucket in self._layout.buckets[len(self._flights) :]:
             while self._arrived < len(bucket.parameters):
                 if id(bucket.parameters[self._arrived]) not in ready:
-                    return
+                    return started
                 self._arrived += 1
             for stream in {ready[id(parameter)] for parameter in bucket.parameters}:
                 if stream is not None:
                     torch.cuda.current_stream(stream.device).wait_stream(stream)
             self._flights.append(self._start(bucket))
             self._arrived = 0
+            started += self._flights[-1].flat.nbytes
+        return started
 
-    @torch.no_grad()
     def _start(self, bucket: _Bucket) -> _Flight:
         flat = bucket.parameters[0].new_empty(bucket.length)
         # Unlike a view, `data` counts its own versions.
         parts = [flat.as_strided(*place).data for place in bucket.places]
-        marks = [Mark.of(parameter) for parameter in bucket.parameters]
-        for part, (gradient, _) in zip(parts, marks, strict=True):
+        marks = Marks(bucket.parameters)
+        dense = [g for g in marks.gradients if g is not None and not g.is_sparse]
+        with torch.no_grad():
+            if self._factor == 1 and len(dense) == len(parts):
+                torch._foreach_copy_(parts, dense)
+            else:
+                self._scale_into(parts, marks.gradients)
+        return _Flight(flat, parts, marks, self._group.start.allreduce(flat, op=self._op))
+
+    def _scale_into(self, parts: list[Tensor], gradients: list[Tensor | None]) -> None:
+        for part, gradient in zip(parts, gradients, strict=True):
             if gradient is None or not self._factor:  # the mean of no samples may be NaN
                 part.zero_()
             elif gradient.is_sparse:
                 part.zero_().add_(gradient, alpha=self._factor)
-            elif self._factor == 1:
-                part.copy_(gradient)
             else:
                 torch.mul(gradient, self._factor, out=part)
-        return _Flight(flat, parts, marks, self._group.start.allreduce(flat, op=self._op))
 
     def finish(self) -> None:
         """A parameter that no member used is left without a gradient."""
         buckets, parameters, flights = self._layout.buckets, self._layout.parameters, self._flights
         # A parameter that several reentrant checkpoints use gets its gradient in instalments.
-        stale = [
-            not all(map(Mark.holds, flight.marks, bucket.parameters))
-            for flight, bucket in zip(flights, buckets, strict=False)
-        ]
+        stale = [bool(flight.marks.changed()) for flight in flights]
         stale += [False] * (len(buckets) - len(flights))
         flights += map(self._start, buckets[len(flights) :])
         flags = numpy.array([*map(self._kind, parameters), *stale, 0], numpy.uint8)
         self._group.allreduce(flags, op="max")
-        for index in numpy.flatnonzero(flags[len(parameters) :]):
-            flights[index].request.wait()
-            flights[index] = self._start(buckets[index])
+        agreed = flags.tolist()
+        for index, bucket in enumerate(buckets):
+            if agreed[len(parameters) + index]:
+                flights[index].request.wait()
+                flights[index] = self._start(bucket)
         for flight in flights:
             flight.request.wait()
             if flight.flat.is_cuda:
                 flight.flat.record_stream(torch.cuda.current_stream(flight.flat.device))
         parts = [part for flight in flights for part in flight.parts]
-        for parameter, part, kind in zip(parameters, parts, flags.tolist(), strict=False):
+        for parameter, part, kind in zip(parameters, parts, agreed, strict=False):
             if kind == _DENSE:
                 parameter.grad = part
             else:

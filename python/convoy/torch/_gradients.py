@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 import convoy
-from convoy.torch._buckets import Layout, Mark, Reduction
+from convoy.torch._buckets import Layout, Marks, Reduction
 from convoy.torch._channel import Channel
 
 
@@ -100,10 +100,12 @@ class Averager:
         self._applied: float | None = None  # the weight in the last reduction
         self._defers = False
         self._is_local = False  # whether the gradients hold something that is not averaged
-        self._marks: list[Mark] = []  # as autograd or a reduction left the gradients
+        self._marks = Marks(())  # as autograd or a reduction left the gradients
         self._leader: int | None = None  # who ran the last backward pass, if not all did
         self._tasks: set[int] = set()
         self._ready: dict[int, torch.cuda.Stream | None] = {}
+        self._lacking = self._bucket_size  # bytes of gradients until a bucket can be full
+        self._identity: tuple[object, ...] | None = None  # of the parameters, once asked for
         self._asked: _Exchange | None = None
         self._reduction: Reduction | None = None
         self.has_computed = False
@@ -145,31 +147,43 @@ class Averager:
         return 1 if self.has_computed else math.nan
 
     def _take(self, parameter: Tensor) -> None:
+        """It runs for every parameter, so it does little until a bucket may be full."""
         with self._lock:
             if not self._is_open:
                 return
-            if parameter.grad is not None and parameter.grad.requires_grad:
-                raise convoy.UnsupportedError(
-                    "the average of gradients has no graph: use torch.autograd.grad in place of "
-                    "backward(create_graph=True)"
-                )
             if (task := torch._C._current_graph_task_id()) not in self._tasks:
-                if self._is_local and not self._tasks:
-                    self._refuse_early_changes(but=parameter)
-                self._tasks.add(task)
-                self._call_at_the_end()
-            self._is_local = self.has_computed = True
-            if self._defers or not self._channel.is_open:
+                self._begin_task(task, parameter)
+            if self._defers:
                 return
             stream = torch.cuda.current_stream(parameter.device) if parameter.is_cuda else None
             self._ready[id(parameter)] = stream
+            self._lacking -= parameter.nbytes
+            if self._lacking <= 0 and self._channel.is_open:
+                self._start_full_buckets()
+
+    def _begin_task(self, task: int, first: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise convoy.UnsupportedError(
+                "the average of gradients has no graph: use torch.autograd.grad in place of "
+                "backward(create_graph=True)"
+            )
+        if self._is_local and not self._tasks:
+            self._refuse_early_changes(but=first)
+        self._tasks.add(task)
+        self._call_at_the_end()
+        self._is_local = self.has_computed = True
+        if not (self._defers or self._asked or self._reduction) and self._channel.is_open:
             with self._channel.tolerating_faults():
-                if not self._reduction:
-                    self._asked = self._asked or self._ask(Note(Want.AVERAGE))
-                    if self._asked.request.done():  # else computing on is better than waiting
-                        self._reduction = self._hear_answer(self._asked)
-                if self._reduction:
-                    self._reduction.advance(self._ready)
+                self._asked = self._ask(Note(Want.AVERAGE))
+
+    def _start_full_buckets(self) -> None:
+        with self._channel.tolerating_faults():
+            if not self._reduction:
+                self._asked = self._asked or self._ask(Note(Want.AVERAGE))
+                if self._asked.request.done():  # else computing on is better than waiting
+                    self._reduction = self._hear_answer(self._asked)
+            if self._reduction:
+                self._lacking += self._reduction.advance(self._ready)
 
     def _call_at_the_end(self) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(self._end_task)
@@ -195,10 +209,12 @@ class Averager:
                 while not self._reduction:
                     asked = self._asked or self._ask(Note(Want.AVERAGE))
                     self._reduction = self._hear_answer(asked)
+                self._reduction.advance(self._ready)
                 self._finish(self._reduction)
         else:
-            self._marks = [Mark.of(parameter) for parameter in self._parameters]
+            self._marks = Marks(self._parameters)
         self._ready, self._asked, self._reduction = {}, None, None
+        self._lacking = self._bucket_size
 
     def _hear_answer(self, asked: _Exchange) -> Reduction | None:
         self._asked = None
@@ -208,7 +224,7 @@ class Averager:
     def _finish(self, reduction: Reduction) -> None:
         reduction.finish()
         self._is_local, self._applied = False, self._weight
-        self._marks = [Mark.of(parameter) for parameter in self._parameters]
+        self._marks = Marks(self._parameters)
 
     def _ask(self, note: Note) -> _Exchange:
         note = note._replace(weight=self._weight, layout=self._choose_layout().digest)
@@ -216,15 +232,15 @@ class Averager:
 
     def _choose_layout(self) -> Layout:
         """It holds from a note until the work that follows it."""
-        key = tuple(
-            (index, id(p), p.dtype, p.device, p.shape)
-            for index, p in enumerate(self._parameters)
-            if p.requires_grad or p.grad is not None
-        )
+        parameters = self._parameters
+        if self._identity is None:
+            self._identity = tuple([(id(p), p.dtype, p.get_device(), p.shape) for p in parameters])
+        chosen = [i for i, p in enumerate(parameters) if p.requires_grad or p.grad is not None]
+        key = (self._identity, *chosen)
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) == 8:  # enough for a loop that trains its parts by turns
                 self._layouts.clear()
-            layout = Layout(self._parameters, [entry[0] for entry in key], self._bucket_size)
+            layout = Layout(parameters, chosen, self._bucket_size)
             self._layouts[key] = layout
         self._layout = layout
         return layout
@@ -276,7 +292,7 @@ class Averager:
                 self._end_pass()
             self._check_before_settling()
             while True:
-                changed = not all(map(Mark.holds, self._marks, self._parameters))
+                changed = bool(self._marks.changed())
                 mine = note._replace(changed=changed, unscaled=self._is_unscaled())
                 notes = self._ask(
                     mine._replace(want=Want.FLUSH) if self._is_local else mine
@@ -308,11 +324,8 @@ class Averager:
 
     def _refuse_early_changes(self, but: Tensor | None = None) -> None:
         """To clip each member's part is not to clip the whole. To discard each part is fine."""
-        if self._channel.is_open and any(
-            not (mark.holds(p) or p is but or p.grad is None or not p.grad.any())
-            or self._is_unscaled()
-            for mark, p in zip(self._marks, self._parameters, strict=False)
-        ):
+        changed = (p.grad for p in self._marks.changed() if p is not but and p.grad is not None)
+        if self._channel.is_open and (self._is_unscaled() or any(g.any() for g in changed)):
             raise convoy.ArgumentError(
                 "gradients were changed before they were averaged; clip or unscale them only "
                 "after a backward pass outside no_sync()"

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 import convoy
 from convoy.torch._state import Stateful
 from convoy.torch._update import parameters_of
+from convoy.torch._versions import flatten, unflatten
 
 CHECKSUM_PERIOD = 8  # steps, in which the checksums cover every weight
 
@@ -20,6 +21,17 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def _distinct(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
+
+
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    """As ``model.modules()``, which takes five times as long since it spells out their names."""
+    found: dict[int, nn.Module] = {}
+    waiting: list[nn.Module | None] = [model]
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            waiting += reversed(module._modules.values())
+    return list(found.values())
 
 
 def _is_writable(buffer: Tensor) -> bool:
@@ -37,20 +49,28 @@ class Replica:
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer], others: Sequence[Stateful]
     ) -> None:
-        self.modules = list(model.modules())
-        self.parameters = _distinct(p for m in self.modules for p in m._parameters.values())
+        self.modules = _modules_of(model)
+        self.parameters = _distinct([p for m in self.modules for p in m._parameters.values()])
         self._before = [(p._version, p.requires_grad) for p in self.parameters]
         self._slots = [(m, dict(m._buffers)) for m in self.modules if m._buffers]
-        self._buffers = [(buffer, buffer.detach().clone()) for buffer in self._find_buffers()]
+        with torch.no_grad():
+            self._buffers = [
+                (alike, [buffer.shape for buffer in alike], flatten(alike))
+                for alike in self._find_buffers()
+            ]
         self._settings = [(o, [_copy_of(entry) for entry in o.param_groups]) for o in optimizers]
         self._others = [(part, copy.deepcopy(part.state_dict())) for part in others]
         self._weights: dict[int, Tensor] = {}
         self._rows: list[tuple[Tensor, Tensor, Tensor]] = []  # a table, rows, their values
         self._moments: dict[Optimizer, dict[Tensor, object]] = {}
 
-    def _find_buffers(self) -> list[Tensor]:
-        buffers = _distinct(b for module in self.modules for b in module._buffers.values())
-        return list(filter(_is_writable, buffers))
+    def _find_buffers(self) -> Iterable[list[Tensor]]:
+        """By dtype and device."""
+        kinds: dict[object, list[Tensor]] = {}
+        for buffer in _distinct([b for module in self.modules for b in module._buffers.values()]):
+            if _is_writable(buffer):
+                kinds.setdefault((buffer.dtype, buffer.get_device()), []).append(buffer)
+        return kinds.values()
 
     def keep(self, optimizer: Optimizer) -> None:
         """Before it steps."""
@@ -90,10 +110,12 @@ class Replica:
             parameter.requires_grad_(required)
         for module, buffers in self._slots:
             module._buffers.update(buffers)
-        for buffer, value in self._buffers:
-            if buffer.shape != value.shape:  # as a quantiser's observer makes it
-                buffer.resize_(value.shape)
-            buffer.copy_(value)
+        for alike, shapes, packed in self._buffers:
+            values = packed.split([shape.numel() for shape in shapes])
+            for buffer, shape, value in zip(alike, shapes, values, strict=True):
+                if buffer.shape != shape:  # as a quantiser's observer makes it
+                    buffer.resize_(shape)
+                buffer.copy_(value.view(shape))
         for part, state in self._others:
             part.load_state_dict(copy.deepcopy(state))
             if isinstance(part, GradScaler) and part.is_enabled():
@@ -106,32 +128,25 @@ class Replica:
             for entry, before in zip(optimizer.param_groups, entries, strict=False):
                 entry.update(_copy_of(before))
 
-    @torch.no_grad()
     def align_buffers(self, group: convoy.Group, root: int) -> None:
         """Collective. Takes the root's value of each, such as a batch norm's running mean."""
-        by_dtype: dict[torch.dtype, list[Tensor]] = {}
-        for buffer in self._find_buffers():
-            by_dtype.setdefault(buffer.dtype, []).append(buffer)
-        for alike in by_dtype.values():
-            sizes = [buffer.numel() for buffer in alike]
-            packed = alike[0].new_empty(sum(sizes))
-            pairs = list(zip(alike, packed.split(sizes), strict=True))
-            if group.rank == root:
-                for buffer, part in pairs:
-                    part.view(buffer.shape).copy_(buffer)
-            group.broadcast(packed, root=root)
-            if group.rank != root:
-                for buffer, part in pairs:
-                    buffer.copy_(part.view(buffer.shape))
+        for found in self._find_buffers():
+            if not (alike := [buffer for buffer in found if buffer.numel()]):
+                continue
+            with torch.no_grad():
+                packed = flatten(alike)
+                group.broadcast(packed, root=root)
+                if group.rank != root:
+                    torch._foreach_copy_(alike, unflatten(packed, alike))
 
     def sum_bits(self, step: int) -> list[Tensor]:
         """Sums of this step's part of the weights, as integers. No device is waited for."""
-        total = sum(parameter.numel() for parameter in self.parameters)
+        counts = [parameter.numel() for parameter in self.parameters]
+        total = sum(counts)
         turn = step % CHECKSUM_PERIOD
         start, stop = (total * edge // CHECKSUM_PERIOD for edge in (turn, turn + 1))
         sums = []
-        for parameter in self.parameters:
-            count = parameter.numel()
+        for parameter, count in zip(self.parameters, counts, strict=True):
             if count and start < count and stop > 0:
                 part = parameter.detach().reshape(-1)[max(start, 0) : stop]
                 part = torch.view_as_real(part) if part.is_complex() else part

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 import convoy
-from convoy.torch._buckets import Mark
+from convoy.torch._buckets import Marks
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -50,7 +50,7 @@ class Updater:
     def begin(self) -> None:
         """From here on, what the loop steps is noticed."""
         self.stepped: set[Optimizer] = set()
-        self._spent: dict[int, Mark] = {}  # the gradients that a commit has used, by parameter
+        self._spent = Marks(())  # the gradients that a commit has used
         self._sums: dict[int, Tensor] = {}
         self._counts = [_count_of(scheduler) for scheduler in self.schedulers]
         self._records = self._scaler_records()
@@ -126,19 +126,20 @@ class Updater:
             elif metric is not None:
                 scheduler.step(metric)
         self.begin()
-        self._spent = {id(p): Mark.of(p) for optimizer in due for p in parameters_of(optimizer)}
+        self._spent = Marks([p for optimizer in due for p in parameters_of(optimizer)])
         if is_first and not self.scaler:  # one that the loop keeps to itself leaves no other trace
-            spent = ((key, mark.gradient) for key, mark in self._spent.items())
-            self._sums = {key: used.abs().sum() for key, used in spent if used is not None}
+            spent = self._spent.parameters
+            self._sums = {id(p): p.grad.abs().sum() for p in spent if p.grad is not None}
 
     def has_only_spent_gradients(self, optimizer: Optimizer) -> bool:
         """Whether a step after the commit would only repeat the commit's."""
+        spent = set(map(id, self._spent.parameters)) - set(map(id, self._spent.changed()))
         for parameter in parameters_of(optimizer):
             if (gradient := parameter.grad) is None:
                 continue
-            mark, total = self._spent.get(id(parameter)), self._sums.get(id(parameter))
+            total = self._sums.get(id(parameter))
             is_scaled = total is not None and total != gradient.abs().sum()
-            if (is_scaled or not (mark and mark.holds(parameter))) and gradient.any():
+            if (is_scaled or id(parameter) not in spent) and gradient.any():
                 return False
         return self.scaler is not None or not hasattr(optimizer, "grad_scale")
 

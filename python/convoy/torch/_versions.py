@@ -42,11 +42,16 @@ _OPERATIONS = {
 }
 
 _NEEDED = [
+    "_C._current_autograd_node",
+    "_C._current_graph_task_id",
     "_C._distributed_c10d.Backend.Options",
     "_C._dynamo.eval_frame._FrameAction.SKIP",
     "_C._dynamo.eval_frame._FrameExecStrategy",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._nn.flatten_dense_tensors",
+    "_C._nn.unflatten_dense_tensors",
     "_C.fork",
+    "_foreach_copy_",
     "autograd._profiler_enabled",
     "autograd._record_function_with_args_enter",
     "ops.profiler._call_end_callbacks_on_jit_fut",
@@ -72,6 +77,7 @@ if obstacle := _obstacle():
     raise ImportError(f"Convoy cannot serve PyTorch {torch.__version__}: {obstacle}")
 
 _c10d: Any = torch._C._distributed_c10d
+_nn: Any = torch._C._nn
 _python_c10d: Any = dist.distributed_c10d
 Future = torch.futures.Future[list[torch.Tensor]]
 
@@ -96,6 +102,17 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Their elements, in new memory."""
+    flat: torch.Tensor = _nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
+def unflatten(flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    parts: list[torch.Tensor] = list(_nn.unflatten_dense_tensors(flat, like))
+    return parts
 
 
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
