@@ -137,7 +137,7 @@ def lose_rank_1(rank):
     dist.barrier()
     if rank == 1:
         die()
-    with pytest.raises(RuntimeError, match="PeerLostError: member 1 "):
+    with pytest.raises(RuntimeError, match=r"member 1 \S+ died"):
         loss.backward()
     with pytest.raises(convoy.PeerLostError) as caught:
         dist.barrier()

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 @functools.cache
-def _twin(kind: type[convoy.Error]) -> type[convoy.Error]:
+def _twin(kind: Any) -> type[convoy.Error]:
     """A subclass, since the package must not import PyTorch for those who do not use it."""
 
     def reduce(error: convoy.Error) -> tuple[Any, ...]:

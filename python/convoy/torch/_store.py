@@ -9,7 +9,7 @@ import secrets
 import time
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 import convoy
 
@@ -17,8 +17,8 @@ _LONGEST_PAUSE = 0.1  # seconds
 
 
 class _Attempt:
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._store = dist.PrefixStore("convoy", store)
+    def __init__(self, store: Store, rank: int, size: int) -> None:
+        self._store = PrefixStore("convoy", store)
         self._rank = rank
         self._size = size
         self._written: set[str] = set()
@@ -73,7 +73,7 @@ class _Attempt:
 
 
 def found_by_store(
-    store: dist.Store, rank: int, size: int, timeout: float, settings: dict[str, Any]
+    store: Store, rank: int, size: int, timeout: float, settings: dict[str, Any]
 ) -> convoy.Member:
     attempt = _Attempt(store, rank, size)
     attempt.agree_on_name(timeout)

@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -76,6 +76,7 @@ def _obstacle() -> str | None:
 if obstacle := _obstacle():
     raise ImportError(f"Convoy cannot serve PyTorch {torch.__version__}: {obstacle}")
 
+_autograd: Any = torch.autograd
 _c10d: Any = torch._C._distributed_c10d
 _nn: Any = torch._C._nn
 _python_c10d: Any = dist.distributed_c10d
@@ -115,12 +116,12 @@ def unflatten(flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor
     return parts
 
 
-is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+is_profiling: Callable[[], bool] = _autograd._profiler_enabled
 
 
 def record_until(ended: Future, title: str, inputs: list[torch.Tensor]) -> Future:
     """Begins a range in the profiler. The result is complete once the range has been closed."""
-    record = torch.autograd._record_function_with_args_enter(title, *inputs)
+    record = _autograd._record_function_with_args_enter(title, *inputs)
     closed: Future = torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(
         record, ended
     )
@@ -138,8 +139,7 @@ def make_future(devices: list[Any]) -> tuple[Future, Future]:
 
 def typed_future(tensors: list[torch.Tensor]) -> Future:
     """A complete future whose value C++ sees as a list of tensors, not as a Python object."""
-    future: Future = torch._C.fork(lambda: tensors)
-    return future
+    return cast(Future, torch._C.fork(lambda: tensors))
 
 
 def factor_of(op: Any) -> Any:
@@ -160,7 +160,7 @@ def backend_in(process_group: dist.ProcessGroup) -> BackendBase | None:
         backend = process_group._get_backend(device)
         backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
         if isinstance(backend, BackendBase) and backend.name() == "convoy":  # type: ignore[attr-defined]
-            return backend
+            return cast(BackendBase, backend)
     return None
 
 
@@ -178,9 +178,7 @@ def _device_of(argument: Any) -> torch.device | None:
 class Adapter(dist.ProcessGroup):
     """Passes calls to the backend, or for devices that are not Convoy's to the group ``others``."""
 
-    def __init__(
-        self, backend: Any, store: dist.Store, devices: list[str], others: Any = None
-    ) -> None:
+    def __init__(self, backend: Any, store: Any, devices: list[str], others: Any = None) -> None:
         super().__init__(backend.group.rank, backend.group.size)  # type: ignore[call-arg]
         self.backend = backend
         self._store = store
@@ -220,10 +218,10 @@ class Adapter(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Any:
         return self._store
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         return self._server(getattr(opts, "device", None)).barrier(opts)
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
@@ -252,7 +250,7 @@ class Adapter(dist.ProcessGroup):
         for server in filter(None, (self._others, self.backend)):
             server.abort()
 
-    def split_group(  # type: ignore[override]
+    def split_group(
         self,
         ranks: list[int],
         timeout: timedelta | None = None,
@@ -273,7 +271,7 @@ class Adapter(dist.ProcessGroup):
         backend = self.backend.subgroup(ranks, timeout)
         if backend is None:
             return None
-        part = Adapter(backend, dist.PrefixStore(f"{group_name}/", self._store), ours, others)
+        part = Adapter(backend, _c10d.PrefixStore(f"{group_name}/", self._store), ours, others)
         part.setGroupName(group_name or f"{self._name}:split:{ranks}")
         part.setGroupDesc(group_desc or f"{self._description}:split")
         return part
@@ -342,7 +340,7 @@ def present(backend: Any, options: Any) -> Any:
     # tells a backend nothing of the others. The only place to look is its frame.
     caller = sys._getframe(2).f_locals
     if RELEASE >= _DISPATCHED:
-        is_wrapped = dist.get_debug_level() == dist.DebugLevel.DETAIL  # only a backend can be
+        is_wrapped = _c10d.get_debug_level() == _c10d.DebugLevel.DETAIL  # only a backend can be
         is_alone = caller.get("backend") == "convoy"
         return _Named(backend, options) if is_alone and not is_wrapped else backend
     served = caller["backend_config"].get_device_backend_map()
