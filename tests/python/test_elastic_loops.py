@@ -187,6 +187,19 @@ def test_the_commit_averages_what_no_backward_pass_has(how):
     assert not check_like_one_process(loop)["0.bias"].equal(network()[0].bias)
 
 
+def test_gradients_may_be_assigned_for_each_optimizer_in_turn():
+    def loop(group, model):
+        optimizers = [SGD(layer.parameters(), 0.1) for layer in model[::2]]
+        elastic = Elastic(group, model, optimizers)
+        for _ in elastic.steps(2):
+            for optimizer, layer in zip(optimizers, model[::2], strict=True):
+                (layer.bias.grad,) = torch.autograd.grad(loss_of(model, group), layer.bias)
+                optimizer.step()
+            elastic.commit()
+
+    check_like_one_process(loop)
+
+
 def test_each_averaged_pass_may_have_a_weight_of_its_own():
     def loop(group, model):
         elastic = Elastic(group, model, SGD(model.parameters(), 0.1))
@@ -282,7 +295,66 @@ def test_a_closure_gives_the_loss_of_the_whole_batch():
     check_like_one_process(loop, atol=1e-4, rtol=0)
 
 
+def test_a_second_optimizer_may_accumulate_after_the_scaler_has_stepped_the_first():
+    def loop(group, model):
+        optimizers = [SGD(layer.parameters(), 0.1) for layer in model[::2]]
+        elastic = Elastic(group, model, optimizers, scaler=(scaler := torch.amp.GradScaler("cpu")))
+        for _ in elastic.steps(2):
+            for optimizer in optimizers:
+                model.zero_grad()
+                with elastic.no_sync():
+                    scaler.scale(loss_of(model, group)).backward()
+                scaler.scale(loss_of(model, group)).backward()
+                scaler.step(optimizer)
+            scaler.update()
+            elastic.commit()
+
+    check_like_one_process(loop)
+
+
+@pytest.mark.parametrize("how", ["now and then", "by fractions"])
+def test_a_scheduler_that_the_loop_steps_is_left_to_it(how, member):
+    def rates(is_elastic):
+        optimizer = SGD((model := network()).parameters(), 0.1)
+        scheduler = lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 5)
+        elastic = Elastic(member.world, model, optimizer, scheduler)
+        for step in elastic.steps(6) if is_elastic else range(6):
+            optimizer.step()
+            if how == "by fractions":
+                scheduler.step(step / 3)
+            elif step % 3 == 0:
+                scheduler.step()
+            if is_elastic:
+                elastic.commit()
+            yield optimizer.param_groups[0]["lr"]
+
+    assert list(rates(True)) == list(rates(False))
+
+
+def test_a_scheduler_cannot_pass_from_the_commit_to_the_loop(member):
+    scheduler = lr_scheduler.StepLR(optimizer := SGD((model := network()).parameters(), 0.1), 1)
+    elastic = Elastic(member.world, model, optimizer, scheduler)
+    with pytest.raises(convoy.ArgumentError, match=r"in some steps only.*`extras`"):
+        for step in elastic.steps(4):
+            if step == 3:
+                scheduler.step()
+            elastic.commit()
+
+
 # ---- Steps that do not commit ----
+
+
+def test_a_write_before_the_loops_own_optimizer_step_is_undone():
+    def loop(group, model):
+        elastic = Elastic(group, model, optimizer := SGD(model.parameters(), 0.1))
+        votes = iter([True, group.size == 1, True])
+        for _ in elastic.steps(2):
+            loss_of(model, group).backward()
+            model[0].weight.detach().mul_(0.9)
+            optimizer.step()
+            elastic.commit(next(votes))
+
+    check_like_one_process(loop)
 
 
 @pytest.mark.parametrize("how", ["vote", "exception", "exception in backward"])
@@ -361,6 +433,36 @@ def test_what_follows_a_commit_that_a_loss_spoilt_is_undone():
         return optimizer.param_groups[0]["lr"]
 
     assert run(2, loop) == [0.125, None]
+
+
+def test_a_write_to_a_weight_after_a_commit_that_a_loss_spoilt_is_undone():
+    def loop(group, model):
+        elastic = Elastic(group, model, SGD(model.parameters(), 0.1))
+        for step in elastic.steps(3):
+            if step == 1 and group.rank == 1:
+                return None
+            loss_of(model, group).backward()
+            elastic.commit()
+            model[0].weight.data.mul_(0.9)
+        return model.state_dict()
+
+    assert_close(run(2, loop)[0], run(1, loop)[0])
+
+
+def test_what_follows_a_loop_is_kept_though_a_loss_spoilt_its_last_commit():
+    def loop(group, model):
+        elastic = Elastic(group, model, optimizer := SGD(model.parameters(), 1))
+        for _ in elastic.steps(1):
+            if group.rank == 1:
+                return None
+            assert not elastic.commit()
+            break
+        optimizer.param_groups[0]["lr"] = 0.5
+        for _ in elastic.steps(1):
+            elastic.commit()
+        return optimizer.param_groups[0]["lr"]
+
+    assert run(2, loop) == [0.5, None]
 
 
 @pytest.mark.parametrize(("computes", "votes"), [(True, 10), (False, 30)])
@@ -524,6 +626,21 @@ def writes_to_a_weight(elastic, group, model, optimizer):
     elastic.commit(ok=False)
 
 
+def writes_before_its_first_step(elastic, group, model, optimizer):
+    model[2].bias.detach().mul_(0.9)
+    optimizer.step()
+    elastic.commit(ok=False)
+    pytest.fail("the write went unnoticed")
+
+
+def grows_a_buffer(elastic, group, model, optimizer):
+    model.register_buffer("cache", torch.zeros(1 + group.rank))
+
+
+def makes_a_buffer_on_one_rank(elastic, group, model, optimizer):
+    model.register_buffer("cache", torch.zeros(1) if group.rank else None)
+
+
 def keeps_the_graph(elastic, group, model, optimizer):
     loss_of(model, group).backward(create_graph=True)
 
@@ -548,6 +665,9 @@ def keeps_the_graph(elastic, group, model, optimizer):
         (clips_after_the_commit, "move the call before commit"),
         (freezes_on_one_rank, "requires_grad"),
         (writes_to_a_weight, "`2.bias`.*after commit"),
+        (writes_before_its_first_step, "`2.bias`.*after commit"),
+        (grows_a_buffer, "plain attribute"),
+        (makes_a_buffer_on_one_rank, "plain attribute"),
         (keeps_the_graph, "use torch.autograd.grad"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -631,14 +751,26 @@ def test_nothing_is_loaded_while_there_are_too_few_members(member, monkeypatch):
     assert (len(pauses), loads) == (3, [])
 
 
-def test_members_with_different_batches_raise():
+@pytest.mark.parametrize("kind", [None, numpy.array, torch.tensor])
+def test_members_with_different_batches_raise(kind):
     def loop(group, model):
+        sampler = kind and kind(range(group.rank, group.rank + 8))
         elastic = Elastic(group, model, SGD(model.parameters(), 0.1))
         with pytest.raises(convoy.MismatchError, match="same data set, sampler and seed"):
-            for _ in elastic.batches(range(100), 4, seed=group.rank):
+            for _ in elastic.batches(range(100), 4, seed=group.rank, sampler=sampler):
                 elastic.commit()
 
     run(2, loop)
+
+
+def test_a_loop_with_growing_totals_of_epochs_resumes_from_a_step(member):
+    elastic, seen = Elastic(member.world, model := network(), SGD(model.parameters(), 1)), []
+    elastic.step = 3
+    for epoch in range(3):
+        for batch in elastic.batches(range(7), 3, epoch + 1):
+            seen.append(batch.tolist())
+            elastic.commit()
+    assert seen == batches_of(member, [3], batch_size=3)[3:]
 
 
 def test_batches_refuses_what_it_cannot_share(member):
@@ -652,6 +784,7 @@ def test_batches_refuses_what_it_cannot_share(member):
     with pytest.raises(convoy.ArgumentError, match="not the DataLoader"):
         next(elastic.batches(DataLoader(range(7)), 3))
     elastic.step = 5
+    assert list(elastic.batches(range(7), 3)) == []
     with pytest.raises(convoy.ArgumentError, match="load_state_dict"):
         next(elastic.batches(range(7), 3))
 
@@ -694,3 +827,37 @@ def test_buffers_of_any_shape_follow_rank_0_and_are_undone():
         return model.empty.shape, model.transposed.T.tolist(), model.lone.item()
 
     assert run(2, loop, model) == [((0, 3), [[1, 2, 3], [4, 5, 6]], 1)] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+@pytest.mark.parametrize("kind", ["scripted", "inference"])
+def test_buffers_that_are_hard_to_write_follow_rank_0_and_are_undone(kind):
+    models = [nn.BatchNorm1d(4) for _ in range(2)]
+    if kind == "inference":
+        for model in models:
+            with torch.inference_mode():
+                model.register_buffer("cache", torch.ones(2), persistent=False)
+    elif hasattr(torch.jit, "script"):
+        models = [torch.jit.script(model) for model in models]
+
+    def loop(group, _):
+        model, votes = models[group.rank], iter([False, True])
+        elastic = Elastic(group, model, SGD(model.parameters(), 0.1))
+        for _ in elastic.steps(1):
+            loss_of(model, group).backward()
+            elastic.commit(next(votes))
+        return model.running_mean
+
+    assert_close(run(2, loop), [INPUTS[::2].mean(0) / 10] * 2)
+
+
+def test_buffers_that_a_state_dict_omits_are_rank_0s_from_the_start():
+    def loop(group, model):
+        model[0].register_buffer("shift", torch.tensor(1.0 + group.rank), persistent=False)
+        model.register_buffer("cache", torch.ones(1 + group.rank), persistent=False)
+        elastic = Elastic(group, model, SGD(model.parameters(), 0.1))
+        for _ in elastic.steps(1):
+            (loss_of(model, group) * model[0].shift * model.cache.sum()).backward()
+            elastic.commit()
+
+    check_like_one_process(loop)

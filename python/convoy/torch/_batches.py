@@ -1,5 +1,6 @@
 """An epoch's batches, and a member's share of each. They do not depend on who takes part."""
 
+import array
 import contextlib
 import random
 import zlib
@@ -33,6 +34,13 @@ def _share_of(batch: Any, rank: int, size: int) -> Any:
 
 def _count_of(batch: Any, rank: int, size: int) -> int:
     return len(range(rank, len(batch), size))
+
+
+def _digest_of(indices: list[Any]) -> int:
+    try:
+        return zlib.crc32(array.array("q", indices))
+    except (TypeError, OverflowError):  # keys of another kind may differ in all but meaning
+        return len(indices)
 
 
 @contextlib.contextmanager
@@ -108,8 +116,7 @@ class IndexedEpoch:
             self._loaded = iter(DataLoader(self._dataset, batch_sampler=shares, **self._options))
         self._expected = (position + 1, rank, size)
         whole = self._batches[position]
-        digest = zlib.crc32(repr([i if isinstance(i, int) else 0 for i in whole]).encode())
-        return Share(next(self._loaded), _count_of(whole, rank, size), digest)
+        return Share(next(self._loaded), _count_of(whole, rank, size), _digest_of(whole))
 
 
 class StreamedEpoch:

@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 import convoy
 from convoy.torch._batches import Share, open_epoch
 from convoy.torch._channel import Channel
+from convoy.torch._replica import Replica, load_unsaved_buffers, unsaved_buffers
 from convoy.torch._state import Stateful, fetch_state
 from convoy.torch._step import Stepper, number, refuse_strangers
 from convoy.torch._update import Updater
@@ -104,10 +105,11 @@ class Elastic:
         self._ahead: dict[str, Any] | None = None  # a state from further on in the program
         self._epoch = 0  # how many this program has been through
         self._origin = 0  # the step at which the present epoch or call of steps() began
+        self._has_overshot = False  # whether `step` lay beyond the last call of batches()
         self._loop: object = None  # the one that may have a step open
         self._owes_vote = False
         self._committed: int | None = None  # `step` after the last commit, until the next step
-        self._undo_again: Callable[[], None] | None = None
+        self._spoilt: Replica | None = None  # of a step that a loss ended, until its turn is over
         self._setback = _Setback.NONE
         self._failures = self._votes = 0  # of this step
 
@@ -143,16 +145,17 @@ class Elastic:
                 f"argument `epochs` is a total, and {self._epoch} have run; leave it out to run "
                 "one more"
             )
+        if epochs == 1 and self._has_overshot:
+            raise convoy.ArgumentError(
+                "`step` was set beyond the last epoch; to resume a loop that calls batches() once "
+                "an epoch, use state_dict() and load_state_dict()"
+            )
         goal = self._epoch + 1 if epochs == 1 else epochs
         with self._looping():
             if self._regroup() and self._catch_up(lambda state: goal > state["epoch"]):
                 while self._epoch < goal and self._group.rank >= 0:
                     yield from self._run_epoch(dataset, batch_size, seed, options)
-                if epochs == 1 and self.step > self._origin and self._group.rank >= 0:
-                    raise convoy.ArgumentError(
-                        "`step` lies beyond this epoch; to resume a loop that calls batches() "
-                        "once an epoch, use state_dict() and load_state_dict()"
-                    )
+                self._has_overshot = self.step > self._origin and self._group.rank >= 0
             elif self._ahead:
                 self._epoch = goal
 
@@ -221,7 +224,8 @@ class Elastic:
                 "that after commit(), and only if its verdict is true"
             )
         elif verdict.removed and replica:
-            self._undo_again = replica.undo_the_rest
+            replica.prepare_to_undo_again()
+            self._spoilt = replica
         self._committed = self.step
         return verdict
 
@@ -234,6 +238,7 @@ class Elastic:
             "epoch": self._epoch,
             "origin": self._origin,
             "requires_grad": [parameter.requires_grad for parameter in self._model.parameters()],
+            "buffers": unsaved_buffers(self._model),
             "parts": [part.state_dict() for part in self._parts],
         }
 
@@ -245,6 +250,8 @@ class Elastic:
                 "the state is of an Elastic with other optimizers, schedulers, scaler or extras"
             )
         self._model.load_state_dict(state["parts"][0])
+        load_unsaved_buffers(self._model, state["buffers"])
+        self._spoilt = None
         self.step, self._ahead, self._committed = state["step"], state, None
 
     def _catch_up(self, is_reached: Callable[[dict[str, Any]], bool]) -> bool:
@@ -254,6 +261,7 @@ class Elastic:
             self._epoch, self._origin = state["epoch"], state["origin"]
             for part, value in zip(self._parts, state["parts"], strict=True):
                 part.load_state_dict(value)
+            load_unsaved_buffers(self._model, state["buffers"])
             flags = zip(self._model.parameters(), state["requires_grad"], strict=True)
             for parameter, required in flags:
                 parameter.requires_grad_(required)
@@ -267,11 +275,13 @@ class Elastic:
     def _looping(self) -> Iterator[None]:
         """An exception or a break ends a loop with its step open."""
         self._give_up()
+        self._spoilt = None
         self._loop = loop = object()
         try:
             yield
         finally:
             if self._loop is loop:
+                self._spoilt = None
                 self._give_up()
                 self._stepper.remove_hooks()
 
@@ -317,9 +327,9 @@ class Elastic:
             self._updater.refuse_second_steps()
             self._committed = self.step
         # A loop need not expect losses, so what it did after that commit is undone as well.
-        undo, self._undo_again = self._undo_again, None
-        if undo:
-            undo()
+        if self._spoilt:
+            self._spoilt.undo()
+            self._spoilt = None
         if self._owes_vote and self._group.rank >= 0:
             self._vote(False)
         in_vain = 0

@@ -37,6 +37,7 @@ class Note(NamedTuple):
     loss: float = 0
     checksum: float = 0
     position: float = 0  # a digest of the step's number and its samples
+    buffers: float = 0  # a digest of their sizes
     weight: float = 0  # NaN if the member has neither a weight nor gradients
     layout: float = 0
     changed: float = 0  # whether the loop has changed the gradients since they were averaged
@@ -66,19 +67,20 @@ def mean_loss(notes: Sequence[Note]) -> float:
 
 
 class Averager:
-    """``renorm`` is called on all members when one wants that, with whether this one does."""
+    """``renorm`` is called on all members when one wants that, with whether this one does.
+    ``unscalings`` gives an object for each time that a scaler has looked at gradients."""
 
     def __init__(
         self,
         channel: Channel,
         bucket_size: int,
         renorm: Callable[[int, bool], None],
-        is_unscaled: Callable[[], bool],
+        unscalings: Callable[[], Sequence[object]],
     ) -> None:
         self._channel = channel
         self._bucket_size = bucket_size
         self._renorm = renorm
-        self._is_unscaled = is_unscaled
+        self._unscalings = unscalings
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._hooks: dict[int, tuple[Tensor, RemovableHandle]] = {}
         self._layouts: dict[object, Layout] = {}
@@ -101,6 +103,7 @@ class Averager:
         self._defers = False
         self._is_local = False  # whether the gradients hold something that is not averaged
         self._marks = Marks(())  # as autograd or a reduction left the gradients
+        self._unscaled: Sequence[object] = ()  # by then
         self._leader: int | None = None  # who ran the last backward pass, if not all did
         self._tasks: set[int] = set()
         self._ready: dict[int, torch.cuda.Stream | None] = {}
@@ -108,7 +111,7 @@ class Averager:
         self._identity: tuple[object, ...] | None = None  # of the parameters, once asked for
         self._asked: _Exchange | None = None
         self._reduction: Reduction | None = None
-        self.has_computed = False
+        self._has_run_backward = self.has_computed = False
 
     def remove_hooks(self) -> None:
         for _, hook in self._hooks.values():
@@ -171,7 +174,7 @@ class Averager:
             self._refuse_early_changes(but=first)
         self._tasks.add(task)
         self._call_at_the_end()
-        self._is_local = self.has_computed = True
+        self._is_local = self._has_run_backward = self.has_computed = True
         if not (self._defers or self._asked or self._reduction) and self._channel.is_open:
             with self._channel.tolerating_faults():
                 self._asked = self._ask(Note(Want.AVERAGE))
@@ -212,7 +215,7 @@ class Averager:
                 self._reduction.advance(self._ready)
                 self._finish(self._reduction)
         else:
-            self._marks = Marks(self._parameters)
+            self._mark()
         self._ready, self._asked, self._reduction = {}, None, None
         self._lacking = self._bucket_size
 
@@ -224,7 +227,14 @@ class Averager:
     def _finish(self, reduction: Reduction) -> None:
         reduction.finish()
         self._is_local, self._applied = False, self._weight
-        self._marks = Marks(self._parameters)
+        self._mark()
+
+    def _mark(self) -> None:
+        self._marks, self._unscaled = Marks(self._parameters), self._unscalings()
+
+    def _is_unscaled(self) -> bool:
+        """Since the marks. An optimizer that was stepped before them is done with."""
+        return not set(map(id, self._unscaled)).issuperset(map(id, self._unscalings()))
 
     def _ask(self, note: Note) -> _Exchange:
         note = note._replace(weight=self._weight, layout=self._choose_layout().digest)
@@ -316,11 +326,17 @@ class Averager:
             return
         if self._is_local:
             self._refuse_early_changes()
-        elif self._applied is None:  # the loop may have assigned gradients
-            self._is_local = any(parameter.grad is not None for parameter in self._parameters)
-            self.has_computed |= self._is_local
-        elif self._applied != self._weight:
+        elif self._has_assigned_gradients():
+            self._is_local = self.has_computed = True
+        elif self._applied not in (None, self._weight):
             raise convoy.ArgumentError("call weigh() before the backward pass that it is for")
+
+    def _has_assigned_gradients(self) -> bool:
+        if self._applied is None:
+            return any(parameter.grad is not None for parameter in self._parameters)
+        # It may assign more, for a second optimizer. An average that is averaged again stays so.
+        assigns = self.has_computed and not self._has_run_backward
+        return assigns and any(parameter.grad is not None for parameter in self._marks.changed())
 
     def _refuse_early_changes(self, but: Tensor | None = None) -> None:
         """To clip each member's part is not to clip the whole. To discard each part is fine."""

@@ -18,6 +18,8 @@ CHECKSUM_PERIOD = 8  # steps, in which the checksums cover every weight
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+_writing_buffers = torch.inference_mode  # an evaluation may have made one in that mode
+
 
 def _distinct(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
@@ -43,8 +45,33 @@ def _copy_of(entry: dict[str, object]) -> dict[str, object]:
     return {key: v.clone() if isinstance(v, Tensor) else v for key, v in entry.items()}
 
 
+def unsaved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those that its ``state_dict`` omits."""
+    return {
+        f"{path}.{name}": buffer.detach()
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if name in module._non_persistent_buffers_set
+        and buffer is not None
+        and _is_writable(buffer)
+    }
+
+
+def load_unsaved_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for key, buffer in unsaved_buffers(model).items():
+        if (value := values.get(key)) is None:
+            continue
+        if value.shape == buffer.shape:
+            with _writing_buffers():
+                buffer.copy_(value)
+        else:  # a cache that has grown
+            path, _, name = key.rpartition(".")
+            model.get_submodule(path)._buffers[name] = value.to(buffer, copy=True)
+
+
 class Replica:
-    """Made as a step begins. It copies weights only if the loop steps an optimizer itself."""
+    """Made as a step begins. It copies weights only if the loop steps an optimizer itself, or
+    after a loss."""
 
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer], others: Sequence[Stateful]
@@ -61,6 +88,7 @@ class Replica:
         self._settings = [(o, [_copy_of(entry) for entry in o.param_groups]) for o in optimizers]
         self._others = [(part, copy.deepcopy(part.state_dict())) for part in others]
         self._weights: dict[int, Tensor] = {}
+        self._changed: Tensor | None = None
         self._rows: list[tuple[Tensor, Tensor, Tensor]] = []  # a table, rows, their values
         self._moments: dict[Optimizer, dict[Tensor, object]] = {}
 
@@ -76,8 +104,12 @@ class Replica:
         """Before it steps."""
         if optimizer not in self._moments:
             self._moments[optimizer] = {p: copy.deepcopy(s) for p, s in optimizer.state.items()}
-            for parameter in parameters_of(optimizer):
-                self._weights.setdefault(id(parameter), parameter.detach().clone())
+            self.keep_weights(optimizer)
+
+    def keep_weights(self, optimizer: Optimizer) -> None:
+        if new := [p for p in parameters_of(optimizer) if id(p) not in self._weights]:
+            self._changed = self.find_changed_weight()  # which a copy from now would hide
+            self._weights.update((id(p), p.detach().clone()) for p in new)
 
     def keep_rows(self, table: Tensor, rows: Tensor) -> None:
         if id(table) not in self._weights:
@@ -89,10 +121,19 @@ class Replica:
         for parameter, (version, _) in zip(self.parameters, self._before, strict=True):
             if parameter._version != version and id(parameter) not in known:
                 return parameter
-        return None
+        return self._changed
+
+    def prepare_to_undo_again(self) -> None:
+        """After an undoing. The copies are in host memory, as a device may have no room."""
+        self._weights = {id(p): p.detach().to("cpu", copy=True) for p in self.parameters}
+        self._rows, self._moments = [], {}
+
+    def undo(self) -> None:
+        self._undo_weights()
+        self._undo_the_rest()
 
     @torch.no_grad()
-    def undo_weights(self) -> None:
+    def _undo_weights(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
             if id(parameter) in self._weights:
@@ -104,18 +145,19 @@ class Replica:
             optimizer.state.update(moments)
 
     @torch.no_grad()
-    def undo_the_rest(self) -> None:
-        """It may be called again."""
+    def _undo_the_rest(self) -> None:
         for parameter, (_, required) in zip(self.parameters, self._before, strict=True):
             parameter.requires_grad_(required)
         for module, buffers in self._slots:
-            module._buffers.update(buffers)
+            for name, before in buffers.items():  # a scripted module's have no `update`
+                module._buffers[name] = before
         for alike, shapes, packed in self._buffers:
             values = packed.split([shape.numel() for shape in shapes])
             for buffer, shape, value in zip(alike, shapes, values, strict=True):
                 if buffer.shape != shape:  # as a quantiser's observer makes it
                     buffer.resize_(shape)
-                buffer.copy_(value.view(shape))
+                with _writing_buffers():
+                    buffer.copy_(value.view(shape))
         for part, state in self._others:
             part.load_state_dict(copy.deepcopy(state))
             if isinstance(part, GradScaler) and part.is_enabled():
@@ -125,18 +167,22 @@ class Replica:
                 for parameter in added["params"]:
                     optimizer.state.pop(parameter, None)
             del optimizer.param_groups[len(entries) :]
-            for entry, before in zip(optimizer.param_groups, entries, strict=False):
-                entry.update(_copy_of(before))
+            for entry, settings in zip(optimizer.param_groups, entries, strict=False):
+                entry.update(_copy_of(settings))
+
+    def gather_buffers(self) -> int:
+        """For ``align_buffers``. Returns a digest of their sizes."""
+        kinds = ([buffer for buffer in found if buffer.numel()] for found in self._find_buffers())
+        with torch.no_grad():
+            self._gathered = [(alike, flatten(alike)) for alike in kinds if alike]
+        return zlib.crc32(repr([packed.nbytes for _, packed in self._gathered]).encode())
 
     def align_buffers(self, group: convoy.Group, root: int) -> None:
         """Collective. Takes the root's value of each, such as a batch norm's running mean."""
-        for found in self._find_buffers():
-            if not (alike := [buffer for buffer in found if buffer.numel()]):
-                continue
-            with torch.no_grad():
-                packed = flatten(alike)
-                group.broadcast(packed, root=root)
-                if group.rank != root:
+        for alike, packed in self._gathered:
+            group.broadcast(packed, root=root)
+            if group.rank != root:
+                with _writing_buffers():
                     torch._foreach_copy_(alike, unflatten(packed, alike))
 
     def sum_bits(self, step: int) -> list[Tensor]:

@@ -48,7 +48,7 @@ class Stepper:
         self._others = others
         self._checks_drift = checks_drift
         self._renormer = Renormer(channel, self._ask_for_renorm, self._keep_rows)
-        self.averager = Averager(channel, bucket_size, self._renormer.renorm, updater.is_unscaled)
+        self.averager = Averager(channel, bucket_size, self._renormer.renorm, updater.unscalings)
         self._hooks: list[RemovableHandle] = []
         self._is_applying = False
         self.replica: Replica | None = None  # while the step is open
@@ -56,6 +56,8 @@ class Stepper:
     def begin(self, step: int, share: Share) -> None:
         replica = Replica(self._model, self._updater.optimizers, self._others)
         refuse_strangers(self._updater.optimizers, replica.parameters)
+        for optimizer in self._updater.left_to_the_loop():
+            replica.keep_weights(optimizer)
         self._sums = replica.sum_bits(step) if self._checks_drift else []
         self._position = zlib.crc32(repr((step, share.digest)).encode())
         self._hooks = self._hooks or [
@@ -120,7 +122,8 @@ class Stepper:
         """Does all that can fail before the vote, and returns the vote."""
         assert self.replica
         mine = Note(Want.COMMIT, metric is not None, metric or 0, checksum(self._sums))
-        notes = self.averager.settle(mine._replace(position=self._position))
+        buffers = self.replica.gather_buffers()
+        notes = self.averager.settle(mine._replace(position=self._position, buffers=buffers))
         if notes is None:
             return False
         with self._channel.tolerating_faults():
@@ -143,8 +146,7 @@ class Stepper:
         """Returns the name of a parameter that the loop has written to, and that stays so."""
         assert self.replica
         changed = self.replica.find_changed_weight()
-        self.replica.undo_weights()
-        self.replica.undo_the_rest()
+        self.replica.undo()
         self._end()
         self._updater.begin()
         return next((name for name, p in self._model.named_parameters() if p is changed), None)
@@ -168,6 +170,11 @@ def _compare(notes: Sequence[Note]) -> None:
             )
         if note.subject != notes[0].subject:
             raise convoy.MismatchError(f"only one of ranks 0 and {rank} gave commit() a `metric`")
+        if note.buffers != notes[0].buffers:
+            raise convoy.MismatchError(
+                f"the buffers of ranks 0 and {rank} differ in size; keep what depends on a "
+                "member's own samples, such as a cache, in a plain attribute"
+            )
         if note.checksum != notes[0].checksum:
             raise convoy.MismatchError(
                 f"the weights of ranks 0 and {rank} have drifted apart in the last "

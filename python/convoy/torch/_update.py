@@ -28,6 +28,11 @@ def _count_of(scheduler: Any) -> int:
     return getattr(scheduler, "last_epoch", 0)
 
 
+def _trace_of(scheduler: Any) -> object:
+    """Each step replaces it, also one by a fraction of an epoch, which leaves the count."""
+    return getattr(scheduler, "_last_lr", None)
+
+
 class Updater:
     def __init__(
         self,
@@ -39,13 +44,17 @@ class Updater:
         self.schedulers = schedulers
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._by_loop: list[bool | None] = [None] * len(optimizers)  # who steps each, once known
+        self._scheduled_by_loop: list[bool | None] = [None] * len(schedulers)
         self.begin()
 
-    def state_dict(self) -> list[bool | None]:
-        return list(self._by_loop)
+    def state_dict(self) -> list[list[bool | None]]:
+        return [list(self._by_loop), list(self._scheduled_by_loop)]
 
-    def load_state_dict(self, state: list[bool | None]) -> None:
-        self._by_loop = list(state)
+    def load_state_dict(self, state: list[list[bool | None]]) -> None:
+        self._by_loop, self._scheduled_by_loop = map(list, state)
+
+    def left_to_the_loop(self) -> list[Optimizer]:
+        return [o for o, by_loop in zip(self.optimizers, self._by_loop, strict=True) if by_loop]
 
     def begin(self) -> None:
         """From here on, what the loop steps is noticed."""
@@ -53,14 +62,19 @@ class Updater:
         self._spent = Marks(())  # the gradients that a commit has used
         self._sums: dict[int, Tensor] = {}
         self._counts = [_count_of(scheduler) for scheduler in self.schedulers]
+        self._traces = [_trace_of(scheduler) for scheduler in self.schedulers]
         self._records = self._scaler_records()
+
+    def _has_stepped(self, index: int) -> bool:
+        count, trace = _count_of(self.schedulers[index]), _trace_of(self.schedulers[index])
+        return count != self._counts[index] or trace is not self._traces[index]
 
     def _scaler_records(self) -> dict[int, dict[str, Any]] | None:
         """What the scaler has done for each optimizer. Its ``update`` replaces the dict."""
         return self.scaler._per_optimizer_states if self.scaler else None
 
-    def is_unscaled(self) -> bool:
-        return bool(self._scaler_records())
+    def unscalings(self) -> list[object]:
+        return list((self._scaler_records() or {}).values())
 
     def plan(self, has_computed: bool, has_loss: bool) -> list[Optimizer]:
         """Returns the optimizers that are left to step. Raises where the loop's meaning is unclear,
@@ -68,6 +82,12 @@ class Updater:
         plateaus = [s for s in self.schedulers if isinstance(s, ReduceLROnPlateau)]
         if has_loss and not plateaus:
             raise convoy.ArgumentError("argument `metric` needs a ReduceLROnPlateau in `scheduler`")
+        for index, by_loop in enumerate(self._scheduled_by_loop):
+            if by_loop is False and self._has_stepped(index):
+                raise convoy.ArgumentError(
+                    "the loop steps a scheduler in some steps only, and commit() has stepped it in "
+                    "the others; pass it in `extras` to step it yourself"
+                )
         if self._scaler_records() is not self._records:
             return []
         scaled = {
@@ -116,15 +136,17 @@ class Updater:
             elif gradients:
                 self.scaler.scale(gradients[0].new_zeros((), layout=torch.strided))  # creates it
                 self.scaler.step(optimizer)
-        if self.scaler and self.is_unscaled():
+        if self.scaler and self._scaler_records():
             self.scaler.update()
-        for scheduler, count in zip(self.schedulers, self._counts, strict=True):
-            if _count_of(scheduler) != count:
+        stepped = [self._has_stepped(index) for index in range(len(self.schedulers))]
+        for index, scheduler in enumerate(self.schedulers):
+            if isinstance(scheduler, ReduceLROnPlateau):
+                if metric is not None and not stepped[index]:
+                    scheduler.step(metric)
                 continue
-            if not isinstance(scheduler, ReduceLROnPlateau):
+            self._scheduled_by_loop[index] = self._scheduled_by_loop[index] or stepped[index]
+            if not self._scheduled_by_loop[index]:
                 scheduler.step()
-            elif metric is not None:
-                scheduler.step(metric)
         self.begin()
         self._spent = Marks([p for optimizer in due for p in parameters_of(optimizer)])
         if is_first and not self.scaler:  # one that the loop keeps to itself leaves no other trace
