@@ -861,3 +861,25 @@ def test_buffers_that_a_state_dict_omits_are_rank_0s_from_the_start():
             elastic.commit()
 
     check_like_one_process(loop)
+
+
+def test_a_phase_that_a_break_ended_is_not_run_again(member):
+    def program(state):
+        model, phases = network(), []
+        group = member.create_group([member.id])
+        elastic = Elastic(group, model, SGD(model.parameters(), 0.1))
+        if state:
+            elastic.load_state_dict(state)
+        for phase, total in enumerate([100, 4]):
+            for step in elastic.steps(total):
+                phases.append(phase)
+                loss_of(model, group).backward()
+                elastic.commit()
+                if step == 1:
+                    break
+                if step == 2:
+                    state = copy.deepcopy(elastic.state_dict())
+        return phases, state
+
+    phases, state = program(None)
+    assert (phases, program(state)[0]) == ([0, 0, 1, 1], [1])

@@ -105,6 +105,7 @@ class Elastic:
         self._ahead: dict[str, Any] | None = None  # a state from further on in the program
         self._epoch = 0  # how many this program has been through
         self._origin = 0  # the step at which the present epoch or call of steps() began
+        self._totals: list[int] = []  # of the calls that a break has ended, and then of the last
         self._has_overshot = False  # whether `step` lay beyond the last call of batches()
         self._loop: object = None  # the one that may have a step open
         self._owes_vote = False
@@ -119,8 +120,13 @@ class Elastic:
         The loop's body computes gradients for the group's present rank and size, and calls
         ``commit``. A step that does not commit comes again.
         """
+
+        def is_reached(state: dict[str, Any]) -> bool:
+            return max(total, 1) > state["origin"] and total not in state["totals"][:-1]
+
         with self._looping():
-            if self._regroup() and self._catch_up(lambda state: max(total, 1) > state["origin"]):
+            if self._regroup() and self._catch_up(is_reached):
+                self._totals = [t for t in self._totals if self._origin < t != total] + [total]
                 yield from self._run(lambda: self.step < total, lambda: Share(self.step, None))
             if self.step >= total:
                 self._origin = max(self._origin, total)
@@ -237,6 +243,7 @@ class Elastic:
             "step": self.step,
             "epoch": self._epoch,
             "origin": self._origin,
+            "totals": list(self._totals),
             "requires_grad": [parameter.requires_grad for parameter in self._model.parameters()],
             "buffers": unsaved_buffers(self._model),
             "parts": [part.state_dict() for part in self._parts],
@@ -259,6 +266,7 @@ class Elastic:
         if self._ahead and is_reached(self._ahead):
             state, self._ahead = self._ahead, None
             self._epoch, self._origin = state["epoch"], state["origin"]
+            self._totals = list(state["totals"])
             for part, value in zip(self._parts, state["parts"], strict=True):
                 part.load_state_dict(value)
             load_unsaved_buffers(self._model, state["buffers"])
