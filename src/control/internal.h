@@ -37,7 +37,8 @@ struct contact {
     /* While it is being watched: see watch.c. */
     struct list active_node;
     bool neighbour, awaited;
-    bool has_heard;        /* of this member's leaving */
+    bool has_heard;  /* of this member's leaving */
+    bool would_tell; /* of its own leaving: it has answered, and has not been sent this one's */
     int64_t needed_until;  /* by this member */
     int64_t sounded_until; /* as if needed, but with no conclusion from silence */
     int64_t wanted_until;  /* it needs this member */

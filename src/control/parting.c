@@ -31,9 +31,10 @@ static bool holds_up(const struct control *control, const struct contact *contac
         return false;
     if (contact->outbox.size > 0)
         return true;
-    /* One that refuses has most likely left too, with the news still on its way. */
+    /* One that refuses has most likely left too, with the news still on its way. But one that had a
+     * line to this member would have told it, so there a firewall is at work. */
     if (!contact->neighbour || !line)
-        return contact->neighbour && !dial_is_refused(contact);
+        return contact->neighbour && (contact->would_tell || !dial_is_refused(contact));
     return control->phase == PHASE_LEFT &&
            !(control->now > control->left_at + PATIENCE && line->ends_in_order &&
              socket_is_acknowledged(line->stream.fd));
@@ -55,6 +56,8 @@ int64_t parting_tick(struct control *control)
         control->self->standing = STANDING_LEFT;
         directory_publish(control, control->self);
     }
+    list_each (struct contact, contact, &control->active, active_node)
+        contact->would_tell &= control->phase != PHASE_LEFT || !contact->line;
     if (control->phase == PHASE_LEFT && !control->ring_changed && !is_held_up(control))
         control->phase = PHASE_PARTED;
     return control->phase == PHASE_LEFT ? control->now + POLL_INTERVAL : NEVER;

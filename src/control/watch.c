@@ -32,6 +32,7 @@ void watch_activate(struct control *control, struct contact *contact)
     list_append(&control->active, &contact->active_node);
     contact->silent_since = contact->next_dial = control->now;
     contact->dials = 0;
+    contact->would_tell = false;
     control_wake(control);
 }
 
@@ -104,6 +105,7 @@ static void take_echo(struct control *control, struct contact *contact, int64_t 
     if (control->now - contact->silent_since > control->settings->peer_timeout / 2)
         control->last_return = control->now;
     contact->confirmed = echo;
+    contact->would_tell = control->phase < PHASE_LEFT;
     contact->silent_since = control->now;
     if (!contact->line)
         return;

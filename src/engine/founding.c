@@ -244,8 +244,9 @@ static convoy_status found_job(convoy_member *member, convoy_status status,
         excuse(&mine, status);
     }
     writer_free(&introduction);
+    bool is_ready = status == CONVOY_OK;
     status = exchange(&founding, &mine, text);
-    if (status == CONVOY_OK)
+    if (is_ready && status == CONVOY_OK)
         status = adopt_job(&founding);
     free(founding.introductions);
     free(founding.cards);

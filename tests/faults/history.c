@@ -91,6 +91,28 @@ static void control_connections_are_reset_again_and_again(void)
     rig_mark("done");
 }
 
+static void leave_or_see_the_other_leave(convoy_member *member)
+{
+    convoy_event event;
+    rig_await("leave", 1);
+    if (convoy_self(member) == 1)
+        return;
+    EXPECT_OK(convoy_next_event(member, -1, &event));
+    EXPECT(event.kind == CONVOY_EVENT_LEFT);
+}
+
+static void leaver_waits_for_a_firewall_that_rejects_briefly(void)
+{
+    rig_set("peer_timeout", "5s");
+    rig_host_count = 2;
+    rig_found(2, leave_or_see_the_other_leave);
+    rig_reject(1, 2);
+    rig_sleep_ms(300);
+    rig_mark("leave");
+    rig_sleep_ms(500);
+    rig_heal();
+}
+
 /* ---- Loss ---- */
 
 static void lose_one_direction(bool deaf)
@@ -180,6 +202,7 @@ const rig_case history_cases[] = {
     RIG_CASE(founder_dies_inside_init, RIG_ALL),
     RIG_CASE(firewall_that_rejects_leaves_one_half, RIG_HOSTS),
     RIG_CASE(firewall_that_rejects_the_senior_leaves_the_majority, RIG_HOSTS),
+    RIG_CASE(leaver_waits_for_a_firewall_that_rejects_briefly, RIG_HOSTS),
     RIG_CASE(one_address_refuses_and_the_other_loses_a_syn, RIG_HOSTS),
     RIG_CASE(control_connections_are_reset_again_and_again, RIG_SHM),
     RIG_CASE(member_that_cannot_receive_goes, RIG_HOSTS),

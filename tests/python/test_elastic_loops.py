@@ -381,8 +381,9 @@ def test_a_step_that_does_not_commit_leaves_nothing_behind(how):
                 fail()
             return elastic.commit(ok=not spoilt or group.rank == 0)
 
-        for _ in elastic.steps(1):
+        for _ in elastic.steps(2):
             body(False)
+            break
         before = copy.deepcopy(elastic.state_dict())
         try:
             for _ in elastic.steps(2):

@@ -283,11 +283,10 @@ static void provoke_agreement(void *unused)
     struct member *member = draw_member(NULL, true);
     if (!member || !world.stormy || storm.moment >= MOMENT_SYNC)
         return;
-    if (needs_calm())
-        vote_no(member);
-    else if (storm.moment == (enum moment)NOTICE_WELCOME || one_in(4))
+    bool may_change = !needs_calm();
+    if (may_change && (storm.moment == (enum moment)NOTICE_WELCOME || one_in(4)))
         faults_join();
-    else if (one_in(4))
+    else if (may_change && one_in(4))
         retire(member);
     else
         vote_no(member);

@@ -1,8 +1,8 @@
 """Convoy's errors as PyTorch's users catch them: each is also a DistBackendError."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 @functools.cache
-def _twin(kind: Any) -> type[convoy.Error]:
+def _twin(kind: type[convoy.Error]) -> type[convoy.Error]:
     """A subclass, since the package must not import PyTorch for those who do not use it."""
 
     def reduce(error: convoy.Error) -> tuple[Any, ...]:
@@ -25,7 +25,7 @@ def _twin(kind: Any) -> type[convoy.Error]:
 
 
 def _rebuild(kind: type[convoy.Error], arguments: tuple[Any, ...]) -> convoy.Error:
-    return _twin(kind)(*arguments)
+    return _twin(cast(Hashable, kind))(*arguments)
 
 
 def called_by_torch(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -37,7 +37,7 @@ def called_by_torch(function: Callable[Arguments, Result]) -> Callable[Arguments
             return function(*arguments, **keywords)
         except convoy.Error as error:
             if not isinstance(error, dist.DistBackendError):
-                error.__class__ = _twin(type(error))
+                error.__class__ = _twin(cast(Hashable, type(error)))
             raise
 
     hide_from_compiler(call)

@@ -155,12 +155,12 @@ def backend_options(timeout: timedelta) -> Any:
 
 def backend_in(process_group: dist.ProcessGroup) -> BackendBase | None:
     if isinstance(process_group, Adapter):
-        return process_group.backend
+        return cast(BackendBase, process_group.backend)
     for device in process_group._device_types:
         backend = process_group._get_backend(device)
         backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
         if isinstance(backend, BackendBase) and backend.name() == "convoy":  # type: ignore[attr-defined]
-            return cast(BackendBase, backend)
+            return backend
     return None
 
 
