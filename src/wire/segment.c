@@ -158,10 +158,11 @@ static void delegate(struct order *order)
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    pid_t maker =
-        clone(fill_order, stack + sizeof stack, CLONE_VM | CLONE_VFORK | CLONE_FILES, order);
-    if (maker > 0)
-        waitpid(maker, NULL, __WCLONE);
+    /* Valgrind ends a process that shares any other set of these. */
+    pid_t maker = clone(fill_order, stack + sizeof stack, CLONE_VM | CLONE_FS | CLONE_FILES, order);
+    /* Unlike waitpid, this is no point at which the thread could be cancelled. */
+    while (maker > 0 && syscall(SYS_wait4, maker, NULL, __WCLONE, NULL) < 0 && errno != ECHILD)
+        continue;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 #endif
 }
