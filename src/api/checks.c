@@ -14,47 +14,38 @@ static bool may_have_just_joined(const convoy_member *member, convoy_id id)
     return joined > 0 && joined < age + slack && joined > age - slack;
 }
 
-convoy_status check_peer(convoy_member *member, convoy_id id, const char *argument,
-                         struct peer **peer)
+/* On success it is the one last used. */
+convoy_status check_other_peer(convoy_member *member, convoy_id id, const char *argument)
 {
-    if (likely(member->last_used->id == id)) {
-        *peer = member->last_used;
-        return CONVOY_OK;
-    }
-    *peer = table_get(&member->peers, id);
-    if (unlikely(!*peer)) {
+    struct peer *peer = table_get(&member->peers, id);
+    if (unlikely(!peer)) {
         if (member->events_wait)
             peer_take_events(member);
-        *peer = peer_find(member, id);
+        peer = peer_find(member, id);
     }
-    if (!*peer && !may_have_just_joined(member, id))
+    if (!peer && !may_have_just_joined(member, id))
         return fail(CONVOY_ERR_ARGUMENT,
                     "argument `%s` is %" PRIu64 ", but this job has had no such member", argument,
                     id);
-    if (!*peer) {
-        *peer = peer_get(member, id);
+    if (!peer) {
+        peer = peer_get(member, id);
         control_watch(member->control, id);
     }
-    if (!*peer)
+    if (!peer)
         return fail_memory();
-    member->last_used = *peer;
+    member->last_used = peer;
     return CONVOY_OK;
 }
 
-convoy_status check_in_group(const convoy_group *group)
+convoy_status fail_out_of_group(const convoy_group *group)
 {
-    if (likely(group->core.exchange.rank >= 0))
-        return CONVOY_OK;
     return fail(CONVOY_ERR_EXPELLED, "this member is out of the group: %s", group->core.fault.text);
 }
 
-convoy_status check_rank(const convoy_group *group, int rank, const char *argument)
+convoy_status fail_rank(const convoy_group *group, int rank, const char *argument)
 {
-    int size = group->core.exchange.size;
-    if (likely(rank >= 0 && rank < size))
-        return CONVOY_OK;
     return fail(CONVOY_ERR_ARGUMENT, "argument `%s` is %d, but the group's ranks are 0 to %d",
-                argument, rank, size - 1);
+                argument, rank, group->core.exchange.size - 1);
 }
 
 convoy_status check_group_name(const char *name)

@@ -1,8 +1,7 @@
 /* Collectives on whole tensors: checks each call, and describes it for the group to run. */
-#include "api/entry.h"
+#include "api/collective.h"
 
 #include "base/text.h"
-#include "reduce/reduce.h"
 
 convoy_status refuse_collective(convoy_group *group, convoy_status status)
 {
@@ -27,57 +26,55 @@ convoy_status refuse_in_commit(convoy_group *group)
         group, fail(CONVOY_ERR_ARGUMENT, "argument `group` is in another thread's commit"));
 }
 
-static convoy_status create_collective(convoy_group *group, size_t tensor_count,
-                                       convoy_request **created)
-{
-    convoy_status status = check_in_group(group);
-    if (unlikely(status != CONVOY_OK))
-        return status;
-    /* The commit may change the ranks that this collective would have been described for. */
-    if (unlikely(group->core.commit.phase != COMMIT_IDLE))
-        return refuse_in_commit(group);
-    convoy_request *request = request_create(group->member, REQUEST_COLLECTIVE, tensor_count);
-    if (unlikely(!request))
-        return refuse_collective(group, fail_memory());
-    request->group = group;
-    request->collective.offload = NULL;
-    *created = request;
-    return CONVOY_OK;
-}
-
-static convoy_status post(convoy_request *collective, convoy_status status,
-                          convoy_request **request)
+/* Runs it as far as it goes at once. */
+ALWAYS_INLINE void start(convoy_request *collective, bool is_awaited)
 {
     convoy_group *group = collective->group;
-    if (unlikely(status != CONVOY_OK))
-        return refuse_collective(group, refuse(collective, status));
     group_post(&group->core, &collective->collective);
-    groups_run(group);
+    group_poll(&group->core);
+    if (is_awaited && !collective->done)
+        for (int looks = member_dwell(group->member, 1); looks > 0 && !collective->done; looks--)
+            group_poll(&group->core);
+}
+
+static convoy_status refuse_described(convoy_request *collective, convoy_status status)
+{
+    convoy_group *group = collective->group;
+    return refuse_collective(group, refuse(collective, status));
+}
+
+OUT_OF_LINE static convoy_status go_on(convoy_request *collective, convoy_request **request)
+{
+    groups_note_work(collective->group);
     return hand_out(collective, request);
 }
 
-convoy_status open_collective(convoy_group *group, size_t tensor_count, convoy_request **request,
-                              convoy_request **created)
+/* A blocking one, with the member locked before and after. */
+static convoy_status run_collective(convoy_request *collective, convoy_status status)
 {
-    clear_request(request);
-    convoy_status status = enter_group(group);
-    if (unlikely(status != CONVOY_OK))
-        return status;
-    status = create_collective(group, tensor_count, created);
-    return likely(status == CONVOY_OK) ? status : exit_member(group->member, status);
+    if (status != CONVOY_OK)
+        return refuse_described(collective, status);
+    start(collective, true);
+    return go_on(collective, NULL);
 }
 
-convoy_status close_collective(convoy_request *collective, convoy_status status,
-                               convoy_request **request)
+LINKER_INLINE convoy_status close_collective(convoy_request *collective, convoy_status status,
+                                             convoy_request **request)
 {
     convoy_member *member = collective->member;
-    return exit_member(member, post(collective, status, request));
+    if (unlikely(status != CONVOY_OK))
+        return exit_member(member, refuse_described(collective, status));
+    start(collective, !request);
+    if (request || !collective->done || unlikely(collective->status != CONVOY_OK))
+        return exit_member(member, go_on(collective, request));
+    collective->group->moved = true;
+    request_free(collective);
+    member_unlock_after_little(member);
+    return CONVOY_OK;
 }
 
-convoy_status check_op(convoy_dtype dtype, convoy_op op)
+convoy_status fail_op(convoy_dtype dtype, convoy_op op)
 {
-    if (likely(reduce_supports(dtype, op)))
-        return CONVOY_OK;
     if (!reduce_op_name(op))
         return fail(CONVOY_ERR_ARGUMENT, "argument `op` is %d, which is no convoy_op", op);
     return fail(CONVOY_ERR_ARGUMENT, "argument `op` is %s, which has no meaning for %s",
@@ -98,7 +95,7 @@ static bool are_alike(const struct layout *in, const struct layout *out)
     return in->dtype == out->dtype && in->count == out->count;
 }
 
-static convoy_status check_output(convoy_request *request, const convoy_tensor *out)
+ALWAYS_INLINE convoy_status check_output(convoy_request *request, const convoy_tensor *out)
 {
     struct layout *input = &request->tensors[0], *output = &request->tensors[1];
     convoy_status status = check_tensor(request, output, out, LAYOUT_WRITE, "out");
@@ -106,16 +103,16 @@ static convoy_status check_output(convoy_request *request, const convoy_tensor *
         return status;
     if (unlikely(!are_alike(input, output)))
         return fail_unlike(input, output, "");
-    if (unlikely(!layout_same(input, output) && layout_overlap(input, output)))
+    if (unlikely(layout_overlap(input, output) && !layout_same(input, output)))
         return fail(CONVOY_ERR_ARGUMENT, "argument `out` %s `in` without being the same",
                     layout_overlap_verb(input, output));
     return CONVOY_OK;
 }
 
 /* An allreduce, or with COLLECTIVE_REDUCE a reduce. */
-static convoy_status describe_reduction(convoy_request *request, enum collective_kind kind,
-                                        const convoy_tensor *in, const convoy_tensor *out,
-                                        convoy_op op, int root)
+ALWAYS_INLINE convoy_status describe_reduction(convoy_request *request, enum collective_kind kind,
+                                               const convoy_tensor *in, const convoy_tensor *out,
+                                               convoy_op op, int root)
 {
     struct collective *collective = &request->collective;
     struct layout *input = request->tensors;
@@ -137,9 +134,9 @@ static convoy_status describe_reduction(convoy_request *request, enum collective
 convoy_status convoy_allreduce(convoy_group *group, const convoy_tensor *in,
                                const convoy_tensor *out, convoy_op op, convoy_request **request)
 {
-    convoy_request *collective;
-    convoy_status status = open_collective(group, 2, request, &collective);
-    if (unlikely(status != CONVOY_OK))
+    convoy_status status;
+    convoy_request *collective = open_collective(group, 2, request, &status);
+    if (unlikely(!collective))
         return status;
     status = describe_reduction(collective, COLLECTIVE_ALLREDUCE, in, out, op, 0);
     return close_collective(collective, status, request);
@@ -148,9 +145,9 @@ convoy_status convoy_allreduce(convoy_group *group, const convoy_tensor *in,
 convoy_status convoy_reduce(convoy_group *group, const convoy_tensor *in, const convoy_tensor *out,
                             convoy_op op, int root, convoy_request **request)
 {
-    convoy_request *collective;
-    convoy_status status = open_collective(group, 2, request, &collective);
-    if (unlikely(status != CONVOY_OK))
+    convoy_status status;
+    convoy_request *collective = open_collective(group, 2, request, &status);
+    if (unlikely(!collective))
         return status;
     status = check_rank(group, root, "root");
     if (likely(status == CONVOY_OK))
@@ -161,21 +158,21 @@ convoy_status convoy_reduce(convoy_group *group, const convoy_tensor *in, const 
 convoy_status run_internal_collective(convoy_group *group, enum collective_kind kind,
                                       uint64_t *words, int64_t count)
 {
-    convoy_request *collective;
-    convoy_status status = create_collective(group, 2, &collective);
-    if (status != CONVOY_OK)
+    convoy_status status = CONVOY_OK;
+    convoy_request *collective = create_collective(group, 2, &status);
+    if (!collective)
         return status;
     convoy_tensor tensor = convoy_vector(words, CONVOY_UINT64, count);
     tensor.memory = CONVOY_MEMORY_HOST;
     status = describe_reduction(collective, kind, &tensor, &tensor, CONVOY_OR, 0);
-    return post(collective, status, NULL);
+    return run_collective(collective, status);
 }
 
 convoy_status convoy_barrier(convoy_group *group, convoy_request **request)
 {
-    convoy_request *barrier;
-    convoy_status status = open_collective(group, 0, request, &barrier);
-    if (unlikely(status != CONVOY_OK))
+    convoy_status status;
+    convoy_request *barrier = open_collective(group, 0, request, &status);
+    if (unlikely(!barrier))
         return status;
     collective_describe(&barrier->collective, PATTERN_ALLREDUCE, NULL, NULL, 0);
     barrier->collective.signature = signature_make(COLLECTIVE_BARRIER, 0, 0, 0, 0);
@@ -205,9 +202,9 @@ static convoy_status describe_broadcast(convoy_request *request, const convoy_te
 convoy_status convoy_broadcast(convoy_group *group, const convoy_tensor *tensor, int root,
                                convoy_request **request)
 {
-    convoy_request *collective;
-    convoy_status status = open_collective(group, 1, request, &collective);
-    if (unlikely(status != CONVOY_OK))
+    convoy_status status;
+    convoy_request *collective = open_collective(group, 1, request, &status);
+    if (unlikely(!collective))
         return status;
     return close_collective(collective, describe_broadcast(collective, tensor, root), request);
 }
@@ -270,15 +267,14 @@ convoy_status convoy_allreduce_list(convoy_group *group, const convoy_tensor *in
                                     const convoy_tensor *out, size_t count, convoy_op op,
                                     convoy_request **request)
 {
-    convoy_request *collective;
     clear_request(request);
     convoy_status status = check_tensor_count(in, count, "in");
     if (status == CONVOY_OK)
         status = check_tensor_count(out, count, "out");
     if (status != CONVOY_OK)
         return convoy_refuse(group, status);
-    status = open_collective(group, 2 * count, request, &collective);
-    if (status != CONVOY_OK)
+    convoy_request *collective = open_collective(group, 2 * count, request, &status);
+    if (!collective)
         return status;
     return close_collective(collective, describe_list(collective, in, out, count, op), request);
 }
@@ -314,12 +310,11 @@ static convoy_status sync_state(convoy_group *group, const convoy_tensor *state,
     if (!groups_is_out(group) && core->commit.phase == COMMIT_IDLE && core->seeded &&
         !group_sync_needed(core))
         return check_idle_sync(group, state, count);
-    convoy_request *sync;
     convoy_status status = check_tensor_count(state, count, "state");
     if (status != CONVOY_OK)
         return refuse_collective(group, status);
-    status = create_collective(group, count, &sync);
-    return status == CONVOY_OK ? post(sync, describe_sync(sync, state, count), NULL) : status;
+    convoy_request *sync = create_collective(group, count, &status);
+    return sync ? run_collective(sync, describe_sync(sync, state, count)) : status;
 }
 
 convoy_status convoy_sync_state(convoy_group *group, const convoy_tensor *state, size_t count)

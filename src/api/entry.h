@@ -19,7 +19,7 @@ static inline convoy_status fail_inherited(void)
 }
 
 /* On success the member is locked. */
-static inline convoy_status enter_member(convoy_member *member)
+ALWAYS_INLINE convoy_status enter_member(convoy_member *member)
 {
     if (unlikely(!member))
         return fail_null("member");
@@ -29,7 +29,7 @@ static inline convoy_status enter_member(convoy_member *member)
     return CONVOY_OK;
 }
 
-static inline convoy_status enter_group(const convoy_group *group)
+ALWAYS_INLINE convoy_status enter_group(const convoy_group *group)
 {
     return likely(group) ? enter_member(group->member) : fail_null("group");
 }
@@ -47,7 +47,7 @@ static inline void clear_request(convoy_request **request)
 }
 
 /* Gives a started request to the caller, or waits for it if the caller wants none. */
-static inline convoy_status hand_out(convoy_request *request, convoy_request **to)
+ALWAYS_INLINE convoy_status hand_out(convoy_request *request, convoy_request **to)
 {
     if (!to)
         return request_wait(request);
@@ -70,7 +70,7 @@ static inline struct fault last_fault(convoy_status status)
 }
 
 /* Checks a tensor into one of the request's layouts, and finds out whether it is on a GPU. */
-static inline convoy_status check_tensor(convoy_request *request, struct layout *layout,
+ALWAYS_INLINE convoy_status check_tensor(convoy_request *request, struct layout *layout,
                                          const convoy_tensor *tensor, enum layout_access access,
                                          const char *argument)
 {
@@ -82,12 +82,32 @@ static inline convoy_status check_tensor(convoy_request *request, struct layout 
 
 /* ---- checks.c ---- */
 
-/* Finds the member that an argument names. */
-convoy_status check_peer(convoy_member *member, convoy_id id, const char *argument,
-                         struct peer **peer);
+convoy_status check_other_peer(convoy_member *member, convoy_id id, const char *argument);
+convoy_status fail_out_of_group(const convoy_group *group);
+convoy_status fail_rank(const convoy_group *group, int rank, const char *argument);
 
-convoy_status check_in_group(const convoy_group *group);
-convoy_status check_rank(const convoy_group *group, int rank, const char *argument);
+/* Finds the member that an argument names. */
+static inline convoy_status check_peer(convoy_member *member, convoy_id id, const char *argument,
+                                       struct peer **peer)
+{
+    convoy_status status =
+        likely(member->last_used->id == id) ? CONVOY_OK : check_other_peer(member, id, argument);
+    *peer = member->last_used;
+    return status;
+}
+
+static inline convoy_status check_in_group(const convoy_group *group)
+{
+    return likely(!groups_is_out(group)) ? CONVOY_OK : fail_out_of_group(group);
+}
+
+static inline convoy_status check_rank(const convoy_group *group, int rank, const char *argument)
+{
+    return likely((unsigned)rank < (unsigned)group->core.exchange.size)
+               ? CONVOY_OK
+               : fail_rank(group, rank, argument);
+}
+
 convoy_status check_group_name(const char *name);
 
 /* As check_tensor, for a list. The caller has checked its count. */
@@ -98,19 +118,9 @@ convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, con
 
 /* ---- collectives.c ---- */
 
-/* As convoy_refuse, with the member locked. Whatever fails below has called this. */
+/* As convoy_refuse, with the member locked. */
 convoy_status refuse_collective(convoy_group *group, convoy_status status);
 convoy_status refuse_in_commit(convoy_group *group);
-
-/* Starts a public call: on success the member is locked, and *created has room for the tensors. */
-convoy_status open_collective(convoy_group *group, size_t tensor_count, convoy_request **request,
-                              convoy_request **created);
-
-/* Ends it. If `status` is CONVOY_OK, the collective has been described and is posted. */
-convoy_status close_collective(convoy_request *collective, convoy_status status,
-                               convoy_request **request);
-
-convoy_status check_op(convoy_dtype dtype, convoy_op op);
 
 /* A blocking allreduce with OR of `count` words, for the library's own use. */
 convoy_status run_internal_collective(convoy_group *group, enum collective_kind kind,

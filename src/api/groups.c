@@ -17,7 +17,7 @@ static bool lock_for_reading(const convoy_group *group)
 static void unlock_after_reading(const convoy_group *group)
 {
     if (!is_inherited(group->member))
-        pthread_mutex_unlock(&group->member->lock);
+        lock_release(&group->member->lock);
 }
 
 convoy_group *convoy_world(convoy_member *member)
@@ -100,7 +100,7 @@ static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdic
         group_quit(&group->core, &fault);
     }
     group->holds--;
-    activity_note(&group->member->activity, operation_of_commit(group));
+    *activity_note(&group->member->activity) = operation_of_commit(group);
     if (commit->result.status != CONVOY_OK)
         return fault_raise(&commit->result);
     *verdict = commit->verdict;

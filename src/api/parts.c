@@ -1,5 +1,5 @@
 /* Collectives that cut a tensor into one part for each rank. */
-#include "api/entry.h"
+#include "api/collective.h"
 
 #include "tensor/dtype.h"
 
@@ -156,9 +156,9 @@ static convoy_status describe_parts(convoy_request *request, const struct call *
 
 static convoy_status run(convoy_group *group, const struct call *call, convoy_request **request)
 {
-    convoy_request *collective;
-    convoy_status status = open_collective(group, 2, request, &collective);
-    if (unlikely(status != CONVOY_OK))
+    convoy_status status;
+    convoy_request *collective = open_collective(group, 2, request, &status);
+    if (unlikely(!collective))
         return status;
     return close_collective(collective, describe_parts(collective, call), request);
 }
@@ -244,9 +244,9 @@ convoy_status convoy_alltoall(convoy_group *group, const convoy_tensor *in,
                               const int64_t *in_counts, const convoy_tensor *out,
                               const int64_t *out_counts, convoy_request **request)
 {
-    convoy_request *collective;
-    convoy_status status = open_collective(group, 2, request, &collective);
-    if (unlikely(status != CONVOY_OK))
+    convoy_status status;
+    convoy_request *collective = open_collective(group, 2, request, &status);
+    if (unlikely(!collective))
         return status;
     struct layout *input = &collective->tensors[0], *output = &collective->tensors[1];
     collective_describe(&collective->collective, PATTERN_ALLTOALL, input, output, 1);

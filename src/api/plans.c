@@ -167,8 +167,8 @@ static convoy_status start(convoy_plan *plan)
         convoy_request *request = edge->request;
         if (edge->kind == REQUEST_RECEIVE)
             receive_start(request);
-        else if (!send_at_once(request))
-            send_start(request);
+        else
+            send_start_vector(request);
     }
     return CONVOY_OK;
 }

@@ -3,27 +3,14 @@
 
 #include "engine/transfer.h"
 
-/* Whom a transfer is with, and in which space. */
-struct route {
-    convoy_member *member;
-    convoy_group *group;
-    struct peer *peer; /* NULL for any */
-    convoy_tag tag;
-};
-
-static uint64_t route_space(const struct route *route)
-{
-    return route->group ? route->group->message_space : 0;
-}
-
-static convoy_request *create_transfer(const struct route *route, enum request_kind kind,
-                                       size_t tensor_count)
+ALWAYS_INLINE convoy_request *create_transfer(const struct route *route, enum request_kind kind,
+                                              size_t tensor_count)
 {
     convoy_request *request = request_create(route->member, kind, tensor_count);
     if (likely(request)) {
         request->group = route->group;
         request->transfer.peer = route->peer;
-        request->transfer.space = route_space(route);
+        request->transfer.space = route->space;
         request->transfer.tag = route->tag;
     }
     return request;
@@ -42,28 +29,61 @@ static convoy_status start_send(convoy_request *send, convoy_request **request)
     return hand_out(send, request);
 }
 
-static convoy_status send_tensor(const struct route *route, const convoy_tensor *tensor,
-                                 convoy_request **request)
+/* Whether a call may end without a request; if so, sets the layout. */
+ALWAYS_INLINE bool needs_no_request(const convoy_tensor *tensor, convoy_request **request,
+                                    struct layout *layout)
 {
-    if (unlikely(route->tag == CONVOY_ANY_TAG))
-        return fail_any_tag();
-    convoy_request *send = create_transfer(route, REQUEST_SEND, 1);
+    if (request || !is_plain_vector(tensor) || may_be_cuda(tensor))
+        return false;
+    layout_init_contiguous(layout, tensor, tensor->shape[0]);
+    return true;
+}
+
+ALWAYS_INLINE convoy_status end_without_request(const struct route *route, enum request_kind kind)
+{
+    struct operation *operation = activity_note(&route->member->activity);
+    operation->kind = kind;
+    operation->group = route->group;
+    operation->peer = route->peer;
+    operation->tag = route->tag;
+    member_unlock_after_little(route->member);
+    return CONVOY_OK;
+}
+
+OUT_OF_LINE static convoy_status request_send(struct route route, const convoy_tensor *tensor,
+                                              convoy_request **request)
+{
+    convoy_request *send = create_transfer(&route, REQUEST_SEND, 1);
     if (unlikely(!send))
         return fail_memory();
     convoy_status status = check_tensor(send, send->tensors, tensor, LAYOUT_READ, "tensor");
     if (unlikely(status != CONVOY_OK))
         return refuse(send, status);
-    if (tensor->ndim != 1)
+    if (tensor->ndim != 1) {
         preamble_write(&send->transfer.preamble, tensor, 1, NULL, 0);
-    else if (send_at_once(send))
-        return hand_out(send, request);
-    return start_send(send, request);
+        return start_send(send, request);
+    }
+    send_start_vector(send);
+    return hand_out(send, request);
 }
 
-static convoy_status receive_tensor(const struct route *route, const convoy_tensor *tensor,
-                                    convoy_envelope *envelope, convoy_request **request)
+/* This and receive_tensor end the call. */
+ALWAYS_INLINE convoy_status send_tensor(const struct route *route, const convoy_tensor *tensor,
+                                        convoy_request **request)
 {
-    convoy_request *receive = create_transfer(route, REQUEST_RECEIVE, 1);
+    struct layout layout;
+    if (unlikely(route->tag == CONVOY_ANY_TAG))
+        return exit_member(route->member, fail_any_tag());
+    return needs_no_request(tensor, request, &layout) && send_at_once(route, &layout)
+               ? end_without_request(route, REQUEST_SEND)
+               : exit_member(route->member, request_send(*route, tensor, request));
+}
+
+OUT_OF_LINE static convoy_status request_receive(struct route route, const convoy_tensor *tensor,
+                                                 convoy_envelope *envelope,
+                                                 convoy_request **request)
+{
+    convoy_request *receive = create_transfer(&route, REQUEST_RECEIVE, 1);
     if (unlikely(!receive))
         return fail_memory();
     convoy_status status = check_tensor(receive, receive->tensors, tensor, LAYOUT_WRITE, "tensor");
@@ -74,7 +94,16 @@ static convoy_status receive_tensor(const struct route *route, const convoy_tens
     return hand_out(receive, request);
 }
 
-static convoy_status route_from(struct route *route, convoy_id from)
+ALWAYS_INLINE convoy_status receive_tensor(const struct route *route, const convoy_tensor *tensor,
+                                           convoy_envelope *envelope, convoy_request **request)
+{
+    struct layout layout;
+    return needs_no_request(tensor, request, &layout) && receive_at_once(route, &layout, envelope)
+               ? end_without_request(route, REQUEST_RECEIVE)
+               : exit_member(route->member, request_receive(*route, tensor, envelope, request));
+}
+
+static inline convoy_status route_from(struct route *route, convoy_id from)
 {
     return from == CONVOY_ANY_PEER ? CONVOY_OK
                                    : check_peer(route->member, from, "from", &route->peer);
@@ -83,6 +112,7 @@ static convoy_status route_from(struct route *route, convoy_id from)
 static convoy_status route_by_rank(struct route *route, int rank, bool may_be_any,
                                    const char *argument)
 {
+    route->space = route->group->message_space;
     convoy_status status = check_in_group(route->group);
     if (status != CONVOY_OK || (may_be_any && rank == CONVOY_ANY_RANK))
         return status;
@@ -102,7 +132,7 @@ convoy_status convoy_send(convoy_member *member, convoy_id to, convoy_tag tag,
         return status;
     struct route route = {.member = member, .tag = tag};
     status = check_peer(member, to, "to", &route.peer);
-    return exit_member(member, status == CONVOY_OK ? send_tensor(&route, tensor, request) : status);
+    return status == CONVOY_OK ? send_tensor(&route, tensor, request) : exit_member(member, status);
 }
 
 convoy_status convoy_recv(convoy_member *member, convoy_id from, convoy_tag tag,
@@ -115,9 +145,8 @@ convoy_status convoy_recv(convoy_member *member, convoy_id from, convoy_tag tag,
         return status;
     struct route route = {.member = member, .tag = tag};
     status = route_from(&route, from);
-    if (likely(status == CONVOY_OK))
-        status = receive_tensor(&route, tensor, envelope, request);
-    return exit_member(member, status);
+    return status == CONVOY_OK ? receive_tensor(&route, tensor, envelope, request)
+                               : exit_member(member, status);
 }
 
 convoy_status convoy_group_send(convoy_group *group, int to, convoy_tag tag,
@@ -129,9 +158,8 @@ convoy_status convoy_group_send(convoy_group *group, int to, convoy_tag tag,
         return status;
     struct route route = {.member = group->member, .group = group, .tag = tag};
     status = route_by_rank(&route, to, false, "to");
-    if (likely(status == CONVOY_OK))
-        status = send_tensor(&route, tensor, request);
-    return exit_member(route.member, status);
+    return status == CONVOY_OK ? send_tensor(&route, tensor, request)
+                               : exit_member(route.member, status);
 }
 
 convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
@@ -144,9 +172,8 @@ convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
         return status;
     struct route route = {.member = group->member, .group = group, .tag = tag};
     status = route_by_rank(&route, from, true, "from");
-    if (likely(status == CONVOY_OK))
-        status = receive_tensor(&route, tensor, envelope, request);
-    return exit_member(route.member, status);
+    return status == CONVOY_OK ? receive_tensor(&route, tensor, envelope, request)
+                               : exit_member(route.member, status);
 }
 
 static convoy_status send_message(const struct route *route, const convoy_tensor *tensors,

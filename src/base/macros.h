@@ -15,6 +15,11 @@
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 
+/* For the paths of small calls, where a call and its saved registers cost as much as the work. */
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define LINKER_INLINE inline __attribute__((always_inline)) /* of one that a header declares */
+#define OUT_OF_LINE __attribute__((noinline))
+
 #define KIB ((size_t)1024)
 #define MIB (1024 * KIB)
 #define CACHE_LINE 64

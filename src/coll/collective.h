@@ -11,8 +11,12 @@
  * reading each line that is about to be overwritten. */
 #define STREAMING_MIN_BYTES (8 * MIB)
 
+/* For a smaller tensor, waiting for the loans to come back costs more than the copy. */
+#define LENDING_MIN_BYTES (128 * KIB)
+
 struct exchange;
 struct offload;
+struct program;
 
 /* As struct link_methods, but by rank, and for the collective frames of one group. */
 struct exchange_methods {
@@ -20,6 +24,7 @@ struct exchange_methods {
     /* Copies into that room, in the way that suits the link. */
     void (*fill)(struct exchange *exchange, int rank, void *room, const void *bytes, size_t length);
     void (*commit)(struct exchange *exchange, int rank, const struct frame *frame);
+    /* Sets the exchange's `has_borrowed` if the frame needs confirming. */
     const void *(*peek)(struct exchange *exchange, int rank, struct frame *frame);
     void (*consume)(struct exchange *exchange, int rank, size_t length);
 };
@@ -38,14 +43,33 @@ struct exchange_lending {
     void (*revoke)(struct exchange *exchange);
 };
 
+enum { KEPT_PROGRAMS = 8 };
+
+/* See sequence.c. Zeros are the key of nothing. */
+struct kept_program {
+    struct program_key {
+        uint64_t shape;
+        int64_t count;
+    } key;
+    struct program *program;
+};
+
 struct exchange {
     const struct exchange_methods *methods;
     const struct exchange_lending *lending; /* or NULL */
     bool has_lent;                          /* the present collective has */
+    bool has_borrowed;                      /* a frame that was peeked is yet to be confirmed */
     int rank, size;
+    struct kept_program kept[KEPT_PROGRAMS];
+    unsigned kept_count;
     struct atlas atlas;
-    char *workspace; /* allocated on first need; the exchange's owner frees it */
+    char *workspace; /* allocated on first need */
 };
+
+/* Call when the rank or the atlas changes. */
+void exchange_forget_programs(struct exchange *exchange);
+
+void exchange_destroy(struct exchange *exchange);
 
 /* What is left of a collective that ended with PROOF_LATER: an empty frame with its signature, from
  * each other rank. The next collective reads them before it begins. */
@@ -73,21 +97,26 @@ struct collective {
     struct offload *offload; /* NULL if all tensors are on the host */
 
     /* The executor's. */
-    size_t tensors_begun;
-    bool closes; /* a barrier is still to come */
+    size_t tensors_left; /* for later schedules */
+    bool closes;         /* a barrier is still to come */
+    bool streams;        /* the output bypasses the cache */
+    bool is_plain;       /* its operands are small and contiguous, and it needs no scratch buffer */
     struct operand input, output;
-    bool streams; /* the output bypasses the cache */
-    int64_t index;
-    struct step step;
-    bool wrote;           /* some output has been overwritten */
-    int awaited;          /* the rank that blocks it, or that disagrees */
-    struct frame dissent; /* what that rank sent */
+    const struct schedule *schedule;
+    const struct step *step;       /* NULL once only loans are left */
+    const struct step *next, *end; /* of a program that the exchange keeps */
+    int64_t unprepared;            /* or else, steps of the schedule that are still to come */
+    bool wrote;                    /* some output has been overwritten */
+    int awaited;                   /* the rank that blocks it, or that disagrees */
+    struct frame dissent;          /* what that rank sent */
 
     /* The group's. */
     struct list node;
     uint64_t sequence;
 
-    struct schedule schedule; /* the executor's; last, since few collectives touch its end */
+    /* Unless it follows a program. They come last, since few collectives touch them. */
+    struct step own_step;
+    struct schedule own_schedule;
 };
 
 enum collective_state {
@@ -110,7 +139,7 @@ static inline void collective_describe(struct collective *collective, enum patte
     collective->tensor_count = tensor_count;
 }
 
-void collective_start(struct collective *collective, const struct exchange *exchange);
+void collective_start(struct collective *collective, struct exchange *exchange);
 
 /* Runs a bounded number of steps. */
 enum collective_state collective_advance(struct collective *collective, struct exchange *exchange);
@@ -126,9 +155,9 @@ static inline void collective_revoke(struct exchange *exchange)
 /* For a collective that is done. */
 static inline void collective_leave_debt(const struct collective *collective, struct debt *debt)
 {
-    if (collective->schedule.proof == PROOF_LATER)
-        *debt = (struct debt){collective->signature, collective->sequence,
-                              collective->schedule.size - 1};
+    const struct schedule *schedule = collective->schedule; /* NULL in a stand-in */
+    if (schedule && schedule->proof == PROOF_LATER)
+        *debt = (struct debt){collective->signature, collective->sequence, schedule->size - 1};
 }
 
 /* Reads what has come of the debt, on behalf of `next`, whose `awaited` and `dissent` it sets. */
@@ -140,30 +169,42 @@ static inline struct frame collective_frame(const struct collective *collective,
 {
     struct frame frame = collective->signature;
     frame.length = (uint32_t)length;
-    frame.count += (uint64_t)collective->step.claim;
+    frame.count += (uint64_t)collective->step->claim;
     return frame;
 }
 
 /* ---- Shared with offload.c ---- */
 
+bool collective_prepare_step(struct collective *collective, struct exchange *exchange);
+
 /* Finds the next step that is not idle. False if there is none. */
-bool collective_next_step(struct collective *collective, const struct exchange *exchange);
+static inline bool collective_next_step(struct collective *collective, struct exchange *exchange)
+{
+    if (collective->next == collective->end)
+        return unlikely(collective->unprepared || collective->tensors_left || collective->closes) &&
+               collective_prepare_step(collective, exchange);
+    collective->step = collective->next++;
+    return true;
+}
 
 /* Call after reading the step's frames, and before passing on anything that came of them. */
 static inline bool collective_confirm(struct collective *collective, struct exchange *exchange)
 {
-    const struct step *step = &collective->step;
-    for (int i = 0; i < step->source_count && exchange->lending; i++) {
+    if (likely(!exchange->has_borrowed))
+        return true;
+    const struct step *step = collective->step;
+    for (int i = 0; i < step->source_count; i++) {
         if (step->sources[i] >= 0 && !exchange->lending->confirm(exchange, step->sources[i])) {
             collective->awaited = step->sources[i];
             return false;
         }
     }
+    exchange->has_borrowed = false;
     return true;
 }
 
 /* Looks for the frame that is expected of another rank. */
-static inline enum collective_state collective_peek(struct collective *collective,
+ALWAYS_INLINE enum collective_state collective_peek(struct collective *collective,
                                                     struct exchange *exchange, int rank,
                                                     const struct frame *expected,
                                                     const void **payload)
@@ -173,9 +214,9 @@ static inline enum collective_state collective_peek(struct collective *collectiv
     *payload = exchange->methods->peek(exchange, rank, frame);
     if (!*payload)
         return COLLECTIVE_BLOCKED;
-    if (unlikely(!signature_equal(frame, expected) || frame->length != expected->length))
-        return COLLECTIVE_MISMATCHED;
-    return COLLECTIVE_MOVED;
+    return likely(signature_equal(frame, expected) && frame->length == expected->length)
+               ? COLLECTIVE_MOVED
+               : COLLECTIVE_MISMATCHED;
 }
 
 #endif

@@ -13,7 +13,7 @@ struct intake {
     struct collective *collective;
     struct offload *offload;
     struct offloaded_step *queued;
-    size_t from, size, partial_size; /* the step's, in bytes */
+    const struct step *step;
     char *sources[STEP_MAX_PEERS];
 };
 
@@ -49,21 +49,15 @@ static char *take_cell(struct intake *intake)
     return cell;
 }
 
-static size_t source_size(const struct intake *intake, int source)
-{
-    return intake->collective->step.partial_sources >> source & 1 ? intake->partial_size
-                                                                  : intake->size;
-}
-
 static enum collective_state take_frames(struct intake *intake, struct exchange *exchange)
 {
     struct collective *collective = intake->collective;
-    const struct step *step = &collective->step;
+    const struct step *step = collective->step;
     const void *payloads[STEP_MAX_PEERS] = {0};
     for (int i = 0; i < step->source_count; i++) {
         if (step->sources[i] < 0)
             continue;
-        struct frame expected = collective_frame(collective, source_size(intake, i));
+        struct frame expected = collective_frame(collective, step_source_size(intake->step, i));
         enum collective_state state =
             collective_peek(collective, exchange, step->sources[i], &expected, &payloads[i]);
         if (state != COLLECTIVE_MOVED)
@@ -71,12 +65,14 @@ static enum collective_state take_frames(struct intake *intake, struct exchange 
     }
     for (int i = 0; i < step->source_count; i++)
         if (payloads[i])
-            intake->sources[i] = memcpy(take_cell(intake), payloads[i], source_size(intake, i));
+            intake->sources[i] =
+                memcpy(take_cell(intake), payloads[i], step_source_size(intake->step, i));
     if (!collective_confirm(collective, exchange))
         return COLLECTIVE_BLOCKED;
     for (int i = 0; i < step->source_count; i++)
         if (payloads[i])
-            exchange->methods->consume(exchange, step->sources[i], source_size(intake, i));
+            exchange->methods->consume(exchange, step->sources[i],
+                                       step_source_size(intake->step, i));
     return COLLECTIVE_MOVED;
 }
 
@@ -88,20 +84,21 @@ static bool is_on_own_gpu(const struct offload *offload, const struct operand *o
 /* A kernel reads its own GPU's memory and the buffers in place. All else is copied. */
 static char *take_local_source(struct intake *intake, int source)
 {
-    const struct step *step = &intake->collective->step;
+    const struct step *step = intake->step;
     const struct operand *input = &intake->collective->input;
     struct offload *offload = intake->offload;
     int place = step->sources[source];
     if (step->reduce && place != PLACE_INPUT)
-        return buffer_at(offload, place, intake->from);
+        return buffer_at(offload, place, intake->step->bytes.from);
     if (step->reduce && is_on_own_gpu(offload, input))
-        return input->data + intake->from;
+        return input->data + intake->step->bytes.from;
     char *cell = take_cell(intake);
     if (place != PLACE_INPUT) {
-        copy_buffer(offload, place, intake->from, source_size(intake, source), cell, LAYOUT_READ);
+        copy_buffer(offload, place, intake->step->bytes.from,
+                    step_source_size(intake->step, source), cell, LAYOUT_READ);
         return cell;
     }
-    each_slice (slice, input, intake->from, intake->size) {
+    each_slice (slice, input, intake->step->bytes.from, intake->step->bytes.size) {
         work_copy(offload->work, slice.tensor, slice.offset, slice.size, cell + slice.done,
                   LAYOUT_READ);
         if (step->reduce || step->store != PLACE_NONE)
@@ -114,10 +111,10 @@ static char *take_local_source(struct intake *intake, int source)
  * Returns whether the result is stored. */
 static bool queue_reduction(struct intake *intake, const struct exchange *exchange)
 {
-    const struct step *step = &intake->collective->step;
+    const struct step *step = intake->step;
     const struct operand *output = &intake->collective->output;
     struct offloaded_step *queued = intake->queued;
-    struct reduction reduction = {.dtype = intake->collective->schedule.task.dtype,
+    struct reduction reduction = {.dtype = intake->collective->schedule->task.dtype,
                                   .op = intake->collective->signature.op,
                                   .input_count = step->source_count,
                                   .partial_inputs = step->partial_sources,
@@ -141,11 +138,11 @@ static bool queue_reduction(struct intake *intake, const struct exchange *exchan
 /* Slices on the host are written when the step ends. */
 static void queue_output(const struct intake *intake)
 {
-    const struct step *step = &intake->collective->step;
+    const struct step *step = intake->step;
     const struct offload *offload = intake->offload;
     struct offloaded_step *queued = intake->queued;
     queued->output = intake->collective->output;
-    each_slice (slice, &queued->output, queued->to, intake->size) {
+    each_slice (slice, &queued->output, queued->to, intake->step->bytes.size) {
         if (!slice.tensor->gpu)
             continue;
         if (step->reduce || step->sources[0] < 0)
@@ -157,7 +154,7 @@ static void queue_output(const struct intake *intake)
 
 static void queue_work(struct intake *intake, const struct exchange *exchange)
 {
-    const struct step *step = &intake->collective->step;
+    const struct step *step = intake->step;
     struct offloaded_step *queued = intake->queued;
     for (int i = 0; i < step->source_count; i++)
         if (step->sources[i] < 0)
@@ -168,38 +165,32 @@ static void queue_work(struct intake *intake, const struct exchange *exchange)
     if (!stored && step->store == PLACE_OUTPUT)
         queue_output(intake);
     else if (!stored && step->store != PLACE_NONE)
-        copy_buffer(intake->offload, step->store, queued->to, intake->size, queued->result,
-                    LAYOUT_WRITE);
+        copy_buffer(intake->offload, step->store, queued->to, intake->step->bytes.size,
+                    queued->result, LAYOUT_WRITE);
     work_fence(intake->offload->work, &queued->fence);
 }
 
 static enum collective_state begin_step(struct collective *collective, struct exchange *exchange)
 {
     struct offload *offload = collective->offload;
-    const struct step *step = &collective->step;
+    const struct step *step = collective->step;
     if (offload->all_begun || offload->steps_begun - offload->steps_ended == OFFLOAD_DEPTH ||
         offload->cells_taken - offload->cells_freed > CELLS - CELLS_PER_STEP)
         return COLLECTIVE_BLOCKED;
 
-    convoy_dtype dtype = collective->schedule.task.dtype;
-    size_t count = (size_t)step->count;
     struct intake intake = {.collective = collective,
                             .offload = offload,
                             .queued = &offload->steps[offload->steps_begun % OFFLOAD_DEPTH],
-                            .from = (size_t)step->from * dtype_size(dtype),
-                            .size = count * dtype_size(dtype),
-                            .partial_size =
-                                count * dtype_partial_size(dtype, collective->schedule.task.op)};
-    *intake.queued = (struct offloaded_step){
-        .frame =
-            collective_frame(collective, step->partial_result ? intake.partial_size : intake.size),
-        .target_count = step->target_count,
-        .to = (size_t)step->to * dtype_size(dtype)};
+                            .step = step};
+    *intake.queued =
+        (struct offloaded_step){.frame = collective_frame(collective, step->bytes.result_size),
+                                .target_count = step->target_count,
+                                .to = step->bytes.to};
     enum collective_state state = take_frames(&intake, exchange);
     if (state != COLLECTIVE_MOVED)
         return state;
     memcpy(intake.queued->targets, step->targets, sizeof step->targets);
-    if (count > 0)
+    if (step->count > 0)
         queue_work(&intake, exchange);
     offload->steps_begun++;
     offload->all_begun = !collective_next_step(collective, exchange);

@@ -51,6 +51,10 @@ enum {
     PLACE_NONE = -5
 };
 
+struct step_bytes {
+    size_t from, to, size, partial_size, result_size;
+};
+
 /* Takes `count` elements from each source, reduces them in order or copies the only one, and gives
  * the result to `store` and to each target. Each rank runs its steps in order, and frames between
  * two ranks are consumed in the order they were sent. The output is never a source. */
@@ -65,7 +69,13 @@ struct step {
     int store;
     int source_count, target_count;
     int sources[STEP_MAX_PEERS], targets[STEP_MAX_PEERS];
+    struct step_bytes bytes; /* the same in bytes, which the executor works out */
 };
+
+static inline size_t step_source_size(const struct step *step, int source)
+{
+    return step->partial_sources >> source & 1 ? step->bytes.partial_size : step->bytes.size;
+}
 
 struct schedule;
 typedef void step_function(const struct schedule *schedule, int64_t index, struct step *step);

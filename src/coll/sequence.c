@@ -1,58 +1,201 @@
 /* The schedules that make up one collective, in order: perhaps a barrier, one for each tensor or
- * run of fused tensors, and perhaps another barrier. */
+ * run of fused tensors, and perhaps another barrier.
+ *
+ * A schedule depends only on its task, and programs repeat their calls. So the exchange keeps the
+ * steps of its latest short ones, ready to run. */
 #include "coll/collective.h"
 
-static void plan_barrier(struct collective *collective, const struct exchange *exchange)
+#include "tensor/dtype.h"
+
+#include <stdlib.h>
+
+enum { MOST_KEPT_STEPS = 32 };
+
+struct program {
+    struct schedule schedule;
+    const struct step *end;
+    struct step steps[]; /* none is idle */
+};
+
+/* False if the step is idle. */
+static bool prepare_step(const struct schedule *schedule, int64_t index, struct step *step)
 {
-    collective->input = collective->output = operand_of(NULL, 0);
-    collective->index = 0;
-    collective->schedule.task = (struct task){.pattern = PATTERN_ALLREDUCE,
-                                              .dtype = CONVOY_UINT8,
-                                              .rank = exchange->rank,
-                                              .atlas = &exchange->atlas};
-    schedule_plan(&collective->schedule);
+    schedule_step(schedule, index, step);
+    if (step->source_count == 0)
+        return false;
+    size_t element = dtype_size(schedule->task.dtype), count = (size_t)step->count;
+    struct step_bytes *bytes = &step->bytes;
+    bytes->from = (size_t)step->from * element;
+    bytes->to = (size_t)step->to * element;
+    bytes->size = count * element;
+    bytes->partial_size = count * dtype_partial_size(schedule->task.dtype, schedule->task.op);
+    bytes->result_size = step->partial_result ? bytes->partial_size : bytes->size;
+    return true;
 }
 
-static void plan_tensors(struct collective *collective, const struct exchange *exchange)
+/* NULL if there is no memory, which then only costs time. */
+static const struct program *keep(struct exchange *exchange, struct program_key key,
+                                  const struct schedule *schedule)
 {
-    size_t first = collective->tensors_begun, left = collective->tensor_count - first;
-    const struct layout *inputs = collective->inputs ? collective->inputs + first : NULL;
-    const struct layout *outputs = collective->outputs ? collective->outputs + first : NULL;
-    const struct layout *tensors = inputs ? inputs : outputs;
-    size_t count = likely(left == 1) ? 1 : operand_fuse(tensors, left);
+    struct kept_program *slot = &exchange->kept[exchange->kept_count++ % KEPT_PROGRAMS];
+    struct program *program =
+        realloc(slot->program, sizeof *program + (size_t)schedule->steps * sizeof(struct step));
+    if (!program)
+        return NULL;
+    *slot = (struct kept_program){key, program};
+    program->schedule = *schedule;
+    struct step *step = program->steps;
+    for (int64_t index = 0; index < schedule->steps; index++)
+        step += prepare_step(schedule, index, step);
+    program->end = step;
+    return program;
+}
 
-    struct task *task = &collective->schedule.task;
-    *task = collective->task;
+void exchange_forget_programs(struct exchange *exchange)
+{
+    for (int i = 0; i < KEPT_PROGRAMS; i++)
+        exchange->kept[i].key = (struct program_key){0};
+    exchange->kept_count = 0;
+}
+
+void exchange_destroy(struct exchange *exchange)
+{
+    for (int i = 0; i < KEPT_PROGRAMS; i++) {
+        free(exchange->kept[i].program);
+        exchange->kept[i] = (struct kept_program){0};
+    }
+    atlas_free(&exchange->atlas);
+    free(exchange->workspace);
+    exchange->workspace = NULL;
+}
+
+static void follow(struct collective *collective, const struct program *program)
+{
+    collective->schedule = &program->schedule;
+    collective->next = program->steps;
+    collective->end = program->end;
+    collective->unprepared = 0;
+}
+
+/* Lists of parts, and the atlas of a sync, are no part of a key. */
+static bool is_repeatable(const struct task *outline)
+{
+    return !outline->starts && !outline->atlas;
+}
+
+/* What the executor adds to the outline of a task. */
+struct load {
+    int64_t count;
+    uint8_t dtype, op;
+    bool in_place;
+};
+
+static struct program_key key_of(const struct task *outline, struct load load)
+{
+    return (struct program_key){(uint64_t)outline->root << 32 | outline->pattern << 24 |
+                                    load.dtype << 16 | load.op << 8 | load.in_place,
+                                load.count};
+}
+
+OUT_OF_LINE static void plan_anew(struct collective *collective, struct exchange *exchange,
+                                  const struct task *outline, struct load load)
+{
+    struct schedule *schedule = &collective->own_schedule;
+    struct task *task = &schedule->task;
+    *task = *outline;
     task->rank = exchange->rank;
-    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it has inputs or outputs */
-    task->dtype = tensors->dtype;
-    task->op = collective->signature.op;
+    task->count = load.count;
+    task->dtype = load.dtype;
+    task->op = load.op;
+    task->in_place = load.in_place;
     if (!task->atlas)
         task->atlas = &exchange->atlas;
-    for (size_t i = 0; i < count && task->pattern < PATTERN_ALLGATHER; i++) {
-        task->count += tensors[i].count;
-        task->in_place |= task->pattern != PATTERN_SPREAD && inputs && outputs &&
-                          inputs[i].data == outputs[i].data;
+    schedule_plan(schedule);
+    const struct program *program = is_repeatable(outline) && schedule->steps <= MOST_KEPT_STEPS
+                                        ? keep(exchange, key_of(outline, load), schedule)
+                                        : NULL;
+    if (program) {
+        follow(collective, program);
+    } else {
+        collective->schedule = schedule;
+        collective->next = collective->end = NULL;
+        collective->unprepared = schedule->steps;
     }
-    schedule_plan(&collective->schedule);
-
-    collective->input = operand_of(inputs, count);
-    collective->output = operand_of(outputs, count);
-    collective->streams = outputs && outputs->size >= STREAMING_MIN_BYTES && !task->in_place;
-    collective->tensors_begun += count;
-    collective->closes = collective->schedule.proof == PROOF_BARRIER_LAST;
-    collective->index = 0;
 }
 
-bool collective_next_step(struct collective *collective, const struct exchange *exchange)
+ALWAYS_INLINE void plan(struct collective *collective, struct exchange *exchange,
+                        const struct task *outline, struct load load)
+{
+    struct program_key key = key_of(outline, load);
+    const struct kept_program *slot = exchange->kept, *end = slot + KEPT_PROGRAMS;
+    while (slot < end && (slot->key.shape != key.shape || slot->key.count != key.count))
+        slot++;
+    if (likely(slot < end && is_repeatable(outline)))
+        follow(collective, slot->program);
+    else
+        plan_anew(collective, exchange, outline, load);
+}
+
+static void plan_barrier(struct collective *collective, struct exchange *exchange)
+{
+    static const struct task barrier = {.pattern = PATTERN_ALLREDUCE};
+    plan(collective, exchange, &barrier, (struct load){.dtype = CONVOY_UINT8});
+    collective->input = collective->output = operand_of(NULL, 0);
+    collective->is_plain = true;
+}
+
+static bool is_small_and_contiguous(struct operand operand)
+{
+    return !operand.tensors || (operand.data && operand.tensors->size < LENDING_MIN_BYTES);
+}
+
+/* Plans for `count` tensors that travel as one. */
+ALWAYS_INLINE void plan_run(struct collective *collective, struct exchange *exchange,
+                            const struct layout *inputs, const struct layout *outputs, size_t count)
+{
+    const struct task *outline = &collective->task;
+    const struct layout *tensors = inputs ? inputs : outputs;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it has inputs or outputs */
+    struct load load = {outline->count, (uint8_t)tensors->dtype, collective->signature.op, false};
+    for (size_t i = 0; i < count && outline->pattern < PATTERN_ALLGATHER; i++) {
+        load.count += tensors[i].count;
+        load.in_place |= inputs && outputs && inputs[i].data == outputs[i].data &&
+                         outline->pattern != PATTERN_SPREAD;
+    }
+    collective->input = operand_of(inputs, count);
+    collective->output = operand_of(outputs, count);
+    collective->streams = outputs && outputs->size >= STREAMING_MIN_BYTES && !load.in_place;
+    bool is_small =
+        is_small_and_contiguous(collective->input) && is_small_and_contiguous(collective->output);
+    plan(collective, exchange, outline, load);
+    collective->is_plain = is_small && !collective->schedule->needs_scratch;
+    collective->closes = collective->schedule->proof == PROOF_BARRIER_LAST;
+}
+
+static void plan_tensors(struct collective *collective, struct exchange *exchange)
+{
+    size_t first = collective->tensor_count - collective->tensors_left;
+    const struct layout *inputs = collective->inputs ? collective->inputs + first : NULL;
+    const struct layout *outputs = collective->outputs ? collective->outputs + first : NULL;
+    size_t count = operand_fuse(inputs ? inputs : outputs, collective->tensors_left);
+    plan_run(collective, exchange, inputs, outputs, count);
+    collective->tensors_left -= count;
+}
+
+bool collective_prepare_step(struct collective *collective, struct exchange *exchange)
 {
     for (;;) {
-        while (collective->index < collective->schedule.steps) {
-            schedule_step(&collective->schedule, collective->index++, &collective->step);
-            if (collective->step.source_count > 0)
+        if (collective->next != collective->end) {
+            collective->step = collective->next++;
+            return true;
+        }
+        while (collective->unprepared > 0) {
+            int64_t index = collective->schedule->steps - collective->unprepared--;
+            collective->step = &collective->own_step;
+            if (prepare_step(collective->schedule, index, &collective->own_step))
                 return true;
         }
-        if (collective->tensors_begun < collective->tensor_count) {
+        if (collective->tensors_left > 0) {
             plan_tensors(collective, exchange);
         } else if (collective->closes) {
             collective->closes = false;
@@ -63,15 +206,20 @@ bool collective_next_step(struct collective *collective, const struct exchange *
     }
 }
 
-void collective_start(struct collective *collective, const struct exchange *exchange)
+LINKER_INLINE void collective_start(struct collective *collective, struct exchange *exchange)
 {
-    collective->tensors_begun = 0;
     collective->closes = collective->wrote = false;
     collective->awaited = exchange->rank;
-    if (collective->tensor_count > 0) {
+    collective->tensors_left = collective->tensor_count;
+    if (likely(collective->tensor_count == 1)) {
+        collective->tensors_left = 0;
+        plan_run(collective, exchange, collective->inputs, collective->outputs, 1);
+    } else if (collective->tensor_count > 0) {
         plan_tensors(collective, exchange);
-        if (unlikely(collective->schedule.proof == PROOF_BARRIER_FIRST))
-            collective->tensors_begun = 0;
+    }
+    if (collective->tensor_count > 0) {
+        if (unlikely(collective->schedule->proof == PROOF_BARRIER_FIRST))
+            collective->tensors_left = collective->tensor_count;
         else if (likely(collective_next_step(collective, exchange)))
             return;
     }

@@ -2,6 +2,8 @@
 #ifndef CONVOY_DEVICE_LOCATE_H
 #define CONVOY_DEVICE_LOCATE_H
 
+#include "base/macros.h"
+
 #include <convoy.h>
 #include <stdatomic.h>
 
@@ -13,7 +15,7 @@ extern _Atomic bool cuda_is_possible;
 /* Sets cuda_is_possible. */
 void locate_prepare(void);
 
-static inline bool may_be_cuda(const convoy_tensor *tensor)
+ALWAYS_INLINE bool may_be_cuda(const convoy_tensor *tensor)
 {
     return tensor->memory == CONVOY_MEMORY_AUTO
                ? atomic_load_explicit(&cuda_is_possible, memory_order_relaxed)

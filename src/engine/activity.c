@@ -49,7 +49,7 @@ static size_t find_current(const convoy_member *member, struct operation *curren
             *current = operation_of_commit(group);
     list_each (convoy_request, request, &member->requests, node)
         if (!request->done && count++ == 0)
-            *current = operation_of(request);
+            describe_operation(current, request);
     return count;
 }
 

@@ -31,10 +31,11 @@ struct activity {
     int64_t seen_at;
 };
 
-static inline void activity_note(struct activity *activity, struct operation ended)
+/* Returns where to describe the operation that has ended. */
+static inline struct operation *activity_note(struct activity *activity)
 {
-    activity->last = ended;
     activity->ended++;
+    return &activity->last;
 }
 
 void activity_tend(struct activity *activity, int64_t now);

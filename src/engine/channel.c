@@ -147,8 +147,10 @@ static const void *peek(struct exchange *exchange, int rank, struct frame *frame
     struct link *link = channel->peer->link;
     const void *payload =
         likely(link && !channel->revoked) ? link->methods->peek(link, frame) : NULL;
-    return payload && frame->kind == FRAME_COLLECTIVE && frame->space == channel->space ? payload
-                                                                                        : NULL;
+    if (!payload || frame->kind != FRAME_COLLECTIVE || frame->space != channel->space)
+        return NULL;
+    exchange->has_borrowed |= link->borrowed;
+    return payload;
 }
 
 static void consume(struct exchange *exchange, int rank, size_t length)

@@ -234,14 +234,6 @@ void groups_note_peer(struct peer *peer)
         group_note_peer(&group->core, peer->id);
 }
 
-void groups_run(convoy_group *group)
-{
-    group->moved = true;
-    group_poll(&group->core);
-    if (group_is_busy(&group->core) && list_empty(&group->busy_node))
-        list_append(&group->member->busy_groups, &group->busy_node);
-}
-
 bool groups_poll(convoy_member *member)
 {
     bool moved = false;

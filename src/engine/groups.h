@@ -59,8 +59,19 @@ void groups_release(convoy_group *group, const char *why);
 /* Frees its record. */
 void groups_discard(convoy_group *group);
 
-/* Call after giving a group something to do. */
-void groups_run(convoy_group *group);
+/* Call after giving a group something to do, and polling it. */
+static inline void groups_note_work(convoy_group *group)
+{
+    group->moved = true;
+    if (group_is_busy(&group->core) && list_empty(&group->busy_node))
+        list_append(&group->member->busy_groups, &group->busy_node);
+}
+
+static inline void groups_run(convoy_group *group)
+{
+    group_poll(&group->core);
+    groups_note_work(group);
+}
 
 bool groups_poll(convoy_member *member);
 

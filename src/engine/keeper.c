@@ -104,7 +104,7 @@ void keeper_refresh(convoy_member *member)
     member_lock(member);
     bool writes = member->keeper.stale && list_members(member, &file);
     member->keeper.stale = false;
-    pthread_mutex_unlock(&member->lock);
+    lock_release(&member->lock);
     int64_t began = clock_now();
     if (writes && write_file(member, &file) != CONVOY_OK)
         plan_retry(member, began);

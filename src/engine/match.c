@@ -59,14 +59,12 @@ void receive_finish(convoy_request *request, const struct fault *fault)
     request_finish(request, fault);
 }
 
-void match_fill_envelope(const convoy_request *request, const struct peer *peer, convoy_tag tag)
+convoy_envelope match_envelope(const convoy_group *group, const struct peer *peer, convoy_tag tag)
 {
-    if (request->transfer.envelope)
-        *request->transfer.envelope = (convoy_envelope){
-            .peer = peer->id,
-            .tag = tag,
-            .rank =
-                request->group ? group_rank_of(&request->group->core, peer->id) : CONVOY_ANY_RANK};
+    return (convoy_envelope){.peer = peer->id,
+                             .tag = tag,
+                             .rank =
+                                 group ? group_rank_of(&group->core, peer->id) : CONVOY_ANY_RANK};
 }
 
 bool match_tensor(const convoy_message *message, size_t index, const struct layout *tensor,

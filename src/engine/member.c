@@ -16,29 +16,15 @@
 
 static void init_lists(convoy_member *member)
 {
-    struct list *lists[] = {&member->linked,
-                            &member->flushing,
-                            &member->negotiating,
-                            &member->busy_groups,
-                            &member->networks,
-                            &member->requests,
-                            &member->spare_requests,
-                            &member->stalled,
-                            &member->all_groups,
-                            &member->wishers,
-                            &member->absent.orphans,
-                            &member->absent.expected,
-                            &member->absent.all_relics,
-                            &member->former_peers,
-                            &member->freed_groups,
-                            &member->invitations,
-                            &member->events,
-                            &member->dead_ends,
-                            &member->stagings,
-                            &member->spare_stagings,
-                            &member->gauges,
-                            &member->all_peers,
-                            &member->freed_regions};
+    struct list *lists[] = {
+        &member->linked,         &member->flushing,        &member->negotiating,
+        &member->busy_groups,    &member->networks,        &member->requests,
+        &member->stalled,        &member->all_groups,      &member->wishers,
+        &member->absent.orphans, &member->absent.expected, &member->absent.all_relics,
+        &member->former_peers,   &member->freed_groups,    &member->invitations,
+        &member->events,         &member->dead_ends,       &member->stagings,
+        &member->spare_stagings, &member->gauges,          &member->all_peers,
+        &member->freed_regions};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     queue_init(&member->posted);
@@ -97,7 +83,6 @@ convoy_status member_create(const convoy_config *config, struct transport *mpi,
     if (!member)
         return fail_memory();
     process_reserve_streams();
-    pthread_mutex_init(&member->lock, NULL);
     init_lists(member);
     member->generation = process_generation;
     member->bell = &member->own_bell;
@@ -219,7 +204,6 @@ void member_destroy(convoy_member *member)
     gauges_destroy(member);
     keeper_end(&member->keeper);
     host_close_marks(&member->marks);
-    pthread_mutex_destroy(&member->lock);
     explicit_bzero(member, sizeof *member);
     free(member);
 }

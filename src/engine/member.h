@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/host.h"
+#include "base/lock.h"
 #include "base/process.h"
 #include "base/queue.h"
 #include "base/table.h"
@@ -54,8 +55,7 @@ struct absent {
 };
 
 struct convoy_member {
-    pthread_mutex_t lock;
-    _Atomic int lock_wanted;
+    struct lock lock;
     unsigned generation; /* of the process that made it */
     struct bell *bell;   /* on which this member's waiters sleep */
     _Atomic unsigned interrupts;
@@ -65,7 +65,7 @@ struct convoy_member {
     _Atomic int waiters;
     int sleepers;
     _Atomic unsigned polls;
-    unsigned calls;
+    unsigned calls, dwellings;
     _Atomic bool has_work, parked, stopping;
     bool crowded; /* this host has more members than processors */
     int64_t shuns_yield_until;
@@ -88,7 +88,8 @@ struct convoy_member {
     bool locals_changed;
     int quota; /* of processors; 0 for none */
 
-    struct list requests, spare_requests;
+    struct list requests;
+    convoy_request *spare_request; /* the first of `spare_count` */
     size_t spare_count;
     struct devices *devices; /* NULL until a tensor is in CUDA memory */
     struct directs *directs; /* NULL until one may go to UCX or MPI */
@@ -196,8 +197,24 @@ static inline void member_starve(convoy_member *member)
 
 /* ---- wait.c ---- */
 
-void member_lock(convoy_member *member);
+static inline void member_lock(convoy_member *member)
+{
+    lock_take(&member->lock);
+}
+
 void member_unlock(convoy_member *member);
+
+/* For a call that has succeeded without polling, and that leaves no request behind. It can have
+ * made no work but frames to send. */
+ALWAYS_INLINE void member_unlock_after_little(convoy_member *member)
+{
+    if (!list_empty(&member->networks) || !list_empty(&member->flushing) || member->sleepers > 0) {
+        member_unlock(member);
+        return;
+    }
+    member->calls++;
+    lock_release(&member->lock);
+}
 
 enum wait_result { WAIT_DONE, WAIT_TIMED_OUT, WAIT_INTERRUPTED };
 typedef bool wait_condition(const void *argument);
@@ -212,6 +229,18 @@ void member_wait_in_background(convoy_member *member, wait_condition *done, cons
 
 /* Whether anything would move if somebody polled long enough. */
 bool member_has_work(const convoy_member *member);
+
+/* How often a blocking call may look for the one frame that it needs, before it polls everything.
+ * That is only while nothing else is known to need a poll, and not always, since something else may
+ * have arrived. `own` is its number of requests. */
+static inline int member_dwell(convoy_member *member, size_t own)
+{
+    enum { LOOKS = 48, POLL_EVERY = 64 };
+    if (member->running > own || !list_empty(&member->networks) || !list_empty(&member->flushing) ||
+        ++member->dwellings % POLL_EVERY == 0)
+        return 0;
+    return member->crowded ? 1 : LOOKS;
+}
 
 /* For a call that must not block. */
 void member_poll_once(convoy_member *member);

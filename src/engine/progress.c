@@ -27,7 +27,7 @@ static bool take_turn(convoy_member *member, bool drives, int64_t *next_tend)
     bool tends = now >= *next_tend;
     /* Even with no request outstanding, senders may be waiting for room. */
     for (int polls = 0; polls < POLLS_PER_TURN && member->waiters == 0; polls++)
-        if (!member_poll(member, tends && drives) || member->lock_wanted > 0)
+        if (!member_poll(member, tends && drives) || lock_is_wanted(&member->lock))
             break;
     if (tends) {
         member_tend(member, now);
@@ -38,7 +38,7 @@ static bool take_turn(convoy_member *member, bool drives, int64_t *next_tend)
         member_wait_in_background(member, shift_is_over, &shift, *next_tend);
     member->has_work = member_has_work(member);
     bool stale = member->keeper.stale;
-    pthread_mutex_unlock(&member->lock);
+    lock_release(&member->lock);
     return stale;
 }
 

@@ -4,13 +4,14 @@
 #include "engine/groups.h"
 #include "engine/receipts.h"
 #include "engine/staging.h"
+#include "reduce/reduce.h"
 #include "tensor/dtype.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-static void return_credit(struct peer *peer, size_t cost)
+static inline void return_credit(struct peer *peer, size_t cost)
 {
     peer->in.freed += cost;
     if (peer->in.freed < peer->in.grant / 4)
@@ -210,21 +211,59 @@ static bool take_more(struct peer *peer, const void *payload, size_t length)
     return true;
 }
 
-/* A whole vector in one frame, for which a receive waits, needs no record. */
-static bool deliver_at_once(struct peer *peer, const struct frame *frame, const void *payload)
+/* A message that is one whole frame, and for which a receive waits, needs no record. False if the
+ * frame is anything else than such a message for this tensor. */
+ALWAYS_INLINE bool take_whole(struct peer *peer, const struct frame *frame, const void *payload,
+                              const struct layout *tensor)
 {
-    convoy_request *request = match_posted(peer, frame->space, frame->tag);
-    if (!request || request->kind != REQUEST_RECEIVE || unlikely(request->staging))
+    if (frame->variant != 0 || tensor->dtype != frame->dtype ||
+        (uint64_t)tensor->count != frame->count || tensor->size != frame->length)
         return false;
-    const struct layout *tensor = request->tensors;
-    if (tensor->dtype != frame->dtype || (uint64_t)tensor->count != frame->count ||
-        tensor->size != frame->length)
-        return false;
-    layout_write(tensor, 0, tensor->size, payload);
-    end_receive(request, peer, frame->tag, NULL);
+    if (likely(tensor->contiguous && tensor->size < BULK_COPY_MIN))
+        reduce_copy(tensor->data, payload, tensor->size, false);
+    else
+        layout_write(tensor, 0, tensor->size, payload);
     peer->in.opened++;
     peer->in.receipt.arrived++;
     return_credit(peer, FRAME_OVERHEAD + frame->length);
+    return true;
+}
+
+static bool deliver_whole(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    convoy_request *request = match_posted(peer, frame->space, frame->tag);
+    if (!request || request->kind != REQUEST_RECEIVE || unlikely(request->staging) ||
+        !take_whole(peer, frame, payload, request->tensors))
+        return false;
+    end_receive(request, peer, frame->tag, NULL);
+    return true;
+}
+
+/* The member has no other request, so no older receive can want the message. */
+LINKER_INLINE bool receive_at_once(const struct route *route, const struct layout *tensor,
+                                   convoy_envelope *envelope)
+{
+    struct peer *peer = route->peer;
+    struct link *link = peer ? peer->link : NULL;
+    if (!link || peer->in.opening || !queue_empty(&peer->in.unexpected))
+        return false;
+    struct frame frame;
+    const void *payload;
+    int looks = member_dwell(route->member, 0);
+    do {
+        if (looks-- == 0)
+            return false;
+    } while (!(payload = link->methods->peek(link, &frame)));
+    if (frame.kind != FRAME_MESSAGE || frame.space != route->space || frame.tag == CONVOY_ANY_TAG ||
+        (frame.tag != route->tag && route->tag != CONVOY_ANY_TAG) ||
+        !take_whole(peer, &frame, payload, tensor))
+        return false;
+    link->methods->consume(link);
+    peer->bytes_received += frame.length;
+    if (route->group)
+        route->group->core.messages.received++;
+    if (envelope)
+        *envelope = match_envelope(route->group, peer, frame.tag);
     return true;
 }
 
@@ -277,7 +316,7 @@ static bool take_message(struct peer *peer, const struct frame *frame, const voi
 {
     if (unlikely(peer->in.opening || frame->tag == CONVOY_ANY_TAG))
         return false;
-    if (frame->variant == 0 && deliver_at_once(peer, frame, payload))
+    if (frame->variant == 0 && deliver_whole(peer, frame, payload))
         return true;
     /* A sender opens a message only while it has credit, unless a receive has asked for it. */
     bool wanted = frame->variant & MESSAGE_WANTED;

@@ -10,110 +10,65 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_SPARE_REQUESTS = 256 };
-
-convoy_request *request_create(convoy_member *member, enum request_kind kind, size_t tensor_count)
+convoy_request *request_allocate(size_t tensor_count)
 {
-    convoy_request *request = list_first(&member->spare_requests, convoy_request, node);
-    if (likely(request)) {
-        list_remove(&request->node);
-        member->spare_count--;
-    } else if (!(request = malloc(sizeof *request))) {
+    convoy_request *request = malloc(sizeof *request);
+    if (!request)
         return NULL;
-    }
-    request->tensors = request->few;
-    if (unlikely(tensor_count > COUNT_OF(request->few)) &&
-        !(request->tensors = reallocarray(NULL, tensor_count, sizeof *request->tensors))) {
-        free(request);
-        return NULL;
-    }
-    request->member = member;
-    request->kind = kind;
-    request->done = false;
     request->error = NULL;
-    request->group = NULL;
     request->staging = NULL;
-    request->tensor_count = tensor_count;
     request->starts = NULL;
-    if (kind != REQUEST_COLLECTIVE) {
-        struct transfer *transfer = &request->transfer;
-        queue_item_init(&transfer->item);
-        transfer->preamble = (struct writer){0};
-        transfer->lender.mark = 0;
-        transfer->message = NULL;
-        transfer->envelope = NULL;
-        transfer->from_claim = false;
-        transfer->cancelled = false;
-        transfer->doomed = 0;
-    }
-    list_append(&member->requests, &request->node);
-    member->running++;
-    return request;
+    request->tensors = tensor_count > COUNT_OF(request->few)
+                           ? reallocarray(NULL, tensor_count, sizeof *request->tensors)
+                           : request->few;
+    if (request->tensors)
+        return request;
+    free(request);
+    return NULL;
 }
 
-void request_finish(convoy_request *request, const struct fault *fault)
+void request_finish_unusually(convoy_request *request, const struct fault *fault)
 {
-    if (unlikely(request->staging)) {
+    if (request->staging) {
         staging_finish(request->staging, fault);
         return;
     }
-    request->done = true;
-    request->member->running--;
-    activity_note(&request->member->activity, operation_of(request));
-    request->status = fault ? fault->status : CONVOY_OK;
-    if (unlikely(fault)) {
-        request->error_peer = fault->peer;
-        request->error = strdup(fault->text);
-    }
+    request_end(request, fault->status);
+    request->error_peer = fault->peer;
+    request->error = strdup(fault->text);
 }
 
-void request_free(convoy_request *request)
+void request_free_extras(convoy_request *request)
 {
-    convoy_member *member = request->member;
-    member->running -= !request->done;
-    if (unlikely(request->staging))
+    if (request->staging)
         staging_free(request->staging);
-    if (unlikely(request->kind == REQUEST_SEND && request->transfer.preamble.data))
+    if (request->kind == REQUEST_SEND)
         writer_free(&request->transfer.preamble);
-    if (unlikely(request->tensors != request->few))
+    if (request->tensors != request->few)
         free(request->tensors);
-    if (unlikely(request->error || request->starts)) {
-        free(request->error);
-        free(request->starts);
-    }
-    list_remove(&request->node);
-    if (unlikely(member->spare_count == MAX_SPARE_REQUESTS)) {
-        free(request);
-        return;
-    }
-    list_append(member->spare_requests.next, &request->node); /* first: it is still in the cache */
-    member->spare_count++;
+    free(request->error);
+    free(request->starts);
+    request->staging = NULL;
+    request->tensors = request->few;
+    request->error = NULL;
+    request->starts = NULL;
 }
 
 void request_free_all(convoy_member *member)
 {
     list_each_safe (convoy_request, request, &member->requests, node)
         request_free(request);
-    list_each_safe (convoy_request, request, &member->spare_requests, node)
-        free(request);
+    for (convoy_request *request; (request = member->spare_request); free(request))
+        member->spare_request = request->next_spare;
 }
 
-static void record_failure(const convoy_request *request)
+void request_raise(const convoy_request *request)
 {
     error_record(request->error_peer, "%s",
                  request->error ? request->error
                                 : "the operation failed, and no memory was left to say why");
     if (request->status == CONVOY_ERR_PEER_LOST || request->status == CONVOY_ERR_UNREACHABLE)
         receipts_excuse(request->member, request->error_peer);
-}
-
-convoy_status request_collect(convoy_request *request)
-{
-    convoy_status status = request->status;
-    if (unlikely(status != CONVOY_OK))
-        record_failure(request);
-    request_free(request);
-    return status;
 }
 
 bool request_has_ended(const void *request)
@@ -126,12 +81,6 @@ void request_await(convoy_request *request)
     while (!request->done)
         if (member_wait(request->member, request_has_ended, request, NEVER) == WAIT_INTERRUPTED)
             request_cancel(request);
-}
-
-convoy_status request_wait(convoy_request *request)
-{
-    request_await(request);
-    return request_collect(request);
 }
 
 void request_cancel(convoy_request *request)

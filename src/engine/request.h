@@ -5,6 +5,8 @@
 #include "coll/collective.h"
 #include "engine/peer.h"
 
+#include <stdlib.h>
+
 /* A position in the bytes of a request's tensors, taken end to end. */
 struct cursor {
     const struct layout *tensor;
@@ -40,6 +42,7 @@ struct transfer {
 struct convoy_request {
     convoy_member *member;
     struct list node;
+    convoy_request *next_spare;
     enum request_kind kind;
     bool done;
     convoy_status status;
@@ -58,16 +61,16 @@ struct convoy_request {
     struct layout few[2];
 };
 
-static inline struct operation operation_of(const convoy_request *request)
+ALWAYS_INLINE void describe_operation(struct operation *operation, const convoy_request *request)
 {
-    struct operation operation = {.kind = request->kind, .group = request->group};
+    operation->kind = request->kind;
+    operation->group = request->group;
     if (request->kind == REQUEST_COLLECTIVE) {
-        operation.signature = request->collective.signature;
+        operation->signature = request->collective.signature;
     } else {
-        operation.peer = request->transfer.peer;
-        operation.tag = request->transfer.tag;
+        operation->peer = request->transfer.peer;
+        operation->tag = request->transfer.tag;
     }
-    return operation;
 }
 
 static inline struct operation operation_of_commit(const convoy_group *group)
@@ -76,17 +79,94 @@ static inline struct operation operation_of_commit(const convoy_group *group)
         .kind = REQUEST_COLLECTIVE, .group = group, .signature.variant = COLLECTIVE_COMMIT};
 }
 
+/* The rare parts of the three functions that follow. */
+convoy_request *request_allocate(size_t tensor_count);
+void request_finish_unusually(convoy_request *request, const struct fault *fault);
+void request_free_extras(convoy_request *request);
+
 /* With room for `tensor_count` layouts. NULL if memory ran out. */
-convoy_request *request_create(convoy_member *member, enum request_kind kind, size_t tensor_count);
+ALWAYS_INLINE convoy_request *request_create(convoy_member *member, enum request_kind kind,
+                                             size_t tensor_count)
+{
+    convoy_request *request = member->spare_request;
+    if (likely(request && tensor_count <= COUNT_OF(request->few))) {
+        member->spare_request = request->next_spare;
+        member->spare_count--;
+    } else if (!(request = request_allocate(tensor_count))) {
+        return NULL;
+    }
+    request->member = member;
+    request->kind = kind;
+    request->done = false;
+    request->group = NULL;
+    request->tensor_count = tensor_count;
+    if (kind != REQUEST_COLLECTIVE) {
+        struct transfer *transfer = &request->transfer;
+        queue_item_init(&transfer->item);
+        transfer->preamble = (struct writer){0};
+        transfer->lender.mark = 0;
+        transfer->message = NULL;
+        transfer->envelope = NULL;
+        transfer->from_claim = false;
+        transfer->cancelled = false;
+        transfer->doomed = 0;
+    }
+    list_append(&member->requests, &request->node);
+    member->running++;
+    return request;
+}
+
+ALWAYS_INLINE void request_end(convoy_request *request, convoy_status status)
+{
+    request->done = true;
+    request->status = status;
+    request->member->running--;
+    describe_operation(activity_note(&request->member->activity), request);
+}
 
 /* `fault` is NULL on success. */
-void request_finish(convoy_request *request, const struct fault *fault);
+static inline void request_finish(convoy_request *request, const struct fault *fault)
+{
+    if (unlikely(fault || request->staging))
+        request_finish_unusually(request, fault);
+    else
+        request_end(request, CONVOY_OK);
+}
 
-void request_free(convoy_request *request);
+/* A spare one has none of these extras. */
+ALWAYS_INLINE void request_free(convoy_request *request)
+{
+    enum { MOST_SPARES = 256 };
+    convoy_member *member = request->member;
+    member->running -= !request->done;
+    if (unlikely(request->staging || request->error || request->starts ||
+                 request->tensors != request->few ||
+                 (request->kind == REQUEST_SEND && request->transfer.preamble.data)))
+        request_free_extras(request);
+    list_remove(&request->node);
+    if (unlikely(member->spare_count == MOST_SPARES)) {
+        free(request);
+        return;
+    }
+    request->next_spare = member->spare_request;
+    member->spare_request = request;
+    member->spare_count++;
+}
+
 void request_free_all(convoy_member *member);
 
-/* Frees a request that has ended, and returns its status as the thread's own. */
-convoy_status request_collect(convoy_request *request);
+/* Makes the failure of a request the thread's own. */
+void request_raise(const convoy_request *request);
+
+/* Frees a request that has ended, and returns its status. */
+static inline convoy_status request_collect(convoy_request *request)
+{
+    convoy_status status = request->status;
+    if (unlikely(status != CONVOY_OK))
+        request_raise(request);
+    request_free(request);
+    return status;
+}
 
 wait_condition request_has_ended;
 
@@ -94,7 +174,12 @@ wait_condition request_has_ended;
 void request_await(convoy_request *request);
 
 /* Awaits and collects. */
-convoy_status request_wait(convoy_request *request);
+static inline convoy_status request_wait(convoy_request *request)
+{
+    if (!request->done)
+        request_await(request);
+    return request_collect(request);
+}
 
 void request_cancel(convoy_request *request);
 

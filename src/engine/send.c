@@ -9,6 +9,7 @@
 #include "engine/receipts.h"
 #include "engine/regions.h"
 #include "engine/staging.h"
+#include "reduce/reduce.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -259,33 +260,44 @@ bool send_flush(struct peer *peer)
     return settled || frames > 0;
 }
 
-bool send_at_once(convoy_request *request)
+LINKER_INLINE bool send_at_once(const struct route *route, const struct layout *vector)
 {
-    const struct layout *vector = request->tensors;
-    struct peer *peer = request->transfer.peer;
+    struct peer *peer = route->peer;
     struct link *link = peer->link;
-    if (!link || unlikely(request->staging) || vector->size > link->fragment ||
-        vector->size > peer->out.eager_limit || peer->out.credit <= 0 ||
+    size_t size = vector->size;
+    if (!link || size > link->fragment || size > peer->out.eager_limit || peer->out.credit <= 0 ||
         !list_empty(&peer->flushing_node) || !queue_empty(&peer->out.held))
         return false;
-    void *payload = link->methods->reserve(link, vector->size);
+    void *payload = link->methods->reserve(link, size);
     if (!payload)
         return false;
-    stores_read(stores_of(peer), vector, 0, vector->size, payload);
+    if (likely(vector->contiguous && size < BULK_COPY_MIN))
+        reduce_copy(payload, vector->data, size, false);
+    else
+        stores_read(stores_of(peer), vector, 0, size, payload);
     link->methods->commit(link, &(struct frame){.kind = FRAME_MESSAGE,
                                                 .dtype = (uint8_t)vector->dtype,
-                                                .length = (uint32_t)vector->size,
-                                                .space = request->transfer.space,
-                                                .tag = request->transfer.tag,
+                                                .length = (uint32_t)size,
+                                                .space = route->space,
+                                                .tag = route->tag,
                                                 .count = (uint64_t)vector->count});
-    peer->out.credit -= (int64_t)(FRAME_OVERHEAD + vector->size);
+    peer->out.credit -= (int64_t)(FRAME_OVERHEAD + size);
     peer->out.opened++;
     peer->out.completed++;
-    peer->bytes_sent += vector->size;
-    if (request->group)
-        request->group->core.messages.sent++;
-    request_finish(request, NULL);
+    peer->bytes_sent += size;
+    if (route->group)
+        route->group->core.messages.sent++;
     return true;
+}
+
+void send_start_vector(convoy_request *request)
+{
+    const struct transfer *send = &request->transfer;
+    struct route route = {request->member, request->group, send->peer, send->space, send->tag};
+    if (likely(!request->staging) && send_at_once(&route, request->tensors))
+        request_finish(request, NULL);
+    else
+        send_start(request);
 }
 
 /* The receiver renews those that it still has once the message arrives. */

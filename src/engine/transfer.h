@@ -43,6 +43,15 @@ struct convoy_message {
     convoy_request *receive;
 };
 
+/* Whom a transfer is with, and under which name. */
+struct route {
+    convoy_member *member;
+    convoy_group *group; /* NULL between peers */
+    struct peer *peer;   /* NULL for any */
+    uint64_t space;
+    convoy_tag tag;
+};
+
 /* The key of sends, receives and messages in their queues. */
 static inline struct queue_key match_key(uint64_t space, convoy_tag tag)
 {
@@ -66,9 +75,11 @@ static inline void message_unlist(convoy_message *message)
 /* Starts a request whose tensors, preamble, peer, space and tag are set. */
 void send_start(convoy_request *request);
 
-/* In place of that, for one vector: sends it and ends the request, if it is small and nothing is in
- * the way. */
-bool send_at_once(convoy_request *request);
+/* Sends one tensor as a vector, if it is small and nothing is in the way. That needs no request. */
+bool send_at_once(const struct route *route, const struct layout *vector);
+
+/* As send_start, for one vector. */
+void send_start_vector(convoy_request *request);
 
 void send_cancel(convoy_request *request);
 
@@ -115,7 +126,15 @@ void match_message(convoy_message *message);
 /* Puts back a receive whose message was withdrawn. */
 void match_again(convoy_request *request);
 
-void match_fill_envelope(const convoy_request *request, const struct peer *peer, convoy_tag tag);
+/* `group` may be NULL. */
+convoy_envelope match_envelope(const convoy_group *group, const struct peer *peer, convoy_tag tag);
+
+static inline void match_fill_envelope(const convoy_request *request, const struct peer *peer,
+                                       convoy_tag tag)
+{
+    if (request->transfer.envelope)
+        *request->transfer.envelope = match_envelope(request->group, peer, tag);
+}
 
 /* Whether `tensor` can take the message's tensor of this index. If not, sets `fault`. */
 bool match_tensor(const convoy_message *message, size_t index, const struct layout *tensor,
@@ -135,6 +154,11 @@ void match_renew_wants(struct peer *peer, uint64_t space, convoy_tag tag);
 
 /* False if the frame makes no sense. */
 bool receive_take_frame(struct peer *peer, const struct frame *frame, const void *payload);
+
+/* For a call that would wait: takes a small vector for this receive straight from its link, if that
+ * has come or is about to. That needs no request. */
+bool receive_at_once(const struct route *route, const struct layout *tensor,
+                     convoy_envelope *envelope);
 
 /* Moves the message's tensors into the request's. */
 void receive_bind(convoy_message *message, convoy_request *request);

@@ -30,21 +30,12 @@ enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16 };
 #define load(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
 #define store(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
 
-void member_lock(convoy_member *member)
-{
-    if (likely(pthread_mutex_trylock(&member->lock) == 0))
-        return;
-    member->lock_wanted++;
-    pthread_mutex_lock(&member->lock);
-    member->lock_wanted--;
-}
-
 static bool is_gauged(const convoy_member *member)
 {
     return !list_empty(&member->gauges) || member->echo_ticks > 0;
 }
 
-bool member_has_work(const convoy_member *member)
+ALWAYS_INLINE bool has_work(const convoy_member *member)
 {
     if (member->running > 0 || member->goodbyes_expected > 0 || !list_empty(&member->flushing) ||
         !list_empty(&member->negotiating) || !list_empty(&member->busy_groups) || is_gauged(member))
@@ -55,14 +46,19 @@ bool member_has_work(const convoy_member *member)
     return false;
 }
 
+bool member_has_work(const convoy_member *member)
+{
+    return has_work(member);
+}
+
 void member_unlock(convoy_member *member)
 {
     member_flush(member);
-    bool work = member_has_work(member), sleepers = member->sleepers > 0;
+    bool work = has_work(member), sleepers = member->sleepers > 0;
     store(member->has_work, work);
     work |= member->keeper.stale;
     member->calls++;
-    pthread_mutex_unlock(&member->lock);
+    lock_release(&member->lock);
     if (unlikely(sleepers))
         bell_ring(member->bell);
     if (unlikely((work || member->events_wait) && member->parked))
@@ -71,8 +67,8 @@ void member_unlock(convoy_member *member)
 
 static void hand_over(convoy_member *member)
 {
-    pthread_mutex_unlock(&member->lock);
-    for (int i = 0; i < 64 && load(member->lock_wanted) > 0; i++)
+    lock_release(&member->lock);
+    for (int i = 0; i < 64 && lock_is_wanted(&member->lock); i++)
         sched_yield();
     member_lock(member);
 }
@@ -120,7 +116,7 @@ static bool run_check(convoy_member *member, struct waiter *waiter, int64_t now)
         waiter->checked = now;
     if (likely(now - waiter->checked < CHECK_INTERVAL) || !interrupt_has_check())
         return false;
-    pthread_mutex_unlock(&member->lock);
+    lock_release(&member->lock);
     waiter->gives_up = interrupt_is_wanted();
     waiter->checked = clock_now();
     member_lock(member);
@@ -155,7 +151,7 @@ static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t 
         duration = GPU_SLEEP;
     waiter->ticket = ticket;
     member->sleepers++;
-    pthread_mutex_unlock(&member->lock);
+    lock_release(&member->lock);
     bell_wait(member->bell, ticket, MIN(duration, waiter->deadline - now));
     member_lock(member);
     member->sleepers--;
@@ -203,7 +199,7 @@ static enum wait_result run_waiter(convoy_member *member, struct waiter *waiter)
         }
         if (unlikely(is_interrupted(member, waiter)))
             return WAIT_INTERRUPTED;
-        if (unlikely(load(member->lock_wanted) > 0) && (yields || polls % POLLS_PER_HANDOVER == 0))
+        if (unlikely(lock_is_wanted(&member->lock)) && (yields || polls % POLLS_PER_HANDOVER == 0))
             hand_over(member);
         if (((yields && !moved) || polls % POLLS_PER_CLOCK == 0) &&
             !idle(member, waiter, scarce, &yields))

@@ -136,7 +136,13 @@ static void break_on_device(struct group *group, const struct collective *collec
     queue_break_all(group, collective->sequence, &fault);
 }
 
-static void finish(struct group *group, struct collective *collective, const struct fault *fault)
+OUT_OF_LINE static void queue_start_first(struct group *group)
+{
+    collective_start(first(group), &group->exchange);
+}
+
+ALWAYS_INLINE void finish(struct group *group, struct collective *collective,
+                          const struct fault *fault)
 {
     list_remove(&collective->node);
     group->straggler = CONVOY_ANY_PEER;
@@ -152,7 +158,7 @@ static void finish(struct group *group, struct collective *collective, const str
             collective_revoke(&group->exchange);
     }
     if (!list_empty(&group->queue))
-        collective_start(first(group), &group->exchange);
+        queue_start_first(group);
     if (collective == &group->commit.collective) {
         commit_collective_ended(group, !fault);
         return;
@@ -168,7 +174,7 @@ static void finish(struct group *group, struct collective *collective, const str
         agreement_advance(group);
 }
 
-void group_post(struct group *group, struct collective *collective)
+LINKER_INLINE void group_post(struct group *group, struct collective *collective)
 {
     collective->wrote = false;
     if (unlikely(group_is_out(group))) {
@@ -198,17 +204,36 @@ void group_forgo_confirming(struct group *group)
     group->port->finished(group, stand_in, NULL);
 }
 
-static enum collective_state advance(struct group *group, struct collective *collective)
+ALWAYS_INLINE enum collective_state advance(struct group *group, struct collective *collective)
 {
-    if (group->debt.ranks_left == 0)
-        return collective_advance(collective, &group->exchange);
-    enum collective_state state =
-        collective_collect_debt(collective, &group->exchange, &group->debt);
-    if (state != COLLECTIVE_MOVED)
-        return state;
-    return collective->sequence == group->debt.sequence
-               ? COLLECTIVE_DONE
-               : collective_advance(collective, &group->exchange);
+    if (group->debt.ranks_left > 0) {
+        enum collective_state state =
+            collective_collect_debt(collective, &group->exchange, &group->debt);
+        if (state != COLLECTIVE_MOVED)
+            return state;
+        if (collective->sequence == group->debt.sequence)
+            return COLLECTIVE_DONE;
+    }
+    return collective_advance(collective, &group->exchange);
+}
+
+OUT_OF_LINE static void fail_first(struct group *group)
+{
+    finish(group, first(group), &group->fault);
+}
+
+/* For a collective that cannot go on. */
+OUT_OF_LINE static void break_on(struct group *group, const struct collective *collective,
+                                 enum collective_state state)
+{
+    if (state == COLLECTIVE_BLOCKED)
+        break_on_dead_end(group, collective);
+    else if (state == COLLECTIVE_MISMATCHED)
+        break_on_dissent(group, collective);
+    else if (state == COLLECTIVE_NO_MEMORY)
+        break_on_memory(group, collective);
+    else
+        break_on_device(group, collective);
 }
 
 bool group_poll(struct group *group)
@@ -216,30 +241,18 @@ bool group_poll(struct group *group)
     bool moved = false;
     for (struct collective *collective; (collective = first(group)); moved = true) {
         if (unlikely(collective->sequence >= group->broken_from)) {
-            finish(group, collective, &group->fault);
+            fail_first(group);
             continue;
         }
-        switch (advance(group, collective)) {
-        case COLLECTIVE_DONE:
+        enum collective_state state = advance(group, collective);
+        if (likely(state == COLLECTIVE_DONE))
             finish(group, collective, NULL);
-            break;
-        case COLLECTIVE_MOVED:
+        else if (state == COLLECTIVE_MOVED)
             return true;
-        case COLLECTIVE_BLOCKED:
-            if (likely(!group->seats[collective->awaited].dead_end))
-                return moved;
-            break_on_dead_end(group, collective);
-            break;
-        case COLLECTIVE_MISMATCHED:
-            break_on_dissent(group, collective);
-            break;
-        case COLLECTIVE_NO_MEMORY:
-            break_on_memory(group, collective);
-            break;
-        case COLLECTIVE_DEVICE_FAILED:
-            break_on_device(group, collective);
-            break;
-        }
+        else if (state == COLLECTIVE_BLOCKED && !group->seats[collective->awaited].dead_end)
+            return moved;
+        else
+            break_on(group, collective, state);
     }
     return moved;
 }

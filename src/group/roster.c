@@ -69,6 +69,7 @@ static bool draw_atlas(const struct group *group, struct atlas *atlas, int sourc
 bool roster_draw_atlas(struct group *group)
 {
     atlas_free(&group->sync_atlas);
+    exchange_forget_programs(&group->exchange);
     return draw_atlas(group, &group->exchange.atlas, -1);
 }
 
@@ -246,11 +247,9 @@ void group_destroy(struct group *group)
     writer_free(&group->newcomers);
     writer_free(&group->deferred);
     roll_reset(group);
-    atlas_free(&group->exchange.atlas);
+    exchange_destroy(&group->exchange);
     atlas_free(&group->sync_atlas);
-    free(group->exchange.workspace);
     free(group->seats);
-    group->exchange.workspace = NULL;
     group->exchange.size = 0;
     group->seats = NULL;
 }

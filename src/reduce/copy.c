@@ -9,10 +9,6 @@
 #include "base/macros.h"
 #include "reduce/instruction_set.h"
 
-#include <string.h>
-
-#define BULK_MIN (2 * KIB)
-
 /* Sanitizers cannot see into assembly. */
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #include <cpuid.h>
@@ -42,12 +38,8 @@ static bool copy_as_string(void *to, const void *from, size_t size)
 #define copy_as_string(to, from, size) false
 #endif
 
-void reduce_copy(void *to, const void *from, size_t size, bool streaming)
+void reduce_copy_bulk(void *to, const void *from, size_t size, bool streaming)
 {
-    if (size < BULK_MIN) {
-        if (size > 0)
-            memcpy(to, from, size);
-    } else if (streaming || !copy_as_string(to, from, size)) {
+    if (streaming || !copy_as_string(to, from, size))
         reduce_best->copy(to, from, size, streaming);
-    }
 }

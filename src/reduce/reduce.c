@@ -62,7 +62,7 @@ enum { DEFAULT_MODE = 0, STATUS_FLAGS = 0 };
 #define set_mode(mode) ((void)(mode))
 #endif
 
-void reduce_run(const struct reduction *reduction)
+LINKER_INLINE void reduce_run(const struct reduction *reduction)
 {
     reduce_kernel *kernel = reduce_best->kernels[reduction->dtype][reduction->op];
     uint64_t mode = get_mode();

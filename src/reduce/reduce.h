@@ -2,7 +2,10 @@
 #ifndef CONVOY_REDUCE_REDUCE_H
 #define CONVOY_REDUCE_REDUCE_H
 
+#include "base/macros.h"
+
 #include <convoy.h>
+#include <string.h>
 
 enum { REDUCE_MAX_INPUTS = 8 };
 
@@ -32,7 +35,21 @@ const char *reduce_op_name(convoy_op op);
 /* Runs a supported reduction with the best instruction set of this processor. */
 void reduce_run(const struct reduction *reduction);
 
+enum { BULK_COPY_MIN = 2048 };
+
+void reduce_copy_bulk(void *to, const void *from, size_t size, bool streaming);
+
 /* memcpy, for memory that another core reads or has written. `streaming` bypasses the cache. */
-void reduce_copy(void *to, const void *from, size_t size, bool streaming);
+ALWAYS_INLINE void reduce_copy(void *to, const void *from, size_t size, bool streaming)
+{
+    if (size == sizeof(double))
+        memcpy(to, from, sizeof(double));
+    else if (size == sizeof(float))
+        memcpy(to, from, sizeof(float));
+    else if (size >= BULK_COPY_MIN)
+        reduce_copy_bulk(to, from, size, streaming);
+    else if (size > 0)
+        memcpy(to, from, size);
+}
 
 #endif

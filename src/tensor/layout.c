@@ -12,11 +12,6 @@
 #define refuse(argument, format, ...) \
     fail(CONVOY_ERR_ARGUMENT, "argument `%s` " format, argument, __VA_ARGS__)
 
-static bool reserved_is_zero(const convoy_tensor *tensor)
-{
-    return !(tensor->reserved[0] | tensor->reserved[1] | tensor->reserved[2] | tensor->reserved[3]);
-}
-
 static convoy_status check_fields(const convoy_tensor *tensor, const char *argument)
 {
     if (!dtype_size(tensor->dtype))
@@ -87,21 +82,8 @@ static void merge_dimensions(struct layout *layout, const convoy_tensor *tensor)
     layout->contiguous = ndim == 0 || (ndim == 1 && layout->strides[0] == element);
 }
 
-static void init_contiguous(struct layout *layout, const convoy_tensor *tensor, int64_t count)
-{
-    layout->data = tensor->data;
-    layout->count = count;
-    layout->size = (size_t)count * dtype_size(tensor->dtype);
-    layout->dtype = tensor->dtype;
-    layout->gpu = 0;
-    layout->contiguous = true;
-}
-
-/* Not inlined, so that the short path of layout_init needs no stack frame. */
-__attribute__((noinline)) static convoy_status init_general(struct layout *layout,
-                                                            const convoy_tensor *tensor,
-                                                            enum layout_access access,
-                                                            const char *argument)
+convoy_status layout_init_any(struct layout *layout, const convoy_tensor *tensor,
+                              enum layout_access access, const char *argument)
 {
     if (!tensor)
         return fail_null(argument);
@@ -111,7 +93,7 @@ __attribute__((noinline)) static convoy_status init_general(struct layout *layou
     int64_t count = count_elements(tensor);
     if (count < 0)
         return refuse(argument, "has a shape of more than %" PRId64 " bytes", LAYOUT_MAX_SIZE);
-    init_contiguous(layout, tensor, count);
+    layout_init_contiguous(layout, tensor, count);
     if (count == 0)
         return CONVOY_OK;
     if (!tensor->data)
@@ -132,24 +114,6 @@ __attribute__((noinline)) static convoy_status init_general(struct layout *layou
                     "argument `%s` is written, but its strides make it overlap itself "
                     "(convoy_array gives those of contiguous memory)",
                     argument);
-    return CONVOY_OK;
-}
-
-/* The common case, recognised without a loop. The bounds leave no room for overflow. */
-static bool is_plain_vector(const convoy_tensor *tensor)
-{
-    return tensor && tensor->ndim == 1 && tensor->strides[0] == 1 && dtype_size(tensor->dtype) &&
-           (uint64_t)tensor->shape[0] <= LAYOUT_MAX_SIZE / dtype_size(CONVOY_COMPLEX128) &&
-           (intptr_t)tensor->data > 0 && (unsigned)tensor->memory <= CONVOY_MEMORY_CUDA &&
-           reserved_is_zero(tensor);
-}
-
-convoy_status layout_init(struct layout *layout, const convoy_tensor *tensor,
-                          enum layout_access access, const char *argument)
-{
-    if (unlikely(!is_plain_vector(tensor)))
-        return init_general(layout, tensor, access, argument);
-    init_contiguous(layout, tensor, tensor->shape[0]);
     return CONVOY_OK;
 }
 

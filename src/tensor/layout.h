@@ -2,7 +2,8 @@
 #ifndef CONVOY_TENSOR_LAYOUT_H
 #define CONVOY_TENSOR_LAYOUT_H
 
-#include <convoy.h>
+#include "base/macros.h"
+#include "tensor/dtype.h"
 
 /* Bounds the bytes in a tensor and those that it spans, so that sums of a few cannot overflow. */
 #define LAYOUT_MAX_SIZE ((int64_t)(PTRDIFF_MAX / 4))
@@ -21,9 +22,45 @@ struct layout {
 
 enum layout_access { LAYOUT_READ, LAYOUT_WRITE };
 
+static inline bool reserved_is_zero(const convoy_tensor *tensor)
+{
+    return !(tensor->reserved[0] | tensor->reserved[1] | tensor->reserved[2] | tensor->reserved[3]);
+}
+
+static inline void layout_init_contiguous(struct layout *layout, const convoy_tensor *tensor,
+                                          int64_t count)
+{
+    size_t size = (size_t)count * dtype_size(tensor->dtype);
+    layout->dtype = tensor->dtype;
+    layout->data = tensor->data;
+    layout->count = count;
+    layout->size = size;
+    layout->gpu = 0;
+    layout->contiguous = true;
+}
+
+/* The common case, recognised without a loop. The bounds leave no room for overflow. */
+ALWAYS_INLINE bool is_plain_vector(const convoy_tensor *tensor)
+{
+    return tensor && tensor->ndim == 1 && tensor->strides[0] == 1 &&
+           tensor->dtype - 1U < DTYPE_LIMIT - 1 &&
+           (uint64_t)tensor->shape[0] <= LAYOUT_MAX_SIZE / dtype_size(CONVOY_COMPLEX128) &&
+           (intptr_t)tensor->data > 0 && (unsigned)tensor->memory <= CONVOY_MEMORY_CUDA &&
+           reserved_is_zero(tensor);
+}
+
+convoy_status layout_init_any(struct layout *layout, const convoy_tensor *tensor,
+                              enum layout_access access, const char *argument);
+
 /* Checks `tensor`, which may be NULL. An error names it as `argument`. */
-convoy_status layout_init(struct layout *layout, const convoy_tensor *tensor,
-                          enum layout_access access, const char *argument);
+ALWAYS_INLINE convoy_status layout_init(struct layout *layout, const convoy_tensor *tensor,
+                                        enum layout_access access, const char *argument)
+{
+    if (unlikely(!is_plain_vector(tensor)))
+        return layout_init_any(layout, tensor, access, argument);
+    layout_init_contiguous(layout, tensor, tensor->shape[0]);
+    return CONVOY_OK;
+}
 
 /* Copy `size` bytes of the sequence from `offset` on. The range may begin or end inside an element,
  * and may be empty. */
@@ -35,7 +72,15 @@ bool layout_same(const struct layout *a, const struct layout *b);
 
 /* Whether they share a byte. False is always right. So is true, except for strides that defeat a
  * bounded search; see overlap.c. */
-bool layout_overlap(const struct layout *a, const struct layout *b);
+bool layout_search_overlap(const struct layout *a, const struct layout *b);
+
+static inline bool layout_overlap(const struct layout *a, const struct layout *b)
+{
+    uintptr_t distance = (uintptr_t)a->data - (uintptr_t)b->data;
+    if (likely(a->contiguous && b->contiguous && distance >= b->size && -distance >= a->size))
+        return false;
+    return layout_search_overlap(a, b);
+}
 
 /* For an error about two that do: "overlaps", or words that say that the search gave up. */
 const char *layout_overlap_verb(const struct layout *a, const struct layout *b);

@@ -186,7 +186,7 @@ static inline enum overlap judge(const struct layout *a, const struct layout *b)
     return a->data == b->data ? OVERLAP_FOUND : meet(a, b, (int64_t)(of_b.last - of_a.first));
 }
 
-bool layout_overlap(const struct layout *a, const struct layout *b)
+bool layout_search_overlap(const struct layout *a, const struct layout *b)
 {
     return judge(a, b) != OVERLAP_NONE;
 }

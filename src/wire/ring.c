@@ -125,6 +125,7 @@ void ring_commit(struct link *link, const struct frame *frame)
 {
     struct ring *ring = container_of(link, struct ring, link);
     struct cell *cell = next_cell(&ring->out);
+    ring->out.bytes = bytes_after(&ring->out, frame->length);
     /* All is loaded before the first store. The reader takes the line back whenever it polls, so
      * any pause between the stores would cost a second transfer of it. */
     struct frame header = *frame;
@@ -134,7 +135,6 @@ void ring_commit(struct link *link, const struct frame *frame)
     cell->frame = header;
     memcpy(cell->payload, payload, INLINE_MAX);
     publish(ring, cell);
-    ring->out.bytes = bytes_after(&ring->out, header.length);
 }
 
 bool ring_lend(struct link *link, const struct frame *frame, const struct region *region,

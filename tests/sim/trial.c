@@ -206,14 +206,14 @@ static bool can_run(int rank, const struct step *step)
 
 static size_t bytes_of(const struct player *player, int64_t count, bool partial)
 {
-    convoy_dtype dtype = player->collective.schedule.task.dtype;
+    convoy_dtype dtype = player->collective.schedule->task.dtype;
     return (size_t)count * dtype_size(partial ? dtype_accumulator(dtype) : dtype);
 }
 
 static uint64_t *buffer_at(int rank, int place, int64_t start, int64_t count, bool partial)
 {
     struct player *player = &players[rank];
-    check(player->collective.schedule.needs_scratch && start >= 0 &&
+    check(player->collective.schedule->needs_scratch && start >= 0 &&
               bytes_of(player, start + count, partial) <= FRAME_MAX,
           rank, "goes outside its scratch buffer");
     uint64_t **buffer = &player->buffers[place == PLACE_PACKET];
@@ -444,8 +444,8 @@ struct costs trial_run(const struct trial *wanted)
     while (ready_count > 0) {
         int rank = ready[--ready_count];
         struct player *player = &players[rank];
-        while (!player->done && can_run(rank, &player->collective.step)) {
-            run_step(rank, &player->collective.step);
+        while (!player->done && can_run(rank, player->collective.step)) {
+            run_step(rank, player->collective.step);
             player->done = !collective_next_step(&player->collective, &player->exchange);
         }
         player->queued = false;

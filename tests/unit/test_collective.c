@@ -84,8 +84,7 @@ static void reset(int new_size)
     for (int i = 0; i < MAX_RANKS; i++) {
         for (int j = 0; j < MAX_RANKS * LINK_FRAMES; j++)
             free(ranks[i].to[j / LINK_FRAMES].payloads[j % LINK_FRAMES]);
-        free(ranks[i].exchange.workspace);
-        atlas_free(&ranks[i].exchange.atlas);
+        exchange_destroy(&ranks[i].exchange);
         free(ranks[i].memory[0]);
         free(ranks[i].memory[1]);
         ranks[i] = (struct rank){.exchange = {.methods = &methods, .rank = i, .size = new_size}};
