@@ -238,7 +238,7 @@ static convoy_status check_lists(const convoy_request *request, size_t count, co
     size_t found[2];
     if (status != CONVOY_OK || count == 0)
         return status;
-    if (!layout_find_overlap(inputs, 2 * count, count, found))
+    if (!layout_find_overlap(inputs, 2 * count, count, count, found))
         return fail_memory();
     if (found[0] == 2 * count)
         return CONVOY_OK;

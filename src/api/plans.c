@@ -21,6 +21,8 @@ struct convoy_plan {
     convoy_group *group;
     uint64_t space;
     bool started;
+    size_t ended;      /* edges, from the first on, that are known to have */
+    unsigned failures; /* the member's count, when none was this plan's */
     size_t count;
     struct edge edges[]; /* receives first, so that no message has to be kept */
 };
@@ -69,14 +71,30 @@ static convoy_status add_edges(convoy_plan *plan, enum request_kind kind, const 
         convoy_status status = check_edge(plan->group, edge, &given[i]);
         if (status != CONVOY_OK)
             return status;
-        for (const struct edge *other = plan->edges; other < edge; other++)
-            if (other->kind == REQUEST_RECEIVE && layout_overlap(&other->layout, &edge->layout))
-                return fail(CONVOY_ERR_ARGUMENT, "argument `%s` %s `%s`, which is written",
-                            name_of(edge, "").text,
-                            layout_overlap_verb(&other->layout, &edge->layout),
-                            name_of(other, "").text);
     }
     return CONVOY_OK;
+}
+
+/* The search wants those that are written last, so it gets the edges backwards. */
+static convoy_status check_overlaps(const convoy_plan *plan)
+{
+    size_t count = plan->count, sends = 0, found[2];
+    struct layout *layouts = reallocarray(NULL, count + 1, sizeof *layouts);
+    for (size_t i = 0; layouts && i < count; i++) {
+        layouts[count - 1 - i] = plan->edges[i].layout;
+        sends += plan->edges[i].kind == REQUEST_SEND;
+    }
+    bool has_searched = layouts && layout_find_overlap(layouts, count, sends, 0, found);
+    free(layouts);
+    if (!has_searched)
+        return fail_memory();
+    if (found[0] == count)
+        return CONVOY_OK;
+    const struct edge *written = &plan->edges[count - 1 - found[0]];
+    const struct edge *other = &plan->edges[count - 1 - found[1]];
+    return fail(CONVOY_ERR_ARGUMENT, "argument `%s` %s `%s`, which is written",
+                name_of(other, "").text, layout_overlap_verb(&written->layout, &other->layout),
+                name_of(written, "").text);
 }
 
 static convoy_status check_edge_count(const convoy_edge *edges, size_t count, const char *argument)
@@ -110,6 +128,8 @@ convoy_status convoy_plan_create(convoy_group *group, const convoy_edge *sends, 
         status = add_edges(made, REQUEST_RECEIVE, receives, receive_count);
     if (status == CONVOY_OK)
         status = add_edges(made, REQUEST_SEND, sends, send_count);
+    if (status == CONVOY_OK)
+        status = check_overlaps(made);
     if (status == CONVOY_OK)
         *plan = made;
     else
@@ -162,6 +182,8 @@ static convoy_status start(convoy_plan *plan)
         return status;
     }
     plan->started = true;
+    plan->ended = 0;
+    plan->failures = plan->group->member->failures;
     plan->group->holds++;
     for (struct edge *edge = plan->edges; edge < end; edge++) {
         convoy_request *request = edge->request;
@@ -179,21 +201,25 @@ convoy_status convoy_plan_start(convoy_plan *plan)
     return status == CONVOY_OK ? exit_member(plan->group->member, start(plan)) : status;
 }
 
+/* These two are asked after every poll, so they do not go over all edges each time. */
 static struct edge *find_failed(convoy_plan *plan)
 {
+    unsigned failures = plan->group->member->failures;
+    if (likely(plan->failures == failures))
+        return NULL;
     for (struct edge *edge = plan->edges; edge < plan->edges + plan->count; edge++)
         if (edge->request->done && edge->request->status != CONVOY_OK)
             return edge;
+    plan->failures = failures;
     return NULL;
 }
 
 static bool all_ended(const void *argument)
 {
-    const convoy_plan *plan = argument;
-    for (size_t i = 0; i < plan->count; i++)
-        if (!plan->edges[i].request->done)
-            return false;
-    return true;
+    convoy_plan *plan = (convoy_plan *)argument;
+    while (plan->ended < plan->count && plan->edges[plan->ended].request->done)
+        plan->ended++;
+    return plan->ended == plan->count;
 }
 
 static bool is_decided(const void *plan)
@@ -203,7 +229,7 @@ static bool is_decided(const void *plan)
 
 static void cancel_and_wait(convoy_plan *plan)
 {
-    for (size_t i = 0; i < plan->count; i++)
+    for (size_t i = plan->ended; i < plan->count; i++)
         request_cancel(plan->edges[i].request);
     while (!all_ended(plan))
         member_wait(plan->group->member, all_ended, plan, NEVER);

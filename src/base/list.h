@@ -37,6 +37,13 @@ static inline void list_remove(struct list *node)
     list_init(node);
 }
 
+/* Puts a node of any list just before another. */
+static inline void list_move(struct list *before, struct list *node)
+{
+    list_remove(node);
+    list_append(before, node);
+}
+
 /* Moves all nodes of `from` to the end of `to`. */
 static inline void list_splice(struct list *to, struct list *from)
 {

@@ -40,10 +40,7 @@ struct stashed {
 
 static struct channel *find_channel(const struct peer *peer, uint64_t space)
 {
-    list_each (struct channel, channel, &peer->channels, node)
-        if (channel->space == space)
-            return channel;
-    return NULL;
+    return table_get(&peer->channels_by_space, space);
 }
 
 static struct channel *get_channel(struct peer *peer, uint64_t space)
@@ -52,7 +49,8 @@ static struct channel *get_channel(struct peer *peer, uint64_t space)
     if (channel)
         return channel;
     channel = malloc(sizeof *channel);
-    if (!channel) {
+    if (!channel || !table_put(&peer->channels_by_space, space, channel)) {
+        free(channel);
         member_starve(peer->member);
         return NULL;
     }
@@ -290,7 +288,10 @@ void channel_sweep(struct peer *peer, bool all)
             continue;
         list_each_safe (struct stashed, stashed, &channel->stash, node)
             free(stashed);
+        table_remove(&peer->channels_by_space, channel->space);
         list_remove(&channel->node);
         free(channel);
     }
+    if (all)
+        table_free(&peer->channels_by_space);
 }

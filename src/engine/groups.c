@@ -234,16 +234,34 @@ void groups_note_peer(struct peer *peer)
         group_note_peer(&group->core, peer->id);
 }
 
-bool groups_poll(convoy_member *member)
+bool groups_poll(convoy_member *member, bool thorough)
 {
+    enum { GROUPS_PER_POLL = 8 };
+    struct list *busy = &member->busy_groups;
     bool moved = false;
-    list_each_safe (convoy_group, group, &member->busy_groups, busy_node) {
+    int polled = 0;
+    member->groups_take_turns = false;
+    list_each_safe (convoy_group, group, busy, busy_node) {
+        if (unlikely(polled++ == GROUPS_PER_POLL)) {
+            member->groups_take_turns = true;
+            if (!thorough && !moved)
+                list_move(&group->busy_node, busy); /* the list now begins here */
+            if (!thorough)
+                break;
+        }
         if (group_poll(&group->core))
             moved = group->moved = true;
         if (!group_is_busy(&group->core))
             list_remove(&group->busy_node);
     }
     return moved;
+}
+
+void groups_favour(convoy_member *member, uint64_t space)
+{
+    convoy_group *group = table_get(&member->groups, space >> GROUP_ROUND_BITS);
+    if (group && !list_empty(&group->busy_node) && member->busy_groups.next != &group->busy_node)
+        list_move(member->busy_groups.next, &group->busy_node);
 }
 
 void groups_destroy(convoy_member *member)

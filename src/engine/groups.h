@@ -73,7 +73,11 @@ static inline void groups_run(convoy_group *group)
     groups_note_work(group);
 }
 
-bool groups_poll(convoy_member *member);
+/* Unless it is thorough, it polls only a few, and the next call others. */
+bool groups_poll(convoy_member *member, bool thorough);
+
+/* A frame has come for this space, so its group goes first. */
+void groups_favour(convoy_member *member, uint64_t space);
 
 /* Takes over the event. */
 void groups_receive(convoy_member *member, struct control_event *event);

@@ -79,6 +79,7 @@ struct convoy_member {
     struct list stagings;     /* of requests that wait for a GPU */
     size_t running;           /* requests that have not ended */
     size_t goodbyes_expected; /* from peers that are leaving */
+    bool groups_take_turns;   /* too many are busy for one poll */
 
     struct peer *self, *last_used, *last_gone;
     struct table peers; /* by id */
@@ -91,6 +92,7 @@ struct convoy_member {
     struct list requests;
     convoy_request *spare_request; /* the first of `spare_count` */
     size_t spare_count;
+    unsigned failures;       /* of requests, so far */
     struct devices *devices; /* NULL until a tensor is in CUDA memory */
     struct directs *directs; /* NULL until one may go to UCX or MPI */
     struct list spare_stagings;

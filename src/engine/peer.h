@@ -68,6 +68,7 @@ struct peer {
     struct outbound out;
     struct inbound in;
     struct list channels;
+    struct table channels_by_space;
     struct list exposures; /* this member's regions that the peer was asked to map */
 
     enum path path;              /* in use, or being tried */

@@ -82,6 +82,8 @@ static bool poll_link(struct peer *peer, bool thorough)
     const void *payload;
     int frames = 0;
     while (frames < FRAMES_PER_POLL && (payload = link->methods->peek(link, &frame))) {
+        if (unlikely(peer->member->groups_take_turns) && frame.kind == FRAME_COLLECTIVE)
+            groups_favour(peer->member, frame.space);
         if (frame.kind == FRAME_COLLECTIVE && !thorough && stays_parked(peer))
             return frames > 0;
         if (frame.kind == FRAME_DATA && unlikely(peer->member->devices) && !receive_has_room(peer))
@@ -160,7 +162,7 @@ bool member_poll(convoy_member *member, bool thorough)
     moved |= progress_networks(member);
     if (unlikely(!list_empty(&member->stagings)))
         moved |= staging_poll(member);
-    moved |= groups_poll(member);
+    moved |= groups_poll(member, thorough);
     list_each_safe (struct peer, peer, &member->linked, linked_node)
         moved |= poll_link(peer, thorough);
     list_each_safe (struct peer, peer, &member->flushing, flushing_node)

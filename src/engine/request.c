@@ -34,6 +34,7 @@ void request_finish_unusually(convoy_request *request, const struct fault *fault
         return;
     }
     request_end(request, fault->status);
+    request->member->failures++;
     request->error_peer = fault->peer;
     request->error = strdup(fault->text);
 }

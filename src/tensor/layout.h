@@ -86,9 +86,9 @@ static inline bool layout_overlap(const struct layout *a, const struct layout *b
 const char *layout_overlap_verb(const struct layout *a, const struct layout *b);
 
 /* Looks among the layouts for two that overlap, of which one is at or after `first_written`. An
- * input may be the same as the output `first_written` places on. Stores their indices, the written
- * one first; both are `count` if there are none. False if memory ran out. */
+ * input may be the same as the output `in_place` places on, unless that is 0. Stores their indices,
+ * the written one first; both are `count` if there are none. False if memory ran out. */
 bool layout_find_overlap(const struct layout *layouts, size_t count, size_t first_written,
-                         size_t found[2]);
+                         size_t in_place, size_t found[2]);
 
 #endif

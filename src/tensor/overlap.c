@@ -199,6 +199,7 @@ const char *layout_overlap_verb(const struct layout *a, const struct layout *b)
 struct extent {
     struct span span;
     size_t index;
+    size_t next_written; /* the place of the first such after this one */
 };
 
 static int compare_extents(const void *left, const void *right)
@@ -207,16 +208,15 @@ static int compare_extents(const void *left, const void *right)
     return (a->span.first > b->span.first) - (a->span.first < b->span.first);
 }
 
-static bool clash(const struct layout *layouts, size_t first_written, size_t later, size_t earlier)
+static bool clash(const struct layout *layouts, size_t in_place, size_t later, size_t earlier)
 {
-    return later >= first_written &&
-           !(later == earlier + first_written && layout_same(&layouts[later], &layouts[earlier])) &&
+    return !(later == earlier + in_place && layout_same(&layouts[later], &layouts[earlier])) &&
            layout_overlap(&layouts[later], &layouts[earlier]);
 }
 
 /* In the order of their addresses, a layout can only meet those that begin before it ends. */
 bool layout_find_overlap(const struct layout *layouts, size_t count, size_t first_written,
-                         size_t found[2])
+                         size_t in_place, size_t found[2])
 {
     struct extent *extents = reallocarray(NULL, count + 1, sizeof *extents);
     if (!extents)
@@ -224,14 +224,20 @@ bool layout_find_overlap(const struct layout *layouts, size_t count, size_t firs
     size_t used = 0;
     for (size_t i = 0; i < count; i++)
         if (layouts[i].size > 0)
-            extents[used++] = (struct extent){span_of(&layouts[i]), i};
+            extents[used++] = (struct extent){.span = span_of(&layouts[i]), .index = i};
     qsort(extents, used, sizeof *extents, compare_extents);
+    for (size_t i = used, next = used; i-- > 0;) {
+        extents[i].next_written = next;
+        next = extents[i].index >= first_written ? i : next;
+    }
     found[0] = found[1] = count;
     for (size_t i = 0; i < used && found[0] == count; i++) {
-        for (size_t j = i + 1; j < used && extents[j].span.first <= extents[i].span.last; j++) {
+        bool is_written = extents[i].index >= first_written;
+        for (size_t j = i; (j = is_written ? j + 1 : extents[j].next_written) < used &&
+                           extents[j].span.first <= extents[i].span.last;) {
             size_t later = MAX(extents[i].index, extents[j].index);
             size_t earlier = MIN(extents[i].index, extents[j].index);
-            if (clash(layouts, first_written, later, earlier)) {
+            if (clash(layouts, in_place, later, earlier)) {
                 found[0] = later;
                 found[1] = earlier;
             }
