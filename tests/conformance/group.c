@@ -267,6 +267,54 @@ static void to_mpi(struct job *job)
     free_together(half);
 }
 
+/* More than a poll looks at, and than a link holds frames of. Odd ranks start them backwards. */
+static void many_busy(struct job *job)
+{
+    enum { GROUPS = 600 };
+    static struct {
+        convoy_group *group;
+        convoy_request *request;
+        int64_t sum;
+    } all[GROUPS];
+    for (int i = 0; i < GROUPS; i++)
+        EXPECT_OK(convoy_group_split(job->world, NULL, 0, 0, &all[i].group));
+    for (int turn = 0; turn < GROUPS; turn++) {
+        int i = job->rank % 2 ? GROUPS - 1 - turn : turn;
+        all[i].sum = i;
+        convoy_tensor tensor = convoy_vector(&all[i].sum, CONVOY_INT64, 1);
+        EXPECT_OK(convoy_allreduce(all[i].group, &tensor, &tensor, CONVOY_SUM, &all[i].request));
+    }
+    for (int i = 0; i < GROUPS; i++) {
+        EXPECT_OK(convoy_wait(all[i].request));
+        EXPECT_EQUAL(all[i].sum, i * job->size);
+    }
+    EXPECT_OK(convoy_barrier(job->world, NULL));
+    for (int i = 0; i < GROUPS; i++)
+        convoy_group_free(all[i].group);
+}
+
+/* Its calls differ from earlier ones in little, and are more than it keeps the steps of. */
+static void repeats_calls(struct job *job)
+{
+    for (int call = 0; call < 400; call++) {
+        int count = 1 + (int)draw_below(&job->common, 2);
+        int root = (int)draw_below(&job->common, (uint64_t)job->size);
+        bool sums = draw_below(&job->common, 2), to_all = draw_below(&job->common, 2);
+        int32_t in[2] = {call + job->rank, job->rank}, apart[2] = {-1, -1};
+        int32_t *out = draw_below(&job->own, 2) ? in : apart, last = job->size - 1;
+        convoy_tensor input = convoy_vector(in, CONVOY_INT32, count);
+        convoy_tensor output = convoy_vector(out, CONVOY_INT32, count);
+        convoy_op op = sums ? CONVOY_SUM : CONVOY_MAX;
+        EXPECT_OK(to_all ? convoy_allreduce(job->world, &input, &output, op, NULL)
+                         : convoy_reduce(job->world, &input, &output, op, root, NULL));
+        if (!to_all && job->rank != root)
+            continue;
+        int32_t of_ranks = sums ? last * job->size / 2 : last;
+        EXPECT_EQUAL(out[0], of_ranks + call * (sums ? job->size : 1));
+        EXPECT_EQUAL(out[1], count == 2 ? of_ranks : out == in ? job->rank : -1);
+    }
+}
+
 const struct test_case group_cases[] = {
     {"group.world", world, 1, MANY},
     {"group.split", split, 1, MANY},
@@ -276,6 +324,8 @@ const struct test_case group_cases[] = {
     {"group.free_early", free_early, 2, MANY},
     {"group.tag_spaces", tag_spaces, 1, MANY},
     {"group.beside_collectives", beside_collectives, 1, MANY},
+    {"group.many_busy", many_busy, 1, 3},
+    {"group.repeats_calls", repeats_calls, 1, MANY},
     {"group.to_mpi", to_mpi, 1, 4},
     {0},
 };

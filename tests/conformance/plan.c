@@ -110,10 +110,42 @@ static void void_after_change(struct job *job)
     free_together(group);
 }
 
+/* All sends read one number, which takes no search. One receive is then moved onto another. */
+static void many_edges(struct job *job)
+{
+    enum { COUNT = 5000 };
+    convoy_edge *sends = allocate(2 * sizeof *sends * COUNT), *receives = sends + COUNT;
+    int32_t mine = job->rank, *theirs = allocate(COUNT * sizeof *theirs);
+    for (int i = 0; i < COUNT; i++) {
+        theirs[i] = -1;
+        sends[i] = (convoy_edge){.rank = (int)job->next,
+                                 .tag = (convoy_tag)i,
+                                 .tensor = convoy_vector(&mine, CONVOY_INT32, 1)};
+        receives[i] = (convoy_edge){.rank = (int)job->previous,
+                                    .tag = (convoy_tag)i,
+                                    .tensor = convoy_vector(&theirs[i], CONVOY_INT32, 1)};
+    }
+    convoy_plan *plan;
+    EXPECT_OK(convoy_plan_create(job->world, sends, COUNT, receives, COUNT, &plan));
+    EXPECT_OK(convoy_plan_start(plan));
+    EXPECT_OK(convoy_plan_wait(plan));
+    convoy_plan_free(plan);
+    for (int i = 0; i < COUNT; i++)
+        EXPECT_EQUAL(theirs[i], job->previous);
+
+    receives[4321].tensor = receives[17].tensor;
+    EXPECT_STATUS(convoy_plan_create(job->world, sends, COUNT, receives, COUNT, &plan),
+                  CONVOY_ERR_ARGUMENT);
+    EXPECT_MENTION("`receives[4321]` overlaps `receives[17]`");
+    free(sends);
+    free(theirs);
+}
+
 const struct test_case plan_cases[] = {
     {"plan.repeats", repeats, 1, INT_MAX},
     {"plan.bad_input", bad_input, 1, INT_MAX},
     {"plan.failure_ends_all", failure_ends_all, 1, INT_MAX},
     {"plan.void_after_change", void_after_change, 2, INT_MAX},
+    {"plan.many_edges", many_edges, 1, 3},
     {0},
 };
