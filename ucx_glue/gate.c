@@ -1,132 +1,114 @@
-/* A socket filter on UCX's TCP listener.
+/* UCX's listener listens only while a link opens. Even then, UCX reads no byte of a connection
+ * until what has come on it ends in the key. Only members are told that, so an address that
+ * strangers share, such as loopback, gets them nowhere.
  *
- * While no link opens, the kernel drops every packet for it. While one does, the kernel answers the
- * peer's addresses, but completes a connection only on a packet that ends in the key. Only members
- * are told the key, so an address that strangers share, such as loopback, gets them nowhere. */
+ * A socket filter would be simpler, but Linux allows one on TCP only with CAP_NET_ADMIN. */
 #include "gate.h"
 
 #include "base/error.h"
-#include "base/settings.h"
+#include "base/macros.h"
 #include "base/text.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
-#include <linux/filter.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-/* A filter's jumps are short. With more sources than this, any is answered. */
-enum { MAX_SOURCES = 200, MAX_INSTRUCTIONS = MAX_SOURCES + 32 };
+/* More than UCX's opening and a greeting. */
+enum { MOST_BEFORE_KEY = 256 };
 
-/* In the TCP header, at which a filter's packet begins, and in the IP header before it. */
-enum { HEADER_WORDS_AT = 12, FLAGS_AT = 13 };
-enum { V4_SOURCE_AT = 12, V6_SOURCE_LAST_WORD_AT = 20 };
+/* ---- Callers ---- */
 
-#define DROP 0
-#define KEEP UINT32_MAX
-
-struct program {
-    struct sock_filter code[MAX_INSTRUCTIONS];
-    unsigned short length;
-};
-
-static void add(struct program *program, const struct sock_filter *code, size_t count)
+/* Disconnecting drops what has arrived, so UCX finds only a reset, and frees its endpoint. */
+static bool hang_up(int fd)
 {
-    memcpy(program->code + program->length, code, count * sizeof *code);
-    program->length += (unsigned short)count;
+    struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
+    bool is_empty = connect(fd, &nowhere, sizeof nowhere) == 0;
+    shutdown(fd, SHUT_RDWR);
+    return is_empty;
 }
 
-static void add_return(struct program *program, uint32_t verdict)
+/* Changing an entry needs no memory, so these two cannot fail. */
+static void hide(const struct gate *gate, struct caller caller)
 {
-    add(program, &(struct sock_filter)BPF_STMT(BPF_RET | BPF_K, verdict), 1);
+    caller.entry.events = EPOLLONESHOT;
+    epoll_ctl(gate->epoll_fd, EPOLL_CTL_MOD, caller.fd, &caller.entry);
 }
 
-/* As a filter loads them. */
-static uint32_t word_at(const void *bytes)
+static void show(const struct gate *gate, struct caller caller)
 {
-    uint32_t word;
-    memcpy(&word, bytes, sizeof word);
-    return ntohl(word);
+    epoll_ctl(gate->epoll_fd, EPOLL_CTL_MOD, caller.fd, &caller.entry);
 }
 
-static uint32_t last_word(const struct ip *ip)
+static void turn_away(struct gate *gate, struct caller caller)
 {
-    return word_at(ip->bytes + ip->size - sizeof(uint32_t));
+    if (hang_up(caller.fd))
+        show(gate, caller);
+    gate->turned_away++;
 }
 
-/* Ends the program for all but a bare SYN. One with data could open a connection at once. */
-static void add_key_check(struct program *program, uint64_t key)
+/* False if it has yet to say enough. */
+static bool judge(struct gate *gate, struct caller caller)
 {
-    const struct sock_filter code[] = {
-        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, FLAGS_AT),
-        BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, TH_SYN, 9, 0),
-
-        BPF_STMT(BPF_LD | BPF_W | BPF_LEN, 0),
-        BPF_STMT(BPF_ALU | BPF_SUB | BPF_K, sizeof key),
-        BPF_STMT(BPF_MISC | BPF_TAX, 0),
-        BPF_STMT(BPF_LD | BPF_W | BPF_IND, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, word_at(&key), 0, 3),
-        BPF_STMT(BPF_LD | BPF_W | BPF_IND, 4),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, word_at((const char *)&key + 4), 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, KEEP),
-        BPF_STMT(BPF_RET | BPF_K, DROP),
-
-        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, HEADER_WORDS_AT),
-        BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, 4),
-        BPF_STMT(BPF_ALU | BPF_LSH | BPF_K, 2),
-        BPF_STMT(BPF_LDX | BPF_W | BPF_LEN, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_X, 0, 1, 0),
-        BPF_STMT(BPF_RET | BPF_K, DROP),
-    };
-    add(program, code, COUNT_OF(code));
+    char said[MOST_BEFORE_KEY];
+    ssize_t size = recv(caller.fd, said, sizeof said, MSG_PEEK | MSG_DONTWAIT);
+    if (size >= (ssize_t)sizeof gate->key &&
+        memcmp(said + size - sizeof gate->key, &gate->key, sizeof gate->key) == 0)
+        show(gate, caller);
+    else if (size == 0 || size == sizeof said || (size < 0 && errno != EAGAIN))
+        turn_away(gate, caller);
+    else
+        return false;
+    return true;
 }
 
-/* Returns how many there are, or 0 for any. A peer on this host dials from the listener's own. */
-static size_t list_sources(const struct gate *gate, uint32_t sources[MAX_SOURCES])
+void gate_screen(struct gate *gate, struct caller caller)
 {
-    size_t count = 0;
-    sources[count++] = last_word(&gate->address);
-    list_each (struct pass, pass, &gate->passes, node) {
-        if (pass->from_anywhere || count + pass->source_count > MAX_SOURCES)
-            return 0;
-        memcpy(sources + count, pass->sources, pass->source_count * sizeof *sources);
-        count += pass->source_count;
+    hide(gate, caller);
+    if (judge(gate, caller))
+        return;
+    if (gate->held_count == MAX_CALLERS) {
+        if (!judge(gate, gate->held[0]))
+            turn_away(gate, gate->held[0]);
+        memmove(gate->held, gate->held + 1, (size_t)--gate->held_count * sizeof *gate->held);
     }
-    return count;
+    gate->held[gate->held_count++] = caller;
 }
 
-static void add_source_check(struct program *program, const struct gate *gate)
+void gate_tend(struct gate *gate)
 {
-    uint32_t sources[MAX_SOURCES];
-    size_t count = list_sources(gate, sources);
-    int at = gate->address.size == sizeof(struct in_addr) ? V4_SOURCE_AT : V6_SOURCE_LAST_WORD_AT;
-    add(program, &(struct sock_filter)BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SKF_NET_OFF + at), 1);
-    for (size_t i = 0; i < count; i++)
-        add(program,
-            &(struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, sources[i], count - i, 0), 1);
-    if (count > 0)
-        add_return(program, DROP);
-    add_return(program, KEEP);
+    int kept = 0;
+    for (int i = 0; i < gate->held_count; i++)
+        if (!judge(gate, gate->held[i]))
+            gate->held[kept++] = gate->held[i];
+    gate->held_count = kept;
 }
 
-static bool attach_filter(struct gate *gate)
+/* ---- The listener ---- */
+
+static bool set_option(int fd, int level, int name, int value)
 {
-    struct program program = {.length = 0};
-    if (list_empty(&gate->passes)) {
-        add_return(&program, DROP);
-    } else {
-        add_key_check(&program, gate->key);
-        add_source_check(&program, gate);
-    }
-    struct sock_fprog filter = {program.length, program.code};
-    gate->is_stale =
-        setsockopt(gate->listener, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) != 0;
-    return !gate->is_stale;
+    return setsockopt(fd, level, name, &value, sizeof value) == 0;
+}
+
+/* This resets the connections that wait. Nobody else can bind the port meanwhile. */
+static bool shut(const struct gate *gate)
+{
+    set_option(gate->listener, SOL_SOCKET, SO_REUSEADDR, false);
+    return shutdown(gate->listener, SHUT_RD) == 0;
+}
+
+/* The links that it has accepted before use its port too, and have inherited this option. UCX
+ * accepts all that wait at once, so strangers get an eighth of the descriptors. */
+static bool open_up(const struct gate *gate)
+{
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return set_option(gate->listener, SOL_SOCKET, SO_REUSEADDR, true) &&
+           listen(gate->listener, gate->passes + (int)MIN(limit.rlim_cur / 8, 1024)) == 0;
 }
 
 static bool fail_gate(void)
@@ -162,75 +144,49 @@ static int find_listener(const struct ip *address, int port)
     return -1;
 }
 
-bool gate_install(struct gate *gate, const struct ip *address, int port)
+bool gate_install(struct gate *gate, const struct ip *address, int port, int epoll_fd)
 {
     struct stat status;
-    *gate = (struct gate){.listener = find_listener(address, port), .address = *address};
-    list_init(&gate->passes);
-    if (gate->listener < 0 || !attach_filter(gate) || fstat(gate->listener, &status) != 0 ||
+    struct sockaddr_storage local;
+    socklen_t size = sizeof local;
+    *gate = (struct gate){.listener = find_listener(address, port), .epoll_fd = epoll_fd};
+    if (gate->listener < 0 || fstat(gate->listener, &status) != 0 ||
+        getsockname(gate->listener, (struct sockaddr *)&local, &size) != 0 || !shut(gate) ||
         getentropy(&gate->key, sizeof gate->key) != 0)
         return fail_gate();
     gate->inode = status.st_ino;
-    return true;
+    /* The kernel then keeps the mute to itself for some seconds. */
+    set_option(gate->listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, 3);
+    /* Shutting has given up a port that the kernel chose. One that was asked for is still bound. */
+    return bind(gate->listener, (struct sockaddr *)&local, size) == 0 || errno == EINVAL ||
+           fail_gate();
 }
 
-/* Whoever connected between UCX's `listen` and the filter still waits, and so may a peer whose link
- * has closed. */
-static bool turn_away_waiting(const struct gate *gate)
+bool gate_admit(struct gate *gate, bool *pass)
 {
-    while (gate_waiting(gate) > 0) {
-        int fd = accept4(gate->listener, NULL, NULL, SOCK_CLOEXEC);
-        if (fd < 0)
-            return false;
-        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
-        close(fd);
-    }
-    return true;
+    gate->passes++;
+    *pass = true;
+    return open_up(gate) || fail_gate();
 }
 
-static void read_sources(const struct gate *gate, struct pass *pass, const char *addresses)
+void gate_withdraw(struct gate *gate, bool *pass)
 {
-    int family = gate->address.size == sizeof(struct in_addr) ? AF_INET : AF_INET6, port;
-    char entry[ENTRY_SIZE], host[HOST_SIZE];
-    struct ip ip = {.size = gate->address.size};
-    while (pass->source_count < MAX_PASS_SOURCES && list_next_entry(&addresses, entry))
-        if (settings_split_address(entry, strlen(entry), host, &port) &&
-            inet_pton(family, host, ip.bytes) == 1)
-            pass->sources[pass->source_count++] = last_word(&ip);
-}
-
-bool gate_admit(struct gate *gate, struct pass *pass, const char *addresses)
-{
-    if (list_empty(&gate->passes) && !turn_away_waiting(gate))
-        return fail_gate();
-    read_sources(gate, pass, addresses);
-    list_append(&gate->passes, &pass->node);
-    return attach_filter(gate) || fail_gate();
-}
-
-void gate_widen(struct gate *gate, struct pass *pass)
-{
-    gate->is_stale |= !pass->from_anywhere;
-    pass->from_anywhere = true;
-}
-
-void gate_withdraw(struct gate *gate, struct pass *pass)
-{
-    gate->is_stale |= !list_empty(&pass->node);
-    list_remove(&pass->node);
-}
-
-void gate_tend(struct gate *gate)
-{
-    gate->is_stale &= gate->listener >= 0;
-    if (gate->is_stale)
-        attach_filter(gate);
+    if (!*pass)
+        return;
+    *pass = false;
+    if (--gate->passes > 0)
+        return;
+    if (gate->listener >= 0)
+        shut(gate);
+    while (gate->held_count > 0)
+        turn_away(gate, gate->held[--gate->held_count]);
 }
 
 unsigned gate_waiting(const struct gate *gate)
 {
     struct tcp_info info = {0};
-    if (poll(&(struct pollfd){.fd = gate->listener, .events = POLLIN}, 1, 0) == 0)
+    if (gate->passes == 0 ||
+        poll(&(struct pollfd){.fd = gate->listener, .events = POLLIN}, 1, 0) == 0)
         return 0;
     if (getsockopt(gate->listener, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) != 0)
         return 1;

@@ -2,43 +2,45 @@
 #ifndef CONVOY_UCX_GLUE_GATE_H
 #define CONVOY_UCX_GLUE_GATE_H
 
-#include "base/list.h"
 #include "topo/interfaces.h"
 
+#include <sys/epoll.h>
 #include <sys/types.h>
 
-enum { MAX_PASS_SOURCES = 16 };
+enum { MAX_CALLERS = 32 };
+
+/* A connection that UCX has accepted, and its entry in UCX's epoll set. */
+struct caller {
+    int fd;
+    struct epoll_event entry;
+};
 
 struct gate {
     int listener; /* -1 once UCX has closed it */
     ino_t inode;
-    struct ip address;
-    uint64_t key; /* a connection's first packet must end in this */
-    struct list passes;
-    bool is_stale; /* the filter admits more than the passes ask for */
-};
-
-/* Opens the gate for one peer. */
-struct pass {
-    struct list node;
-    uint32_t sources[MAX_PASS_SOURCES]; /* the last four bytes of each of its addresses */
-    size_t source_count;
-    bool from_anywhere;
+    int epoll_fd;                    /* UCX reads only what this set reports */
+    uint64_t key;                    /* what a connection sends first must end in this */
+    int passes;                      /* links that wait to be dialled */
+    struct caller held[MAX_CALLERS]; /* that have yet to show the key, oldest first */
+    int held_count;
+    unsigned turned_away; /* since the owner last reset this */
 };
 
 /* Those that can fail leave the reason as the thread's last error. */
 
 /* Finds UCX's listener at this address and port, and shuts it. UCX has accepted nothing. */
-bool gate_install(struct gate *gate, const struct ip *address, int port);
+bool gate_install(struct gate *gate, const struct ip *address, int port, int epoll_fd);
 
-/* `addresses` are those of the peer's card. */
-bool gate_admit(struct gate *gate, struct pass *pass, const char *addresses);
+/* Opens the gate for one more link, and sets *pass. */
+bool gate_admit(struct gate *gate, bool *pass);
 
-/* For a peer that may dial from an address that it does not know itself, as through NAT. */
-void gate_widen(struct gate *gate, struct pass *pass);
+/* Does nothing unless *pass is set. */
+void gate_withdraw(struct gate *gate, bool *pass);
 
-/* Takes effect in gate_tend, which lets many end at the cost of one. */
-void gate_withdraw(struct gate *gate, struct pass *pass);
+/* Call for each connection that UCX accepts, before UCX next polls. */
+void gate_screen(struct gate *gate, struct caller caller);
+
+/* Looks again at those that are held. */
 void gate_tend(struct gate *gate);
 
 /* How many connections wait to be accepted. */

@@ -94,34 +94,54 @@ static void keep_from_children(int fd)
     process_guard_foreign(fd);
 }
 
-/* UCX does not expose its sockets, but its event descriptor is an epoll set of them, which the
- * kernel lists. Sets up those that are new, and the last of them goes to *newest. */
-static bool adopt_connections(const struct port *port, int *newest)
+/* A line is such as "tfd: 9 events: 19 data: 5581f2c0 ...". */
+static bool read_entry(const char *line, struct caller *entry)
 {
-    static const char prefix[] = "tfd:";
+    const char *events = strstr(line, "events:"), *data = strstr(line, "data:");
+    if (strncmp(line, "tfd:", strlen("tfd:")) != 0 || !events || !data)
+        return false;
+    entry->fd = (int)strtol(line + strlen("tfd:"), NULL, 10);
+    entry->entry.events = (uint32_t)strtoul(events + strlen("events:"), NULL, 16);
+    entry->entry.data.u64 = strtoull(data + strlen("data:"), NULL, 16);
+    return true;
+}
+
+/* UCX does not expose its sockets, but its event descriptor is an epoll set of them, which the
+ * kernel lists. Sets up those that are new: one that it has dialled, which goes to *dialled, or
+ * with NULL those that it has accepted. */
+static bool adopt_connections(struct port *port, int *dialled)
+{
     char line[256];
     text_format(line, sizeof line, "/proc/thread-self/fdinfo/%d", port->event_fd);
     FILE *members = fopen(line, "re");
-    if (!members) {
-        error_record(CONVOY_ANY_PEER, "cannot read %s: %s", line, text_errno(errno));
-        return false;
-    }
-    while (fgets(line, sizeof line, members)) {
-        if (strncmp(line, prefix, strlen(prefix)) != 0)
+    struct caller caller;
+    while (members && fgets(line, sizeof line, members)) {
+        if (!read_entry(line, &caller) || fcntl(caller.fd, F_GETFD) != 0)
             continue;
-        int fd = (int)strtol(line + strlen(prefix), NULL, 10);
-        if (fcntl(fd, F_GETFD) != 0)
-            continue;
-        keep_from_children(fd);
-        set_socket(fd, SOL_SOCKET, SO_DETACH_FILTER, 0); /* it inherits the gate's */
-        set_socket(fd, IPPROTO_TCP, TCP_SYNCNT, MOST_TRIES);
+        keep_from_children(caller.fd);
+        set_socket(caller.fd, IPPROTO_TCP, TCP_SYNCNT, MOST_TRIES);
         if (patience(port->settings) > KERNEL_PATIENCE)
-            set_socket(fd, IPPROTO_TCP, TCP_USER_TIMEOUT,
+            set_socket(caller.fd, IPPROTO_TCP, TCP_USER_TIMEOUT,
                        (int)(patience(port->settings) / MILLISECOND));
-        *newest = fd;
+        if (dialled)
+            *dialled = caller.fd;
+        else
+            gate_screen(&port->gate, caller);
     }
-    (void)fclose(members);
-    return true;
+    bool has_read_all = members && !ferror(members);
+    if (!has_read_all)
+        error_record(CONVOY_ANY_PEER, "cannot read /proc/thread-self/fdinfo/%d: %s", port->event_fd,
+                     text_errno(errno));
+    if (members)
+        (void)fclose(members);
+    return has_read_all;
+}
+
+/* The caller has begun the guard. */
+static bool screen(struct port *port)
+{
+    port->is_unscreened = port->is_unscreened && !adopt_connections(port, NULL);
+    return !port->is_unscreened;
 }
 
 bool port_connect(struct port *port, uct_ep_h endpoint, const void *device_address,
@@ -129,7 +149,7 @@ bool port_connect(struct port *port, uct_ep_h endpoint, const void *device_addre
 {
     *dialled = -1;
     process_guard_begin();
-    bool connected = ucx_has_descriptors(2);
+    bool connected = ucx_has_descriptors(2) && screen(port);
     if (connected) {
         ucs_status_t status = uct_ep_connect_to_ep(endpoint, device_address, endpoint_address);
         connected =
@@ -143,22 +163,40 @@ bool port_connect(struct port *port, uct_ep_h endpoint, const void *device_addre
  * closes the listener for good, and forgets its handler. */
 bool port_accept(struct port *port)
 {
-    unsigned waiting = gate_waiting(&port->gate);
+    gate_tend(&port->gate);
+    unsigned waiting = port->gate.listener >= 0 ? gate_waiting(&port->gate) : 0;
     if (waiting == 0)
         return true;
     process_guard_begin();
     bool accepted = ucx_has_descriptors(waiting + 1);
     if (accepted) {
         ucs_async_poll(port->async);
+        port->is_unscreened = true;
         if (gate_is_gone(&port->gate)) {
             ucs_async_remove_handler(port->gate.listener, 1);
             port->gate.listener = -1;
         }
-        accepted = adopt_connections(port, &(int){0}) &&
-                   (port->gate.listener >= 0 || ucx_fail("accept", UCS_ERR_IO_ERROR));
+        accepted =
+            screen(port) && (port->gate.listener >= 0 || ucx_fail("accept", UCS_ERR_IO_ERROR));
     }
     process_guard_end(-1);
     return accepted;
+}
+
+bool port_progress(struct port *port)
+{
+    if (unlikely(port->is_unscreened)) {
+        process_guard_begin();
+        screen(port);
+        process_guard_end(-1);
+        if (port->is_unscreened)
+            return false;
+    }
+    bool moved = uct_worker_progress(port->worker) > 0;
+    /* A turn closes only a few of those, and the next accepts many more. */
+    for (; unlikely(port->gate.turned_away > 0); port->gate.turned_away--)
+        moved |= uct_worker_progress(port->worker) > 0;
+    return moved;
 }
 
 /* ---- Opening ---- */
@@ -285,14 +323,13 @@ static bool find_address(const char *interface, int family, struct ip *ip)
 bool port_open(struct port *port, const char *interface, int family,
                const struct settings *settings, uct_error_handler_t on_failure)
 {
-    struct ip address;
     *port = (struct port){.settings = settings};
-    if (!ucx_has_descriptors(DESCRIPTORS_FOR_PORT) || !find_address(interface, family, &address) ||
-        !open_worker(port, family))
+    if (!ucx_has_descriptors(DESCRIPTORS_FOR_PORT) ||
+        !find_address(interface, family, &port->address) || !open_worker(port, family))
         return false;
     process_guard_begin();
     bool opened = open_interface(port, interface, on_failure) && read_addresses(port) &&
-                  gate_install(&port->gate, &address, port->number);
+                  gate_install(&port->gate, &port->address, port->number, port->event_fd);
     if (opened)
         keep_from_children(port->gate.listener);
     process_guard_end(-1);
@@ -303,10 +340,6 @@ bool port_open(struct port *port, const char *interface, int family,
     if (settings->port_low > 0)
         setsockopt(port->gate.listener, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0},
                    sizeof(struct linger));
-    /* A connection stays half open until its dialler speaks, and that may be frozen. Linux's five
-     * tries last a minute, and each further one at least as long. */
-    set_socket(port->gate.listener, IPPROTO_TCP, TCP_SYNCNT,
-               (int)MIN(5 + settings->peer_timeout / (30 * SECOND), MOST_TRIES));
     fcntl(port->event_fd, F_SETFD, FD_CLOEXEC);
     uct_iface_progress_enable(port->interface, UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
     return true;

@@ -17,7 +17,9 @@ struct port {
     uct_iface_h interface;
     int event_fd;
     int number;
+    struct ip address;
     struct gate gate;
+    bool is_unscreened; /* UCX has accepted what the gate has not seen, and must not poll */
     uint8_t device_address[UCX_ADDRESS_MAX];
     size_t device_address_size, endpoint_address_size;
 };
@@ -33,7 +35,10 @@ void port_close(struct port *port);
 bool port_connect(struct port *port, uct_ep_h endpoint, const void *device_address,
                   const void *endpoint_address, int *dialled);
 
-/* Gives UCX the connections that have passed the gate. */
+/* Has UCX accept the connections that wait, and the gate screen them. */
 bool port_accept(struct port *port);
+
+/* Returns whether anything happened. */
+bool port_progress(struct port *port);
 
 #endif

@@ -8,16 +8,12 @@
 #include "network.h"
 #include "port.h"
 
-#include "base/clock.h"
 #include "base/process.h"
 #include "base/text.h"
 
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* A SYN that found the gate too narrow comes again after a second. */
-#define WIDEN_AFTER (500 * MILLISECOND)
 
 enum { GREETING_ID, BATCH_ID, RUN_ID };
 
@@ -37,11 +33,10 @@ struct tcp_link {
     struct network_link link;
     uct_ep_h endpoint;
     struct list opening_node, refused_node;
-    struct pass pass;
     uint64_t their_key;
-    int64_t connected; /* when; 0 before */
-    int dialled;       /* see port_connect */
-    bool greeted, heard;
+    int dialled; /* see port_connect */
+    bool pass;   /* of the gate */
+    bool connected, greeted, heard;
 };
 
 static struct tcp *tcp_of(struct transport *transport)
@@ -130,8 +125,8 @@ static ucs_status_t take_greeting(void *argument, void *bytes, size_t size, unsi
     return UCS_OK;
 }
 
-/* The gate wants the key at the end of the first packet. So what UCX writes on connecting is held
- * back for the greeting. Should the two part even so, TCP sends the first again. */
+/* The gate holds only a few connections that have yet to show the key. So what UCX writes on
+ * connecting is held back for the greeting. */
 static void cork(const struct tcp_link *link, int corked)
 {
     if (link->dialled >= 0)
@@ -159,7 +154,7 @@ static void end_opening(struct tcp *tcp, struct tcp_link *link)
 /* It cannot be told whose connections they were. */
 static void accept_connections(struct tcp *tcp)
 {
-    if (tcp->network.transport.spent || port_accept(&tcp->port))
+    if (port_accept(&tcp->port))
         return;
     log_line(&tcp->port.settings->log, LOG_WARNING, "cannot accept a link: %s",
              convoy_last_error());
@@ -181,11 +176,8 @@ static bool advance_openings(struct tcp *tcp)
             moved = true;
         } else if (link->link.link.error || link->dialled >= 0) {
             gate_withdraw(&tcp->port.gate, &link->pass);
-        } else if (link->connected && clock_now() - link->connected > WIDEN_AFTER) {
-            gate_widen(&tcp->port.gate, &link->pass);
         }
     }
-    gate_tend(&tcp->port.gate);
     return moved;
 }
 
@@ -197,7 +189,6 @@ static void close_link(struct link *base)
     batches_abandon(&link->link);
     list_remove(&link->refused_node);
     end_opening(tcp, link);
-    gate_tend(&tcp->port.gate);
     capture(tcp);
     if (link->endpoint)
         uct_ep_destroy(link->endpoint);
@@ -218,7 +209,7 @@ static bool make_offer(struct tcp *tcp, struct tcp_link *link, struct writer *of
     ucx_capture(NULL);
     put_u64(offer, link->link.token);
     put_u64(offer, port->gate.key);
-    put_block(offer, port->gate.address.bytes, port->gate.address.size);
+    put_block(offer, port->address.bytes, port->address.size);
     put_u32(offer, (uint32_t)port->number);
     put_block(offer, port->device_address, port->device_address_size);
     put_block(offer, address, port->endpoint_address_size);
@@ -228,6 +219,7 @@ static bool make_offer(struct tcp *tcp, struct tcp_link *link, struct writer *of
 static struct link *prepare(struct transport *transport, const struct card *peer,
                             struct writer *offer)
 {
+    (void)peer;
     static const struct link_methods methods = {batches_reserve, batches_commit, batches_peek,
                                                 batches_consume, close_link};
     struct tcp *tcp = tcp_of(transport);
@@ -242,9 +234,8 @@ static struct link *prepare(struct transport *transport, const struct card *peer
     base->send_run = batches_send_run;
     link->dialled = -1;
     list_init(&link->refused_node);
-    list_init(&link->pass.node);
     list_append(&tcp->opening, &link->opening_node);
-    if (make_offer(tcp, link, offer) && gate_admit(&tcp->port.gate, &link->pass, peer->address))
+    if (make_offer(tcp, link, offer) && gate_admit(&tcp->port.gate, &link->pass))
         return base;
     close_link(base);
     return NULL;
@@ -254,11 +245,11 @@ static struct link *prepare(struct transport *transport, const struct card *peer
 static const char *check_address(const struct port *port, struct reader ip, int number,
                                  struct reader device, struct reader endpoint)
 {
-    if (ip.left != port->gate.address.size)
+    if (ip.left != port->address.size)
         return "one end uses IPv4 and the other IPv6";
     if (device.left != port->device_address_size || endpoint.left != port->endpoint_address_size)
         return "only one end uses loopback, or their versions of UCX do not match";
-    if (number == port->number && memcmp(ip.data, port->gate.address.bytes, ip.left) == 0)
+    if (number == port->number && memcmp(ip.data, port->address.bytes, ip.left) == 0)
         return "both ends have the same address";
     return NULL;
 }
@@ -283,7 +274,7 @@ static bool connect_link(struct link *base, struct reader offer)
         port_connect(&tcp->port, link->endpoint, device.data, endpoint.data, &link->dialled);
     ucx_capture(NULL);
     cork(link, true);
-    link->connected = connected ? clock_now() : 0;
+    link->connected = connected;
     return connected;
 }
 
@@ -300,10 +291,10 @@ static bool progress(struct transport *transport)
     struct tcp *tcp = tcp_of(transport);
     batches_flush(transport);
     capture(tcp);
-    if (unlikely(!list_empty(&tcp->port.gate.passes)))
+    if (unlikely(tcp->port.gate.passes > 0))
         accept_connections(tcp);
-    bool moved = uct_worker_progress(tcp->port.worker) > 0;
-    if (unlikely(!list_empty(&tcp->opening) || tcp->port.gate.is_stale))
+    bool moved = port_progress(&tcp->port);
+    if (unlikely(!list_empty(&tcp->opening)))
         moved |= advance_openings(tcp);
     ucx_capture(NULL);
     list_each_safe (struct tcp_link, link, &tcp->refused, refused_node) {
@@ -319,7 +310,7 @@ static int arm(struct transport *transport)
 {
     struct tcp *tcp = tcp_of(transport);
     batches_settle(&tcp->network);
-    return list_empty(&tcp->port.gate.passes) ? tcp->port.event_fd : ARM_BLIND;
+    return tcp->port.gate.passes > 0 || tcp->port.is_unscreened ? ARM_BLIND : tcp->port.event_fd;
 }
 
 static void destroy(struct transport *transport)

@@ -1,5 +1,5 @@
 /* Strangers at UCX's TCP port, which would write to memory for them. tests/unit/test_gate.c has the
- * filter by itself. */
+ * gate by itself. */
 #include "faults.h"
 
 #include "support/rdma.h"
@@ -12,10 +12,18 @@
 #define PORT_RANGE "5000-5099"
 enum { UCX_PORT = 5099, KNOCKS = 6000, AT_ONCE = 200 };
 
-/* Returns how many were answered. Those send what begins a connection of UCX. */
+/* Returns how many were answered. Those send what begins a connection of UCX, and then a write to
+ * an address that no process has. So a member ends if its UCX reads one. */
 static int knock(void)
 {
-    static const uint64_t magic_number = 0xCAFEBABE12345678;
+    static const struct __attribute__((packed)) {
+        uint64_t magic_number;
+        uint8_t id;
+        uint32_t length;
+        uint64_t address, size;
+        uint32_t number;
+        uint64_t bytes;
+    } put = {0xCAFEBABE12345678, 33, 28, 8, 8, 0, 0};
     const char *host = rig_current_fabric == RIG_HOSTS ? rig_host_address(0) : "127.0.0.1";
     struct sockaddr_in address = {
         .sin_family = AF_INET, .sin_port = htons(UCX_PORT), .sin_addr.s_addr = inet_addr(host)};
@@ -28,17 +36,10 @@ static int knock(void)
     }
     (void)poll(sockets, AT_ONCE, 5);
     for (int i = 0; i < AT_ONCE; i++) {
-        answered += send(sockets[i].fd, &magic_number, sizeof magic_number, MSG_NOSIGNAL) > 0;
+        answered += send(sockets[i].fd, &put, sizeof put, MSG_NOSIGNAL) > 0;
         close(sockets[i].fd);
     }
     return answered;
-}
-
-/* The kernel's count of connections that listeners of this host have completed. */
-static void expect_accepted_at_most(int count)
-{
-    rig_shell(rig_current_fabric == RIG_HOSTS ? 0 : RIG_NO_HOST,
-              "awk '/^Tcp: [0-9]/ { exit $7 > %d }' /proc/net/snmp", count);
 }
 
 static void knock_in_vain(void)
@@ -64,8 +65,6 @@ static void running_jobs_data_port_answers_nobody(void)
     rig_set("port_range", PORT_RANGE);
     rig_found(2, sum_until_done);
     rig_await("running", 2);
-    rig_shell(rig_current_fabric == RIG_HOSTS ? 0 : RIG_NO_HOST, "ss -Hltn | grep -q :%d",
-              UCX_PORT);
     rig_spawn(knock_in_vain);
 }
 
@@ -92,9 +91,8 @@ static void wait_then_open_link(convoy_member *member)
     exchange_with(member, 1 - convoy_self(member));
 }
 
-/* A frozen peer keeps the gate open, and on loopback everybody has its address. There are more
- * of them than the kernel keeps half open. */
-static void strangers_get_no_connection_while_a_link_opens(void)
+/* A frozen peer keeps the gate open, and on loopback everybody has its address. */
+static void strangers_are_never_read_while_a_link_opens(void)
 {
     rig_set("port_range", PORT_RANGE);
     rig_found(2, wait_then_open_link);
@@ -105,8 +103,6 @@ static void strangers_get_no_connection_while_a_link_opens(void)
     rig_spawn(knock_from_the_peers_address);
     rig_await("knocked", 1);
     rig_thaw(rig_at(1));
-    rig_finish();
-    expect_accepted_at_most(20); /* the members' own */
 }
 
 static void exchange_over_tcp(convoy_member *member)
@@ -125,7 +121,7 @@ static void ucx_variables_never_turn_rdma_into_tcp(void)
 
 const rig_case stranger_cases[] = {
     RIG_CASE(running_jobs_data_port_answers_nobody, RIG_TCP | RIG_HOSTS),
-    RIG_CASE(strangers_get_no_connection_while_a_link_opens, RIG_TCP),
+    RIG_CASE(strangers_are_never_read_while_a_link_opens, RIG_TCP),
     RIG_CASE(ucx_variables_never_turn_rdma_into_tcp, RIG_TCP),
     {0},
 };

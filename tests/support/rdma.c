@@ -3,9 +3,7 @@
 
 #include "rig.h"
 
-#include <linux/capability.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define MADE_UP_PORT "/sys/class/infiniband/none0/ports/1"
@@ -44,11 +42,7 @@ void use_rdma_or(const char *transports)
     setenv("UCX_TCP_CONN_NB", "y", true);
 }
 
-/* The limit does not bind a process that has CAP_IPC_LOCK. */
 void limit_locked_memory(rlim_t bytes)
 {
-    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
     EXPECT(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){bytes, bytes}) == 0);
-    EXPECT(syscall(SYS_capset, &header, none) == 0);
 }

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <execinfo.h>
 #include <inttypes.h>
+#include <linux/capability.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -12,6 +13,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -308,6 +310,14 @@ void rig_begin(rig_fabric fabric, uint64_t seed)
         rig_set(defaults[index], NULL);
 }
 
+/* Users are not root, and much that root may do is refused to them. */
+static void drop_privileges(void)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
+    EXPECT(syscall(SYS_capset, &header, none) == 0);
+}
+
 /* ---- Starting processes ---- */
 
 rig_process *rig_at(int number)
@@ -346,6 +356,7 @@ rig_process *rig_spawn(void (*body)(void))
     rig_set("name", name);
     if (rig_prepare)
         rig_prepare();
+    drop_privileges();
     body();
     RIG_DOING("exit");
     exit(0);

@@ -1,28 +1,25 @@
-/* The filter on a listener. On loopback a packet is judged before the call that sent it returns. */
+/* The gate on a listener, with this test in UCX's place. On loopback a packet has arrived when the
+ * call that sent it returns. */
 #include "unit.h"
 
 #include "../../ucx_glue/gate.h"
 
 #include <arpa/inet.h>
+#include <errno.h>
 #include <poll.h>
 #include <unistd.h>
 
-#define PEER "127.0.0.2"
-#define STRANGER "127.0.0.3"
-
 static struct sockaddr_in listening;
-static int listener;
+static int listener, poller;
 static struct gate gate;
-
-static struct sockaddr_in address_of(const char *host)
-{
-    return (struct sockaddr_in){.sin_family = AF_INET, .sin_addr.s_addr = inet_addr(host)};
-}
+static bool pass;
 
 static void start_listening(void)
 {
-    listening = address_of("127.0.0.1");
+    listening =
+        (struct sockaddr_in){.sin_family = AF_INET, .sin_addr.s_addr = inet_addr("127.0.0.1")};
     listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    poller = epoll_create1(0);
     assert_int_equal(bind(listener, (void *)&listening, sizeof listening), 0);
     assert_int_equal(listen(listener, 16), 0);
     assert_int_equal(getsockname(listener, (void *)&listening, &(socklen_t){sizeof listening}), 0);
@@ -31,116 +28,145 @@ static void start_listening(void)
 static void install(void)
 {
     struct ip ip = ip_of((void *)&listening);
-    assert_true(gate_install(&gate, &ip, ntohs(listening.sin_port)));
+    assert_true(gate_install(&gate, &ip, ntohs(listening.sin_port), poller));
     assert_int_equal(gate.listener, listener);
 }
 
-static int dial(const char *from)
+static void open_gate(void)
 {
-    struct sockaddr_in source = address_of(from);
-    int fd = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
-    assert_int_equal(bind(fd, (void *)&source, sizeof source), 0);
-    (void)connect(fd, (void *)&listening, sizeof listening);
-    return fd;
+    start_listening();
+    install();
+    assert_true(gate_admit(&gate, &pass));
 }
 
-static void await(int fd, short event)
+/* -1 if it is refused. */
+static int dial(void)
 {
-    assert_int_equal(poll(&(struct pollfd){.fd = fd, .events = event}, 1, -1), 1);
-}
-
-static void expect_no_answer(const char *from)
-{
-    int fd = dial(from);
-    assert_int_equal(poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, 20), 0);
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    if (connect(fd, (void *)&listening, sizeof listening) == 0)
+        return fd;
+    assert_int_equal(errno, ECONNREFUSED);
     close(fd);
+    return -1;
 }
 
-static int dial_and_show(const char *from, uint64_t key)
+static void say(int fd, uint64_t word)
 {
-    uint64_t packet[] = {1, 2, key};
-    int fd = dial(from);
-    await(fd, POLLOUT);
-    assert_int_equal(write(fd, packet, sizeof packet), sizeof packet);
-    return fd;
+    assert_int_equal(write(fd, &word, sizeof word), sizeof word);
 }
 
-TEST(it_answers_only_a_peer_and_only_while_its_pass_lasts)
-{
-    struct pass pass = {0};
-    start_listening();
-    install();
-    expect_no_answer(PEER);
-    assert_true(gate_admit(&gate, &pass, "[fd00::3]:7,10.0.0.1:7," PEER ":7"));
-    expect_no_answer(STRANGER);
-    dial_and_show(PEER, gate.key);
-    await(listener, POLLIN);
-    gate_withdraw(&gate, &pass);
-    gate_tend(&gate);
-    expect_no_answer(PEER);
-}
+struct call {
+    int dialled, accepted;
+};
 
-TEST(a_peers_address_is_not_enough)
+static struct call call_and_say(uint64_t word)
 {
-    struct pass pass = {0};
-    start_listening();
-    install();
-    assert_true(gate_admit(&gate, &pass, PEER ":7"));
-    for (int bit = 0; bit < 64; bit += 9)
-        dial_and_show(PEER, gate.key ^ UINT64_C(1) << bit);
-    dial_and_show(PEER, gate.key);
-    await(listener, POLLIN);
+    struct call call = {.dialled = dial()};
+    say(call.dialled, word);
+    assert_int_equal(poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, -1), 1);
     assert_int_equal(gate_waiting(&gate), 1);
+    call.accepted = accept(listener, NULL, NULL);
+    struct caller caller = {call.accepted, {EPOLLIN, {.fd = call.accepted}}};
+    assert_int_equal(epoll_ctl(poller, EPOLL_CTL_ADD, caller.fd, &caller.entry), 0);
+    gate_screen(&gate, caller);
+    return call;
 }
 
-TEST(once_widened_it_takes_the_key_from_any_address)
-{
-    struct pass pass = {0};
-    start_listening();
-    install();
-    assert_true(gate_admit(&gate, &pass, PEER ":7"));
-    gate_widen(&gate, &pass);
-    gate_tend(&gate);
-    dial_and_show(STRANGER, ~gate.key);
-    dial_and_show(STRANGER, gate.key);
-    await(listener, POLLIN);
-    assert_int_equal(gate_waiting(&gate), 1);
-}
+enum { HELD = -1 };
 
-TEST(a_stranger_who_came_before_the_filter_is_turned_away)
+/* How many bytes UCX would get. */
+static ssize_t read_as_ucx(int fd)
 {
-    struct pass pass = {0};
-    start_listening();
-    dial_and_show(STRANGER, 0);
-    await(listener, POLLIN);
-    install();
-    assert_true(gate_admit(&gate, &pass, PEER ":7"));
-    assert_int_equal(gate_waiting(&gate), 0);
-}
-
-TEST(a_thousand_peers_may_come_at_once)
-{
-    static struct pass passes[1000];
-    start_listening();
-    install();
-    for (size_t i = 0; i < COUNT_OF(passes); i++) {
-        assert_true(gate_admit(&gate, &passes[i], i ? "10.0.0.1:7" : PEER ":7"));
-        if (i % 99 != 0)
-            continue;
-        close(dial_and_show(PEER, gate.key));
-        await(listener, POLLIN);
-        close(accept(listener, NULL, NULL));
+    struct epoll_event events[2 * MAX_CALLERS];
+    char bytes[1024];
+    int count = epoll_wait(poller, events, COUNT_OF(events), 0);
+    for (int i = 0; i < count; i++) {
+        if (events[i].data.fd == fd && events[i].events & EPOLLIN) {
+            ssize_t size = read(fd, bytes, sizeof bytes);
+            return size < 0 && errno == ECONNRESET ? 0 : size;
+        }
     }
+    return HELD;
+}
+
+TEST(it_listens_only_while_a_link_opens_and_keeps_its_port)
+{
+    start_listening();
+    install();
+    for (int round = 0; round < 3; round++) {
+        int rival = socket(AF_INET, SOCK_STREAM, 0);
+        setsockopt(rival, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+        assert_int_equal(bind(rival, (void *)&listening, sizeof listening), -1);
+        assert_int_equal(dial(), -1);
+        assert_int_equal(gate_waiting(&gate), 0);
+
+        bool second;
+        assert_true(gate_admit(&gate, &pass) && gate_admit(&gate, &second));
+        gate_withdraw(&gate, &second);
+        gate_withdraw(&gate, &second);
+        struct call call = call_and_say(gate.key);
+        gate_withdraw(&gate, &pass);
+        assert_int_equal(read_as_ucx(call.accepted), 8);
+    }
+}
+
+TEST(nothing_is_read_before_the_key)
+{
+    open_gate();
+    struct call call = call_and_say(gate.key ^ 1);
+    say(call.dialled, gate.key ^ UINT64_C(1) << 63);
+    gate_tend(&gate);
+    assert_int_equal(read_as_ucx(call.accepted), HELD);
+    say(call.dialled, gate.key);
+    gate_tend(&gate);
+    assert_int_equal(read_as_ucx(call.accepted), 24);
+}
+
+TEST(a_stranger_is_turned_away_unread)
+{
+    open_gate();
+    struct call talker = call_and_say(0), resetter = call_and_say(0), waiter = call_and_say(0);
+    char much[300] = {0};
+    assert_int_equal(write(talker.dialled, much, sizeof much), sizeof much);
+    setsockopt(resetter.dialled, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0},
+               sizeof(struct linger));
+    close(resetter.dialled);
+    gate_tend(&gate);
+    assert_int_equal(read_as_ucx(talker.accepted), 0);
+    assert_int_equal(read_as_ucx(waiter.accepted), HELD);
+    gate_withdraw(&gate, &pass);
+    assert_int_equal(read_as_ucx(resetter.accepted), 0);
+    assert_int_equal(read_as_ucx(waiter.accepted), 0);
+}
+
+TEST(the_oldest_stranger_makes_room)
+{
+    open_gate();
+    struct call first = call_and_say(0), second = call_and_say(0);
+    for (int i = 2; i <= MAX_CALLERS; i++)
+        call_and_say(0);
+    assert_int_equal(read_as_ucx(first.accepted), 0);
+    assert_int_equal(read_as_ucx(second.accepted), HELD);
+    assert_int_equal(read_as_ucx(call_and_say(gate.key).accepted), 8);
+}
+
+TEST(a_stranger_who_came_before_the_gate_is_turned_away)
+{
+    start_listening();
+    say(dial(), 0);
+    install();
+    assert_true(gate_admit(&gate, &pass));
+    assert_int_equal(gate_waiting(&gate), 0);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(it_answers_only_a_peer_and_only_while_its_pass_lasts),
-        cmocka_unit_test(a_peers_address_is_not_enough),
-        cmocka_unit_test(once_widened_it_takes_the_key_from_any_address),
-        cmocka_unit_test(a_stranger_who_came_before_the_filter_is_turned_away),
-        cmocka_unit_test(a_thousand_peers_may_come_at_once),
+        cmocka_unit_test(it_listens_only_while_a_link_opens_and_keeps_its_port),
+        cmocka_unit_test(nothing_is_read_before_the_key),
+        cmocka_unit_test(a_stranger_is_turned_away_unread),
+        cmocka_unit_test(the_oldest_stranger_makes_room),
+        cmocka_unit_test(a_stranger_who_came_before_the_gate_is_turned_away),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -202,8 +202,9 @@ static int option_of(int fd, int level, int name)
 
 static bool is_connection(int fd)
 {
+    struct sockaddr_storage peer;
     return option_of(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP &&
-           !option_of(fd, SOL_SOCKET, SO_ACCEPTCONN);
+           getpeername(fd, (void *)&peer, &(socklen_t){sizeof peer}) == 0;
 }
 
 TEST(the_kernel_outwaits_peer_timeout)
