@@ -244,7 +244,7 @@ static convoy_status check_lists(const convoy_request *request, size_t count, co
         return CONVOY_OK;
     return fail(CONVOY_ERR_ARGUMENT, "argument `out[%zu]` %s `%s[%zu]`", found[0] - count,
                 layout_overlap_verb(&inputs[found[0]], &inputs[found[1]]),
-                found[1] < count ? "in" : "out", found[1] % count);
+                found[1] < count ? "in" : "out", found[1] - (found[1] < count ? 0 : count));
 }
 
 static convoy_status describe_list(convoy_request *request, const convoy_tensor *in,

@@ -223,7 +223,7 @@ ALWAYS_INLINE enum collective_state run_step(struct collective *collective,
                                              int source_count, int target_count)
 {
     struct reduction reduction;
-    reduction.inputs[0] = NULL;
+    reduction.inputs[0] = ""; /* every step has a source, but compilers cannot tell */
     void *targets[STEP_MAX_PEERS];
     struct run run = {collective,   exchange,   collective->step, plain, source_count,
                       target_count, &reduction, targets,          NULL};

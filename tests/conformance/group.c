@@ -297,8 +297,8 @@ static void many_busy(struct job *job)
 static void repeats_calls(struct job *job)
 {
     for (int call = 0; call < 400; call++) {
-        int count = 1 + (int)draw_below(&job->common, 2);
-        int root = (int)draw_below(&job->common, (uint64_t)job->size);
+        int count = 1 + draw_below(&job->common, 2);
+        int root = draw_below(&job->common, job->size);
         bool sums = draw_below(&job->common, 2), to_all = draw_below(&job->common, 2);
         int32_t in[2] = {call + job->rank, job->rank}, apart[2] = {-1, -1};
         int32_t *out = draw_below(&job->own, 2) ? in : apart, last = job->size - 1;
