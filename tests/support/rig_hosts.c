@@ -192,8 +192,11 @@ void rig_lose(unsigned from, unsigned to)
               list_hosts(from, false).text, list_hosts(to, false).text);
 }
 
+/* The hosts get their rules one by one, behind a cut. Otherwise two would for a moment have only
+ * their own link reset, and a third could help to remove the junior. */
 void rig_reject(unsigned some, unsigned others)
 {
+    rig_partition(some, others);
     rejecting = some | others;
     for (int host = 0; host < RIG_MAX_HOSTS; host++) {
         char rule[sizeof(elements) + 64];
@@ -203,6 +206,7 @@ void rig_reject(unsigned some, unsigned others)
         if (rejecting >> host & 1)
             rig_filter(host, rule);
     }
+    rig_shell(RIG_NO_HOST, "nft delete table bridge cut");
 }
 
 void rig_heal(void)
