@@ -100,11 +100,17 @@ static void port_removed(struct group *core, convoy_id id)
     receipts_excuse(host_of(core)->member, id);
 }
 
+static uint64_t port_loss_order(struct group *core, convoy_id id)
+{
+    const struct peer *peer = peer_find(host_of(core)->member, id);
+    return peer ? peer->loss_order : UINT64_MAX;
+}
+
 static convoy_group *create(convoy_member *member)
 {
-    static const struct group_port port = {port_send,     port_standing, port_condemn,
-                                           port_entrants, port_finished, port_renewed,
-                                           port_name_of,  port_excuse,   port_removed};
+    static const struct group_port port = {
+        port_send,    port_standing, port_condemn, port_entrants, port_finished,
+        port_renewed, port_name_of,  port_excuse,  port_removed,  port_loss_order};
     convoy_group *group = calloc(1, sizeof *group);
     if (!group)
         return NULL;

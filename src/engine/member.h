@@ -85,7 +85,7 @@ struct convoy_member {
     struct table peers; /* by id */
     struct list all_peers;
     struct list former_peers; /* the joiners among them that are gone, in that order */
-    size_t live_count, most_live, former_count;
+    size_t live_count, most_live, former_count, gone_count;
     bool locals_changed;
     int quota; /* of processors; 0 for none */
 

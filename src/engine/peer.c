@@ -154,6 +154,7 @@ void peer_mark_gone(struct peer *peer, enum standing standing)
     if (peer->standing != STANDING_LIVE)
         return;
     peer->standing = standing;
+    peer->loss_order = peer->member->gone_count++;
     list_remove(&peer->wisher_node);
     fault_set(&peer->fault, CONVOY_ERR_PEER_LOST, peer->id, "member %" PRIu64 " (%s) %s", peer->id,
               peer->card.name, standing_text(standing));

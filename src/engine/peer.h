@@ -77,8 +77,9 @@ struct peer {
     struct direct *direct;       /* NULL until GPU memory may go to it through UCX or MPI */
     unsigned pongs;
     enum standing standing;
-    bool known;  /* its card has come */
-    bool buried; /* all that depended on it has failed */
+    uint64_t loss_order; /* how many were found gone before it */
+    bool known;          /* its card has come */
+    bool buried;         /* all that depended on it has failed */
     bool goodbye_expected, goodbye_heard, farewell_heard;
     bool in_use; /* see reclaim.c */
     unsigned holds;

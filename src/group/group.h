@@ -39,6 +39,8 @@ struct group_port {
     void (*excuse)(struct group *group, char text[EXCUSE_SIZE]);
     /* Optional. The commit that is ending has removed this member, which was lost or has quit. */
     void (*removed)(struct group *group, convoy_id id);
+    /* Optional. For a member that is gone: less for one that went earlier. */
+    uint64_t (*loss_order)(struct group *group, convoy_id id);
 };
 
 /* A collective's place within a round. A commit's agreement has the sequence UINT64_MAX. */

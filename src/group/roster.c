@@ -80,6 +80,24 @@ bool group_locate(struct group *group, const uint64_t *hosts)
     return roster_draw_atlas(group);
 }
 
+/* Of those that were lost before the round began, the later may only have followed the first. */
+static void name_first_loss(struct group *group)
+{
+    uint64_t earliest = UINT64_MAX;
+    for (int rank = 0; rank < group->exchange.size; rank++) {
+        const struct seat *seat = &group->seats[rank];
+        const struct fault *fault;
+        if (!seat->dead_end || seat->standing == STANDING_LIVE || seat->standing == STANDING_LEFT)
+            continue;
+        uint64_t order = group->port->loss_order(group, seat->id);
+        group->port->standing(group, seat->id, &fault);
+        if (fault && order < earliest) {
+            earliest = order;
+            group->fault = *fault;
+        }
+    }
+}
+
 void roster_begin_round(struct group *group)
 {
     group->debt = (struct debt){0};
@@ -97,6 +115,8 @@ void roster_begin_round(struct group *group)
                   roster_label(group, group->seats[rank].id).text, roster_title(group).text);
         queue_break(group, 0, &fault);
     }
+    if (group->broken_from == 0 && group->port->loss_order)
+        name_first_loss(group);
 }
 
 void group_note_peer(struct group *group, convoy_id id)

@@ -154,6 +154,29 @@ static void founder_dies_inside_init(void)
         founding_lose_one(3, rig_random(5000));
 }
 
+static void found_a_group_with_the_dead(convoy_member *member)
+{
+    convoy_event event;
+    convoy_group *group;
+    if (convoy_self(member) != 0)
+        rig_idle();
+    for (int losses = 0; losses < 2; losses++) {
+        EXPECT_OK(convoy_next_event(member, -1, &event));
+        rig_mark("heard");
+    }
+    EXPECT_STATUS(convoy_group_create(member, NULL, (convoy_id[]){0, 1, 2}, 3, &group),
+                  CONVOY_ERR_PEER_LOST);
+    EXPECT_EQUAL(convoy_last_error_peer(), 2);
+}
+
+static void new_group_names_the_first_of_earlier_losses(void)
+{
+    rig_found(3, found_a_group_with_the_dead);
+    rig_kill(rig_at(2));
+    rig_await("heard", 1);
+    rig_kill(rig_at(1));
+}
+
 static void one_founder_has_more_addresses_than_a_gather_holds(void)
 {
     rig_host_count = 2;
@@ -199,6 +222,7 @@ static void joins_leave_no_connections_behind(void)
 
 const rig_case history_cases[] = {
     RIG_CASE(outage_just_short_of_peer_timeout_fails_no_call, RIG_HOSTS),
+    RIG_CASE(new_group_names_the_first_of_earlier_losses, RIG_SHM),
     RIG_CASE(founder_dies_inside_init, RIG_ALL),
     RIG_CASE(firewall_that_rejects_leaves_one_half, RIG_HOSTS),
     RIG_CASE(firewall_that_rejects_the_senior_leaves_the_majority, RIG_HOSTS),
