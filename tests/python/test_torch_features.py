@@ -118,9 +118,16 @@ def test_sparse_tensors_are_averaged_and_checked(job):
 
 def split(rank):
     world = dist.group.WORLD
-    if _versions.RELEASE < (2, 14):  # these split only groups that are bound to a GPU
+    if _versions.RELEASE < (2, 15):  # these split only groups that are bound to a GPU
         world.bound_device_id = torch.device("cuda", 0)
-    part = dist.split_group(split_ranks=[[0, 2]])
+        with mock.patch.multiple(
+            torch.accelerator,
+            is_available=lambda: True,
+            current_accelerator=lambda: world.bound_device_id,
+        ):
+            part = dist.split_group(split_ranks=[[0, 2]])
+    else:
+        part = dist.split_group(split_ranks=[[0, 2]])
     if rank == 1:
         return part in (None, dist.GroupMember.NON_GROUP_MEMBER)
     total = torch.tensor([rank + 1])
