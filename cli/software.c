@@ -14,7 +14,7 @@ void check_ucx(struct findings *findings)
     struct ucx ucx;
     struct log log = {.level = LOG_ERROR};
     /* Its TCP would listen on every interface, open to anybody. */
-    if (!ucx_open(&ucx, UCP_FEATURE_AM, &(struct ucx_option){"TLS", "^tcp", true}, 1, &log)) {
+    if (!ucx_open(&ucx, &(struct ucx_option){"TLS", "^tcp", true}, 1, &log)) {
         /* Convoy names the devices for each path, and may well get past this. */
         findings_add(findings, LEVEL_WARNING, "ucx",
                      "See which paths work, below; ucx_info -d shows UCX's devices.",
@@ -47,21 +47,6 @@ const struct doctor_module *load_mpi(void)
     return mpi;
 }
 
-static void describe_gpu_way(struct findings *findings, const char *path, const char *library,
-                             bool direct)
-{
-    if (direct)
-        findings_add(
-            findings, LEVEL_OK, "gpu", NULL,
-            "over %s, large messages between GPUs go to %s in GPU memory, if a probe passes", path,
-            library);
-    else
-        findings_add(
-            findings, LEVEL_OK, "gpu", NULL,
-            "over %s, GPU tensors go through pinned host memory: this %s has no CUDA support", path,
-            library);
-}
-
 void check_started_mpi(struct findings *findings, const struct doctor_module *mpi)
 {
     char version[128];
@@ -69,8 +54,6 @@ void check_started_mpi(struct findings *findings, const struct doctor_module *mp
     mpi->describe(version, sizeof version, &has_cuda);
     findings_add(findings, LEVEL_OK, "mpi", NULL, "%s, %s CUDA memory", version,
                  has_cuda ? "with" : "without");
-    if (dlopen("libcuda.so.1", RTLD_LAZY))
-        describe_gpu_way(findings, "mpi", "MPI", has_cuda);
 }
 
 /* MPI knows what it supports only once it has started. */
@@ -94,11 +77,7 @@ static void describe_gpus(struct findings *findings, int count, int version)
 {
     findings_add(findings, LEVEL_OK, "gpu", NULL, "%s, with a driver for CUDA %d.%d",
                  format_count((size_t)count, "GPU").text, version / 1000, version % 1000 / 10);
-    findings_add(findings, LEVEL_OK, "gpu", NULL,
-                 "over shm, large messages between GPUs go by CUDA IPC");
-    describe_gpu_way(findings, "rdma", "UCX", ucx_has_module("cuda"));
-    findings_add(findings, LEVEL_OK, "gpu", NULL,
-                 "over tcp, and in all other cases, GPU tensors go through pinned host memory");
+    findings_add(findings, LEVEL_OK, "gpu", NULL, "GPU tensors go through pinned host memory");
 }
 
 /* Counting GPUs creates no context on any. */

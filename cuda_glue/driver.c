@@ -8,7 +8,6 @@
 
 #include <cuda.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { BLOCK_THREADS = 256, MAX_BLOCKS = 2048 };
 
@@ -23,20 +22,10 @@ struct context {
     CUstream lanes[LANES];
 };
 
-static int enter(struct context *context)
-{
-    return (int)cuCtxPushCurrent(context->primary);
-}
-
-static void leave(void)
+static int leave_with(CUresult result)
 {
     CUcontext popped;
     cuCtxPopCurrent(&popped);
-}
-
-static int leave_with(CUresult result)
-{
-    leave();
     return (int)result;
 }
 
@@ -125,25 +114,15 @@ static void *lane_stream(struct context *context, enum lane lane)
     return context->lanes[lane];
 }
 
-static void *pointer_to(CUdeviceptr address)
-{
-    return (void *)address; /* NOLINT(performance-no-int-to-ptr) */
-}
-
-static int allocate(struct context *context, bool pinned, size_t size, void **memory)
+static int allocate(struct context *context, size_t size, void **memory)
 {
     unsigned everywhere = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
-    if (pinned)
-        return WITHIN(context->primary, cuMemHostAlloc(memory, size, everywhere));
-    CUdeviceptr address = 0;
-    int error = WITHIN(context->primary, cuMemAlloc(&address, size));
-    *memory = pointer_to(address);
-    return error;
+    return WITHIN(context->primary, cuMemHostAlloc(memory, size, everywhere));
 }
 
-static void release(struct context *context, bool pinned, void *memory)
+static void release(struct context *context, void *memory)
 {
-    WITHIN(context->primary, pinned ? cuMemFreeHost(memory) : cuMemFree((CUdeviceptr)memory));
+    WITHIN(context->primary, cuMemFreeHost(memory));
 }
 
 /* An event in a stream that is being captured into a graph could never be queried. */
@@ -248,55 +227,11 @@ static int reduce(struct context *context, enum lane lane, const struct reductio
                   DIVIDE_UP(parts.count * dtype_size(dtype), 16), &parts);
 }
 
-/* Stream-ordered and virtual allocations belong to no context. The attribute that is meant to tell
- * this is false for ordinary allocations too, under some drivers. */
-static bool identify(const void *address, struct allocation *allocation)
-{
-    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                                   CU_POINTER_ATTRIBUTE_BUFFER_ID,
-                                   CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
-    CUcontext owner = NULL;
-    unsigned managed = 0;
-    void *values[] = {(void *)&owner, &managed, &allocation->id, &allocation->base,
-                      &allocation->size};
-    return !cuPointerGetAttributes(COUNT_OF(names), names, values, (CUdeviceptr)address) && owner &&
-           !managed;
-}
-
-_Static_assert(sizeof(CUipcMemHandle) == sizeof((struct allocation){0}.handle), "a handle fits");
-
-static int export(struct context *context, struct allocation *allocation)
-{
-    CUipcMemHandle handle = {{0}};
-    int error = WITHIN(context->primary, cuIpcGetMemHandle(&handle, allocation->base));
-    memcpy(allocation->handle, &handle, sizeof handle);
-    return error;
-}
-
-static int map(struct context *context, const struct allocation *allocation, void **memory)
-{
-    CUipcMemHandle handle;
-    CUdeviceptr address = 0;
-    memcpy(&handle, allocation->handle, sizeof handle);
-    int error = WITHIN(context->primary,
-                       cuIpcOpenMemHandle(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
-    *memory = pointer_to(address);
-    return error;
-}
-
-static void unmap(struct context *context, void *memory)
-{
-    WITHIN(context->primary, cuIpcCloseMemHandle((CUdeviceptr)memory));
-}
-
 const struct driver convoy_cuda_driver = {
     .version = CONVOY_VERSION,
     .describe = describe,
     .open = open_context,
     .close = close_context,
-    .enter = enter,
-    .leave = leave,
     .stream_ordinal = stream_ordinal,
     .lane_stream = lane_stream,
     .allocate = allocate,
@@ -308,8 +243,4 @@ const struct driver convoy_cuda_driver = {
     .drain = drain,
     .copy = copy,
     .reduce = reduce,
-    .identify = identify,
-    .export = export,
-    .map = map,
-    .unmap = unmap,
 };

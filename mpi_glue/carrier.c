@@ -1,4 +1,4 @@
-/* The mpi path: each frame is one MPI message, and so is each parcel of GPU memory.
+/* The mpi path: each frame is one MPI message.
  *
  * MPI cannot take back a send, or a receive that has matched. So it only ever sees the link's own
  * buffers, and a link that closes abandons those that are still in use. A thread that may not call
@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FRAME_TAG = 1, PARCEL_TAG = 2, RECEIVES = 4, SENDS = LINK_CAPACITY / FRAME_MAX };
+enum { FRAME_TAG = 1, RECEIVES = 4, SENDS = LINK_CAPACITY / FRAME_MAX };
 
 struct slot {
     struct list node; /* once abandoned */
@@ -38,18 +38,11 @@ struct carrier_link {
     uint64_t posted, arrived, consumed;
 };
 
-struct carrier_conduit {
-    struct conduit conduit;
-    struct carrier *carrier;
-    int rank;
-};
-
 struct carrier {
     struct transport transport;
     MPI_Comm comm;
     pthread_t thread;
     bool used;
-    size_t parcels; /* that have started and not ended, abandoned ones too */
     struct list links;
     struct list cancelled, abandoned; /* slots: receives yet to be cancelled, and all others */
 };
@@ -150,8 +143,7 @@ static void commit(struct link *base, const struct frame *frame)
     struct carrier_link *link = link_of(base);
     link->sends[link->committed++ % SENDS]->frame = *frame;
     link->carrier->transport.unfinished++;
-    /* MPI moves parcels in any call, and only `progress` comes with their GPU's context. */
-    if (may_call_mpi(link->carrier) && link->carrier->parcels == 0)
+    if (may_call_mpi(link->carrier))
         advance_sends(link);
 }
 
@@ -222,91 +214,6 @@ static void describe(struct link *link, convoy_path_info *info)
                    link_of(link)->carrier->transport.confined ? ", inside calls only" : "");
 }
 
-static struct carrier_conduit *conduit_of(struct conduit *conduit)
-{
-    return container_of(conduit, struct carrier_conduit, conduit);
-}
-
-static bool connect_conduit(struct conduit *conduit, struct reader offer)
-{
-    (void)conduit, (void)offer;
-    return true;
-}
-
-_Static_assert(sizeof(MPI_Request) <= sizeof((struct parcel){0}.label), "a request fits");
-
-/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): as above. */
-
-static int start_parcel(const struct carrier_conduit *conduit, struct parcel *parcel,
-                        MPI_Request *request)
-{
-    MPI_Comm comm = conduit->carrier->comm;
-    int size = (int)parcel->size, rank = conduit->rank;
-    *request = MPI_REQUEST_NULL;
-    parcel->started = true;
-    conduit->carrier->parcels++;
-    return parcel->outbound
-               ? MPI_Isend(parcel->memory, size, MPI_BYTE, rank, PARCEL_TAG, comm, request)
-               : MPI_Irecv(parcel->memory, size, MPI_BYTE, rank, PARCEL_TAG, comm, request);
-}
-
-static bool move_parcel(struct conduit *base, struct parcel *parcel, bool *ended)
-{
-    struct carrier_conduit *conduit = conduit_of(base);
-    MPI_Request request;
-    MPI_Status status;
-    int done = 0, size = (int)parcel->size;
-    if (!may_call_mpi(conduit->carrier))
-        return true;
-    memcpy((void *)&request, parcel->label, sizeof(MPI_Request));
-    int error = parcel->started ? MPI_Test(&request, &done, &status)
-                                : start_parcel(conduit, parcel, &request);
-    memcpy(parcel->label, (void *)&request, sizeof(MPI_Request));
-    if (error == MPI_SUCCESS && done && !parcel->outbound)
-        MPI_Get_count(&status, MPI_BYTE, &size);
-    if (error != MPI_SUCCESS || (size_t)size != parcel->size) {
-        convoy_set_error(CONVOY_ERR_UNREACHABLE, "MPI reports an error for GPU memory");
-        return false;
-    }
-    *ended = done;
-    conduit->carrier->parcels -= *ended;
-    return true;
-}
-
-/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
-
-/* Its request goes the way of a frame's, in a slot whose payload is never touched. */
-static void abandon_parcel(struct conduit *base, struct parcel *parcel)
-{
-    struct carrier *carrier = conduit_of(base)->carrier;
-    struct slot *slot = malloc(sizeof *slot);
-    if (!slot)
-        return;
-    memcpy((void *)&slot->request, parcel->label, sizeof(MPI_Request));
-    retire_slots(&slot, 1, parcel->outbound ? &carrier->abandoned : &carrier->cancelled);
-}
-
-static void close_conduit(struct conduit *conduit)
-{
-    free(conduit_of(conduit));
-}
-
-static struct conduit *open_conduit(struct transport *transport, convoy_id peer,
-                                    struct writer *offer)
-{
-    static const struct conduit_methods methods = {connect_conduit, move_parcel, abandon_parcel,
-                                                   close_conduit};
-    struct carrier_conduit *conduit = malloc(sizeof *conduit);
-    (void)offer;
-    if (!conduit) {
-        convoy_set_error(CONVOY_ERR_RESOURCE, "out of memory");
-        return NULL;
-    }
-    *conduit = (struct carrier_conduit){
-        {&methods}, container_of(transport, struct carrier, transport), (int)peer};
-    return &conduit->conduit;
-}
-
 static void cancel_receives(struct carrier *carrier)
 {
     list_each (struct slot, slot, &carrier->cancelled, node)
@@ -356,8 +263,7 @@ static void destroy(struct transport *transport)
         return;
     int64_t deadline = clock_now() + 100 * MILLISECOND;
     cancel_receives(carrier);
-    /* Parcels must not move now, without their GPU's context. */
-    while (!list_empty(&carrier->abandoned) && carrier->parcels == 0 && clock_now() < deadline)
+    while (!list_empty(&carrier->abandoned) && clock_now() < deadline)
         reap(carrier);
     /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): reap unlinks a slot before it frees it. */
     list_each (struct slot, slot, &carrier->abandoned, node)
@@ -372,13 +278,6 @@ static bool libfabric_is_loaded(void)
     return handle != NULL;
 }
 
-/* An extension, whose macro tells only how MPI was built. */
-static bool mpi_has_cuda(void)
-{
-    int (*query)(void) = (int (*)(void))dlsym(RTLD_DEFAULT, "MPIX_Query_cuda_support");
-    return query && query();
-}
-
 struct transport *carrier_create(MPI_Comm comm)
 {
     static const struct transport_methods methods = {.prepare = prepare,
@@ -386,8 +285,7 @@ struct transport *carrier_create(MPI_Comm comm)
                                                      .describe = describe,
                                                      .progress = progress,
                                                      .arm = arm,
-                                                     .destroy = destroy,
-                                                     .open_conduit = open_conduit};
+                                                     .destroy = destroy};
     struct carrier *carrier = calloc(1, sizeof *carrier);
     if (!carrier)
         return NULL;
@@ -397,7 +295,6 @@ struct transport *carrier_create(MPI_Comm comm)
                                             .methods = &methods,
                                             .confined = level < MPI_THREAD_MULTIPLE,
                                             .has_libfabric = libfabric_is_loaded(),
-                                            .takes_gpu_memory = mpi_has_cuda(),
                                             .path = PATH_MPI};
     carrier->comm = comm;
     carrier->thread = pthread_self();

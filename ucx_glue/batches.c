@@ -13,12 +13,8 @@
 #define SPARE_BYTES (2 * MIB)  /* in each pool */
 #define SETTLE_BYTES (8 * KIB) /* a socket seldom cuts a smaller batch short */
 
-enum { MAX_LOANS = 16 }; /* of one link */
-
 /* A batch is a series of records: a frame's header, and its payload padded to the size of one. */
 #define RECORD_SIZE(length) (sizeof(struct frame) + ROUND_UP(length, sizeof(struct frame)))
-
-enum verdict { STOOD, AWAITED, REVOKED };
 
 /* A batch on its way out, or one record that waits to be consumed. */
 struct packet {
@@ -26,8 +22,7 @@ struct packet {
     struct network_link *link;
     struct pool *pool;
     size_t size;
-    struct header header; /* of a record that came on loan, only the number */
-    enum verdict verdict;
+    struct header header;
     _Alignas(CACHE_LINE) char records[];
 };
 
@@ -142,7 +137,8 @@ static void send_batch(struct network_link *link)
         hand_over(link);
 }
 
-void batches_push(struct network_link *link)
+/* Even if UCX has enough of the link's frames already. */
+static void push(struct network_link *link)
 {
     if (link->batch && link->batch->size > 0)
         hand_over(link);
@@ -179,11 +175,13 @@ static bool is_held_back(const struct network_link *link)
 void *batches_reserve(struct link *base, size_t length)
 {
     struct network_link *link = link_of(base);
-    return link->loan_count < MAX_LOANS && !is_held_back(link) ? make_room(link, length) : NULL;
+    return is_held_back(link) ? NULL : make_room(link, length);
 }
 
-static void add_record(struct network_link *link, const struct frame *frame)
+void batches_commit(struct link *base, const struct frame *frame)
 {
+    struct network_link *link = link_of(base);
+    link->charged += pool_for(link->network, frame->length)->capacity;
     struct packet *batch = link->batch;
     char *record = batch->records + batch->size;
     size_t used = sizeof *frame + frame->length;
@@ -196,29 +194,6 @@ static void add_record(struct network_link *link, const struct frame *frame)
         send_batch(link);
 }
 
-void batches_commit(struct link *base, const struct frame *frame)
-{
-    struct network_link *link = link_of(base);
-    link->charged += pool_for(link->network, frame->length)->capacity;
-    add_record(link, frame);
-}
-
-struct run_header batches_head_loan(struct network_link *link, const struct frame *frame)
-{
-    struct run_header run = {next_header(link), *frame};
-    run.frame.length = RUN_ON_LOAN;
-    link->charged += pool_for(link->network, frame->length)->capacity;
-    return run;
-}
-
-bool batches_send_verdict(struct network_link *link, uint64_t number, bool stood)
-{
-    if (!make_room(link, 0))
-        return false;
-    add_record(link, &(struct frame){.kind = FRAME_VERDICT, .variant = stood, .count = number});
-    return true;
-}
-
 /* Over TCP, UCX writes from the caller's memory to the socket, and copies only what that does not
  * take. */
 size_t batches_send_run(struct link *base, const struct frame *frame, const void *bytes,
@@ -226,7 +201,7 @@ size_t batches_send_run(struct link *base, const struct frame *frame, const void
 {
     struct network_link *link = link_of(base);
     if (list_empty(&link->in_flight))
-        batches_push(link);
+        push(link);
     if (!list_empty(&link->in_flight) || base->error || is_held_back(link))
         return 0;
     size = MIN(size, TCP_BATCH_FRAMES * FRAME_MAX);
@@ -244,8 +219,7 @@ size_t batches_send_run(struct link *base, const struct frame *frame, const void
     return size;
 }
 
-static bool keep_frame(struct network_link *link, const struct frame *frame, const char *payload,
-                       enum verdict verdict)
+static bool keep_frame(struct network_link *link, const struct frame *frame, const char *payload)
 {
     /* A sender's last run may begin just below the limit. */
     if (link->kept - link->freed >= HOLD_LIMIT + TCP_BATCH_FRAMES * RECORD_SIZE(FRAME_MAX)) {
@@ -258,20 +232,8 @@ static bool keep_frame(struct network_link *link, const struct frame *frame, con
     link->kept += packet->pool->capacity;
     memcpy(packet->records, frame, sizeof *frame);
     memcpy(packet->records + sizeof *frame, payload, frame->length);
-    packet->header.number = link->received;
-    packet->verdict = verdict;
     list_append(&link->arrived, &packet->node);
     return true;
-}
-
-static void take_verdict(struct network_link *link, const struct frame *frame)
-{
-    list_each (struct packet, packet, &link->arrived, node) {
-        if (packet->verdict == AWAITED && packet->header.number == frame->count) {
-            packet->verdict = frame->variant ? STOOD : REVOKED;
-            return;
-        }
-    }
 }
 
 static bool take_batch(struct network_link *link, const char *records, size_t size)
@@ -283,9 +245,7 @@ static bool take_batch(struct network_link *link, const char *records, size_t si
             link->link.error = "a frame arrived with a wrong length";
             return false;
         }
-        if (frame.kind == FRAME_VERDICT && link->link.lending)
-            take_verdict(link, &frame);
-        else if (!keep_frame(link, &frame, records + done + sizeof frame, STOOD))
+        if (!keep_frame(link, &frame, records + done + sizeof frame))
             return false;
     }
     return true;
@@ -293,14 +253,9 @@ static bool take_batch(struct network_link *link, const char *records, size_t si
 
 static bool take_run(struct network_link *link, struct frame frame, const char *bytes, size_t size)
 {
-    enum verdict verdict = frame.length == RUN_ON_LOAN && link->link.lending ? AWAITED : STOOD;
-    if (verdict == AWAITED && (size == 0 || size > FRAME_MAX)) {
-        link->link.error = "a frame arrived with a wrong length";
-        return false;
-    }
     for (size_t done = 0; done < size; done += frame.length) {
         frame.length = (uint32_t)MIN(size - done, FRAME_MAX);
-        if (!keep_frame(link, &frame, bytes + done, verdict))
+        if (!keep_frame(link, &frame, bytes + done))
             return false;
     }
     return true;
@@ -328,16 +283,10 @@ void batches_arrive(struct network *network, const void *header, size_t header_s
 const void *batches_peek(struct link *base, struct frame *frame)
 {
     const struct packet *packet = list_first(&link_of(base)->arrived, struct packet, node);
-    if (!packet || packet->verdict == AWAITED)
+    if (!packet)
         return NULL;
-    base->borrowed = packet->verdict == REVOKED;
     memcpy(frame, packet->records, sizeof *frame);
     return packet->records + sizeof *frame;
-}
-
-bool batches_stands(struct link *base)
-{
-    return list_first(&link_of(base)->arrived, struct packet, node)->verdict == STOOD;
 }
 
 /* Any batch tells the sender what has been freed. If none has gone for long, an empty one does. */
@@ -378,7 +327,7 @@ bool batches_open(struct network_link *link, struct network *network)
 void batches_close(struct network_link *link)
 {
     table_remove(&link->network->links, link->token);
-    batches_push(link);
+    push(link);
     list_remove(&link->node);
     set_unsettled(link, false);
     if (link->batch)

@@ -19,6 +19,9 @@
 #include <ucs/debug/log_def.h>
 #include <unistd.h>
 
+/* UCX's default pools for sending and receiving, with room to grow. */
+#define PINNED_FOR_PORT (128 * MIB)
+
 /* A context takes a few, and each device some more. */
 enum { DESCRIPTORS_FOR_CONTEXT = 32 };
 
@@ -127,8 +130,7 @@ bool ucx_has_descriptors(unsigned count)
     return has_rest;
 }
 
-static bool open_context(struct ucx *ucx, uint64_t features, const struct ucx_option *options,
-                         size_t count)
+static bool open_context(struct ucx *ucx, const struct ucx_option *options, size_t count)
 {
     ucp_config_t *config;
     ucs_status_t status = ucp_config_read(NULL, NULL, &config);
@@ -138,7 +140,8 @@ static bool open_context(struct ucx *ucx, uint64_t features, const struct ucx_op
     status = ucp_config_modify(config, "UNIFIED_MODE", "n");
     for (size_t i = 0; i < count && status == UCS_OK; i++)
         status = apply_option(config, &options[i]);
-    ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = features};
+    ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES,
+                               .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
     if (status == UCS_OK)
         status = ucp_init(&parameters, config, &ucx->context);
     ucp_config_release(config);
@@ -155,7 +158,7 @@ static bool open_worker(struct ucx *ucx)
     return status == UCS_OK || ucx_fail("create a worker", status);
 }
 
-bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *options, size_t count,
+bool ucx_open(struct ucx *ucx, const struct ucx_option *options, size_t count,
               const struct log *log)
 {
     /* UCX may start a thread, which must not take the application's signals either. */
@@ -164,7 +167,7 @@ bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *optio
     *ucx = (struct ucx){.log = log};
     ucx_capture(log);
     bool opened = ucx_has_descriptors(DESCRIPTORS_FOR_CONTEXT) &&
-                  open_context(ucx, features, options, count) && open_worker(ucx);
+                  open_context(ucx, options, count) && open_worker(ucx);
     ucx_capture(NULL);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (!opened)
@@ -281,17 +284,15 @@ static const char *choose_devices(const char *ports, const struct settings *sett
     return named[0] ? named : settings->paths_given ? chosen : ports;
 }
 
-bool ucx_open_ports(struct ucx *ucx, uint64_t features, const char *transports, const char *ports,
-                    const struct settings *settings)
+bool ucx_open_ports(struct ucx *ucx, const char *ports, const struct settings *settings)
 {
     char named[DEVICE_LIST_SIZE];
     const struct ucx_option options[] = {
-        {"TLS", transports, false},
+        {"TLS", "ib", false},
         {"NET_DEVICES", choose_devices(ports, settings, named), true},
         {"MAX_EAGER_RAILS", "1", true}, /* several would reorder messages */
     };
-    return can_pin_buffers(ports) &&
-           ucx_open(ucx, features, options, COUNT_OF(options), &settings->log);
+    return can_pin_buffers(ports) && ucx_open(ucx, options, COUNT_OF(options), &settings->log);
 }
 
 bool ucx_has_cuda_memory(const struct ucx *ucx)
@@ -302,7 +303,7 @@ bool ucx_has_cuda_memory(const struct ucx *ucx)
 }
 
 /* Modules lie beside the library. */
-bool ucx_has_module(const char *name)
+static bool has_module(const char *name)
 {
     Dl_info library;
     if (!dladdr((void *)ucp_get_version, &library))
@@ -318,7 +319,7 @@ bool transport_has_srd(void)
 {
     unsigned major, minor, release;
     ucp_get_version(&major, &minor, &release);
-    return (major > 1 || minor >= 20) && ucx_has_module("ib_efa");
+    return (major > 1 || minor >= 20) && has_module("ib_efa");
 }
 
 /* Only UCX's printed form names the transport in all versions: "lane[0]:  1:tcp/eth0.0 md[1]". */

@@ -8,9 +8,6 @@
 #define asm __asm__
 #include <ucp/api/ucp.h>
 
-/* UCX's default pools for sending and receiving, with room to grow. */
-#define PINNED_FOR_PORT (128 * MIB)
-
 struct ucx_option {
     const char *key, *value;
     bool required; /* the path depends on it, so the user's UCX_ variable does not override it */
@@ -25,10 +22,9 @@ struct ucx {
 };
 
 /* All of these leave the reason for a failure as the thread's last error. */
-bool ucx_open(struct ucx *ucx, uint64_t features, const struct ucx_option *options, size_t count,
+bool ucx_open(struct ucx *ucx, const struct ucx_option *options, size_t count,
               const struct log *log);
-bool ucx_open_ports(struct ucx *ucx, uint64_t features, const char *transports, const char *ports,
-                    const struct settings *settings);
+bool ucx_open_ports(struct ucx *ucx, const char *ports, const struct settings *settings);
 void ucx_close(struct ucx *ucx);
 
 void ucx_put_address(const struct ucx *ucx, struct writer *offer);
@@ -40,9 +36,6 @@ ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader offer, ucp_err_handler
 bool ucx_has_descriptors(unsigned count);
 
 bool ucx_has_cuda_memory(const struct ucx *ucx);
-
-/* Whether this build of UCX has a module of transports, such as "cuda". It loads nothing. */
-bool ucx_has_module(const char *name);
 
 /* Records that `action` failed, with what UCX logged about it, and returns false. */
 bool ucx_fail(const char *action, ucs_status_t status);

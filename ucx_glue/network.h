@@ -26,9 +26,6 @@ struct run_header {
     struct frame frame;
 };
 
-/* In place of a run's length: it is one frame, and a verdict on it follows. */
-#define RUN_ON_LOAN UINT32_MAX
-
 /* Packets of one size. */
 struct pool {
     size_t capacity, spare_count;
@@ -60,7 +57,7 @@ struct network_link {
     uint64_t token, their_token, sent, received;
     struct packet *batch;
     struct list arrived, in_flight;
-    size_t in_flight_bytes, loan_count;
+    size_t in_flight_bytes;
     struct list unsettled_node;
 
     /* Bytes of a receiver's packets, since the link opened. */
@@ -99,23 +96,12 @@ void batches_consume(struct link *base);
 size_t batches_send_run(struct link *base, const struct frame *frame, const void *bytes,
                         size_t size);
 
-bool batches_stands(struct link *base);
-
 void batches_flush(struct transport *transport);
-
-/* Sends the link's batch even if UCX has enough of its frames already. */
-void batches_push(struct network_link *link);
 
 /* Tries again what `send` has refused. Returns whether any of it went. */
 bool batches_resend(struct network_link *link);
 
 void batches_sent(struct packet *packet, ucs_status_t status);
-
-/* For an active message that the caller sends itself, with one frame on loan. */
-struct run_header batches_head_loan(struct network_link *link, const struct frame *frame);
-
-/* On the loan that went as active message `number`. False if the link is full. */
-bool batches_send_verdict(struct network_link *link, uint64_t number, bool stood);
 
 /* Call before sleeping. */
 void batches_settle(struct network *network);

@@ -1,9 +1,34 @@
 /* The rdma path: a worker of UCX, and an endpoint in peer-error mode for each link. */
-#include "rdma.h"
+#include "network.h"
 
 #include "base/clock.h"
 
 #include <stdlib.h>
+
+enum { ACTIVE_MESSAGE_ID = 1 };
+
+struct rdma {
+    struct network network;
+    struct ucx ucx;
+    int event_fd;
+    struct list closed; /* links that UCX has not let go of */
+};
+
+struct rdma_link {
+    struct network_link link;
+    ucp_ep_h endpoint;
+    void *closing; /* UCX's request */
+};
+
+static struct rdma *rdma_of(struct transport *transport)
+{
+    return container_of(transport, struct rdma, network.transport);
+}
+
+static struct rdma_link *rdma_link_of(struct network_link *link)
+{
+    return container_of(link, struct rdma_link, link);
+}
 
 static void sent(void *request, ucs_status_t status, void *packet)
 {
@@ -48,7 +73,6 @@ static void close_endpoint(struct rdma_link *link)
 static void close_link(struct link *base)
 {
     struct network_link *link = link_of(base);
-    loans_revoke(base, NULL);
     batches_close(link);
     list_append(&rdma_of(&link->network->transport)->closed, &link->node);
 }
@@ -62,7 +86,7 @@ static void free_closed(struct rdma *rdma)
             ucp_request_free(link->closing);
             link->closing = NULL;
         }
-        if (!link->closing && list_empty(&link->link.in_flight) && link->link.loan_count == 0) {
+        if (!link->closing && list_empty(&link->link.in_flight)) {
             list_remove(&link->link.node);
             free(link);
         }
@@ -83,7 +107,6 @@ static struct link *prepare(struct transport *transport, const struct card *peer
         return NULL;
     }
     link->link.link.methods = &methods;
-    link->link.link.lending = &loans_methods;
     put_u64(offer, link->link.token);
     ucx_put_address(&rdma->ucx, offer);
     return &link->link.link;
@@ -119,10 +142,6 @@ static bool progress(struct transport *transport)
     if (unlikely(!list_empty(&rdma->closed)))
         free_closed(rdma);
     ucx_capture(NULL);
-    if (!list_empty(&rdma->loans))
-        moved |= loans_judge(rdma);
-    if (unlikely(rdma->has_stale_pins))
-        loans_drop_stale_pins(rdma);
     return moved;
 }
 
@@ -138,9 +157,7 @@ static void destroy(struct transport *transport)
     for (int64_t deadline = clock_now() + SECOND;
          !list_empty(&rdma->closed) && clock_now() < deadline;)
         progress(transport);
-    loans_unpin_all(rdma);
     ucx_close(&rdma->ucx);
-    loans_destroy(rdma);
     list_each_safe (struct rdma_link, link, &rdma->closed, link.node) {
         batches_abandon(&link->link);
         free(link);
@@ -171,25 +188,20 @@ struct transport *ucx_open_rdma(const char *ports, const struct settings *settin
                                                      .progress = progress,
                                                      .flush = batches_flush,
                                                      .arm = arm,
-                                                     .let_go = loans_let_go,
                                                      .destroy = destroy};
     struct rdma *rdma = calloc(1, sizeof *rdma);
     if (!rdma) {
         error_record(CONVOY_ANY_PEER, "out of memory");
         return NULL;
     }
-    if (!can_trust_with_rdma(settings) ||
-        !ucx_open_ports(&rdma->ucx, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP, "ib", ports, settings)) {
+    if (!can_trust_with_rdma(settings) || !ucx_open_ports(&rdma->ucx, ports, settings)) {
         free(rdma);
         return NULL;
     }
     struct transport *transport = &rdma->network.transport;
     transport->methods = &methods;
-    transport->takes_gpu_memory = ucx_has_module("cuda");
     rdma->network.send = send_message;
     list_init(&rdma->closed);
-    list_init(&rdma->loans);
-    list_init(&rdma->registrations);
     batches_init(&rdma->network);
     ucp_am_handler_param_t handler = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |

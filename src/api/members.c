@@ -113,7 +113,7 @@ convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_p
     status = path_report(found, info);
     found->holds--;
     if (status == CONVOY_OK)
-        staging_describe(found, info->gpu, sizeof info->gpu);
+        text_copy(info->gpu, sizeof info->gpu, staging_way());
     return exit_member(member, status);
 }
 

@@ -234,8 +234,8 @@ enum collective_state offload_advance(struct collective *collective, struct exch
     struct offload *offload = collective->offload;
     struct work *work = offload->work;
     if (offload->ready && !offload->block && !work_failed(work))
-        offload->block = block_take(work->devices, offload->gpu, true,
-                                    (CELLS + BUFFERS) * FRAME_MAX, &work->fault);
+        offload->block =
+            block_take(work->devices, offload->gpu, (CELLS + BUFFERS) * FRAME_MAX, &work->fault);
     int turns = 0;
     for (; turns < STEPS_PER_CALL && offload->block && !work_failed(work); turns++) {
         enum collective_state state = begin_step(collective, exchange);

@@ -2,7 +2,6 @@
 #include "device/devices.h"
 
 #include "base/text.h"
-#include "device/loans.h"
 #include "device/work.h"
 
 #include <dlfcn.h>
@@ -18,8 +17,6 @@
 struct slab {
     struct slab *next;
     struct context *context;
-    size_t size;
-    bool abandoned;
     struct block blocks[];
 };
 
@@ -71,7 +68,6 @@ struct devices *devices_create(struct fault *fault)
         return NULL;
     }
     devices->driver = driver;
-    list_init(&devices->imports);
     return devices;
 }
 
@@ -106,20 +102,12 @@ void devices_drain(struct devices *devices)
             devices->driver->drain(devices->gpus[gpu].context, (enum lane)lane);
 }
 
-void devices_abandon(struct devices *devices, const char *memory)
-{
-    for (struct slab *slab = devices->slabs; slab; slab = slab->next)
-        slab->abandoned |= (uintptr_t)memory - (uintptr_t)slab->blocks->memory < slab->size;
-}
-
 void devices_destroy(struct devices *devices)
 {
     const struct driver *driver = devices->driver;
-    loans_expire(devices, CONVOY_ANY_PEER, INT64_MAX);
     for (struct slab *slab; (slab = devices->slabs); free(slab)) {
         devices->slabs = slab->next;
-        if (!slab->abandoned)
-            driver->release(slab->context, slab->blocks->gpu == 0, slab->blocks->memory);
+        driver->release(slab->context, slab->blocks->memory);
     }
     for (struct gpu *gpu = devices->gpus; gpu < devices->gpus + GPU_LIMIT; gpu++) {
         for (struct mark *mark; (mark = gpu->spare_marks); free(mark)) {
@@ -133,13 +121,12 @@ void devices_destroy(struct devices *devices)
     free(devices);
 }
 
-static struct block **spares_of(struct devices *devices, int gpu, size_t size)
+static struct block **spares_of(struct devices *devices, size_t size)
 {
-    return &devices->gpus[gpu].spare_blocks[__builtin_ctzl(size)];
+    return &devices->spare_blocks[__builtin_ctzl(size)];
 }
 
-static void add_slab(struct devices *devices, int gpu, bool pinned, size_t size,
-                     struct fault *fault)
+static void add_slab(struct devices *devices, int gpu, size_t size, struct fault *fault)
 {
     size_t count = DIVIDE_UP(SLAB_MIN, size);
     struct slab *slab = malloc(sizeof *slab + count * sizeof *slab->blocks);
@@ -148,37 +135,34 @@ static void add_slab(struct devices *devices, int gpu, bool pinned, size_t size,
         return;
     }
     void *memory;
-    *slab = (struct slab){.context = devices->gpus[gpu].context, .size = count * size};
-    if (!devices_check(devices,
-                       devices->driver->allocate(slab->context, pinned, slab->size, &memory), gpu,
-                       pinned ? "pin host memory" : "allocate a bounce buffer", fault)) {
+    *slab = (struct slab){.context = devices->gpus[gpu].context};
+    if (!devices_check(devices, devices->driver->allocate(slab->context, count * size, &memory),
+                       gpu, "pin host memory", fault)) {
         free(slab);
         return;
     }
     slab->next = devices->slabs;
     devices->slabs = slab;
-    int owner = pinned ? 0 : gpu;
-    struct block **spares = spares_of(devices, owner, size);
+    struct block **spares = spares_of(devices, size);
     for (size_t i = 0; i < count; i++) {
-        slab->blocks[i] = (struct block){*spares, (char *)memory + i * size, size, owner};
+        slab->blocks[i] = (struct block){*spares, (char *)memory + i * size, size};
         *spares = &slab->blocks[i];
     }
 }
 
-struct block *block_take(struct devices *devices, int gpu, bool pinned, size_t size,
-                         struct fault *fault)
+struct block *block_take(struct devices *devices, int gpu, size_t size, struct fault *fault)
 {
     size_t rounded = BLOCK_MIN;
     while (rounded < size)
         rounded *= 2;
-    struct block **spares = spares_of(devices, pinned ? 0 : gpu, rounded);
+    struct block **spares = spares_of(devices, rounded);
     if (!*spares)
-        add_slab(devices, gpu, pinned, rounded, fault);
+        add_slab(devices, gpu, rounded, fault);
     struct block *block = *spares;
     if (!block)
         return NULL;
     *spares = block->next;
-    devices->pinned_in_use += pinned ? rounded : 0;
+    devices->pinned_in_use += rounded;
     return block;
 }
 
@@ -186,8 +170,8 @@ void block_give_back(struct devices *devices, struct block *block)
 {
     if (!block)
         return;
-    struct block **spares = spares_of(devices, block->gpu, block->size);
+    struct block **spares = spares_of(devices, block->size);
     block->next = *spares;
     *spares = block;
-    devices->pinned_in_use -= block->gpu ? 0 : block->size;
+    devices->pinned_in_use -= block->size;
 }

@@ -7,35 +7,29 @@
 #define CONVOY_DEVICE_DEVICES_H
 
 #include "base/error.h"
-#include "base/list.h"
 #include "device/driver.h"
 
-enum { GPU_LIMIT = 64, BLOCK_CLASSES = 32, EXPORTS_KEPT = 256 };
+enum { GPU_LIMIT = 64, BLOCK_CLASSES = 32 };
 
+/* Of pinned host memory. */
 struct block {
     struct block *next;
     char *memory;
     size_t size;
-    int gpu; /* 0 for pinned host memory */
 };
 
 struct gpu {
     struct context *context;
     struct mark *spare_marks;
-    struct block *spare_blocks[BLOCK_CLASSES]; /* by the logarithm of their size */
 };
 
 struct devices {
     const struct driver *driver;
-    struct gpu gpus[GPU_LIMIT]; /* the first only has blocks */
+    struct gpu gpus[GPU_LIMIT];                /* but the first */
+    struct block *spare_blocks[BLOCK_CLASSES]; /* by the logarithm of their size */
     struct slab *slabs;
     size_t pinned_in_use;
     size_t marks_pending; /* nothing rings a bell when one is passed */
-
-    /* See loans.c. */
-    struct allocation exports[EXPORTS_KEPT];
-    struct list imports;
-    size_t import_count;
 };
 
 bool devices_have_module(void);
@@ -48,19 +42,15 @@ bool devices_open(struct devices *devices, int gpu, struct fault *fault);
 /* Waits for all that was queued on the library's own streams. */
 void devices_drain(struct devices *devices);
 
-/* The block at `memory` is never freed, since somebody else may write to it at any time. */
-void devices_abandon(struct devices *devices, const char *memory);
-
-/* All other blocks and all fences have been given back. */
+/* All blocks and all fences have been given back. */
 void devices_destroy(struct devices *devices);
 
 /* Returns whether `error` is none. Otherwise describes it in `fault`, unless that is set. */
 bool devices_check(const struct devices *devices, int error, int gpu, const char *action,
                    struct fault *fault);
 
-/* At least `size` bytes on an open GPU, or pinned through it. NULL on failure. */
-struct block *block_take(struct devices *devices, int gpu, bool pinned, size_t size,
-                         struct fault *fault);
+/* At least `size` bytes, pinned through an open GPU. NULL on failure. */
+struct block *block_take(struct devices *devices, int gpu, size_t size, struct fault *fault);
 void block_give_back(struct devices *devices, struct block *block);
 
 #endif

@@ -12,13 +12,6 @@
  * them always ends. There are two so that both directions of the bus can be busy. */
 enum lane { LANE_OUT, LANE_IN, LANES };
 
-/* An allocation, as another process of this host can map it. */
-struct allocation {
-    uint64_t id; /* never reused within its process, unlike the address */
-    uint64_t base, size;
-    uint8_t handle[64];
-};
-
 struct context; /* a hold on one GPU, with its lanes and kernels */
 
 /* Those that return an int return 0 or an error for `describe`. None waits for the GPU unless it
@@ -30,17 +23,13 @@ struct driver {
     int (*open)(int ordinal, struct context **context);
     void (*close)(struct context *context);
 
-    /* These two do change it, for the sake of UCX and MPI. `leave` undoes a successful `enter`. */
-    int (*enter)(struct context *context);
-    void (*leave)(void);
-
     /* Leaves *ordinal alone for a default stream, which every GPU has. */
     int (*stream_ordinal)(void *stream, int *ordinal);
     void *(*lane_stream)(struct context *context, enum lane lane);
 
     /* Pinned memory serves all GPUs. `release` may wait. */
-    int (*allocate)(struct context *context, bool pinned, size_t size, void **memory);
-    void (*release)(struct context *context, bool pinned, void *memory);
+    int (*allocate)(struct context *context, size_t size, void **memory);
+    void (*release)(struct context *context, void *memory);
 
     /* Creates the event if *event is NULL. */
     int (*record)(struct context *context, void *stream, void **event);
@@ -53,12 +42,6 @@ struct driver {
     int (*copy)(struct context *context, enum lane lane, const struct layout *layout, size_t offset,
                 size_t size, void *packed, enum layout_access access);
     int (*reduce)(struct context *context, enum lane lane, const struct reduction *reduction);
-
-    /* `identify` sets all but the handle, and is false for memory that cannot be exported. */
-    bool (*identify)(const void *address, struct allocation *allocation);
-    int (*export)(struct context *context, struct allocation *allocation);
-    int (*map)(struct context *context, const struct allocation *allocation, void **memory);
-    void (*unmap)(struct context *context, void *memory); /* may wait */
 };
 
 #endif

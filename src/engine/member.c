@@ -23,8 +23,7 @@ static void init_lists(convoy_member *member)
         &member->absent.orphans, &member->absent.expected, &member->absent.all_relics,
         &member->former_peers,   &member->freed_groups,    &member->invitations,
         &member->events,         &member->dead_ends,       &member->stagings,
-        &member->spare_stagings, &member->gauges,          &member->all_peers,
-        &member->freed_regions};
+        &member->spare_stagings, &member->gauges,          &member->all_peers};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     queue_init(&member->posted);

@@ -23,14 +23,7 @@
 struct peer;
 
 /* The first byte of a control message between engines. */
-enum topic {
-    TOPIC_PATH,
-    TOPIC_GROUP,
-    TOPIC_GOODBYE,
-    TOPIC_FAREWELL,
-    TOPIC_INVITATION,
-    TOPIC_DIRECT
-};
+enum topic { TOPIC_PATH, TOPIC_GROUP, TOPIC_GOODBYE, TOPIC_FAREWELL, TOPIC_INVITATION };
 
 /* Messages that nobody will receive: see receipts.c. */
 struct losses {
@@ -94,7 +87,6 @@ struct convoy_member {
     size_t spare_count;
     unsigned failures;       /* of requests, so far */
     struct devices *devices; /* NULL until a tensor is in CUDA memory */
-    struct directs *directs; /* NULL until one may go to UCX or MPI */
     struct list spare_stagings;
     struct queue posted;     /* receives from any peer */
     struct queue unexpected; /* messages that no receive has matched, from all peers */
@@ -102,8 +94,7 @@ struct convoy_member {
     uint64_t posts;
     struct activity activity;
 
-    void *regions;             /* a tree for tsearch */
-    struct list freed_regions; /* that a network still reads */
+    void *regions; /* a tree for tsearch */
     uint64_t regions_made;
     int segment_count; /* of regions that are shared */
     bool warned_of_segments;

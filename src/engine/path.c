@@ -10,7 +10,6 @@
 #include "engine/peer.h"
 
 #include "base/text.h"
-#include "engine/direct.h"
 #include "engine/observe.h"
 #include "engine/regions.h"
 #include "engine/transfer.h"
@@ -92,8 +91,6 @@ static void end_attempt(struct peer *peer)
 static void release(struct peer *peer)
 {
     end_attempt(peer);
-    if (peer->direct)
-        direct_close(peer);
     close_link(peer, &peer->link);
     peer_expect_goodbye(peer, false);
     writer_free(&peer->notes);

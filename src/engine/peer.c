@@ -2,7 +2,6 @@
 #include "engine/peer.h"
 
 #include "base/text.h"
-#include "engine/direct.h"
 #include "engine/groups.h"
 #include "engine/observe.h"
 #include "engine/receipts.h"
@@ -211,9 +210,6 @@ static void take_message(struct peer *peer, const struct control_event *event)
     case TOPIC_PATH:
         path_receive(peer, reader_of(event->data + 1, event->size - 1));
         break;
-    case TOPIC_DIRECT:
-        direct_receive(peer, reader_of(event->data + 1, event->size - 1));
-        break;
     case TOPIC_INVITATION:
         invitations_receive(peer, reader_of(event->data + 1, event->size - 1));
         break;
@@ -270,8 +266,6 @@ void peer_take_events(convoy_member *member)
 void peer_destroy(struct peer *peer)
 {
     path_close(peer);
-    if (peer->direct)
-        direct_forget(peer);
     invitations_forget(peer);
     receive_destroy(peer);
     channel_sweep(peer, true);

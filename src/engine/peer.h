@@ -53,7 +53,6 @@ struct inbound {
     uint64_t wants_open; /* sent, and not answered by a message */
     size_t wants_named;  /* when all posted receives last were */
     bool wants_owed;     /* they wait for the notes to drain */
-    bool cannot_borrow;  /* its GPU memory */
 };
 
 struct peer {
@@ -74,8 +73,6 @@ struct peer {
     enum path path;              /* in use, or being tried */
     struct transport *transport; /* NULL between attempts, and to itself */
     int64_t unanswered;          /* how long it has been awaited since its last FRAME_PONG */
-    struct direct *direct;       /* NULL until GPU memory may go to it through UCX or MPI */
-    unsigned pongs;
     enum standing standing;
     uint64_t loss_order; /* how many were found gone before it */
     bool known;          /* its card has come */

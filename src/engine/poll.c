@@ -29,7 +29,6 @@ static bool take_frame(struct peer *peer, const struct frame *frame, const void 
         channel_take_window(peer, frame);
         return true;
     case FRAME_PULL:
-    case FRAME_RETURN:
     case FRAME_DISCARD:
     case FRAME_CREDIT:
     case FRAME_WANT:
@@ -40,7 +39,6 @@ static bool take_frame(struct peer *peer, const struct frame *frame, const void 
         return true;
     case FRAME_PONG:
         peer->unanswered = 0;
-        peer->pongs++;
         return true;
     case FRAME_GAUGE:
     case FRAME_ECHO:
@@ -108,8 +106,6 @@ static bool poll_link(struct peer *peer, bool thorough)
 
 static bool progress_networks(convoy_member *member)
 {
-    if (unlikely(member->directs) && direct_is_busy(member))
-        return direct_poll(member);
     bool moved = false;
     list_each (struct transport, transport, &member->networks, node)
         moved |= transport->methods->progress(transport);
@@ -211,11 +207,9 @@ void member_tend(convoy_member *member, int64_t now)
     }
     route_tend(member);
     keeper_tend(&member->keeper, now);
-    regions_tend(member);
     groups_tend(member, now);
     leftovers_tend(member, now);
     receipts_tend(member);
-    staging_tend(member, now);
     activity_tend(&member->activity, now);
     gauges_tend(member, now);
     reclaim_groups(member);

@@ -396,32 +396,6 @@ bool receive_has_room(const struct peer *peer)
     return !request || !request->staging || staged_receive_has_room(request->staging);
 }
 
-void receive_refuse_loans(convoy_message *message)
-{
-    message->loans_refused = true;
-    message->received = 0;
-    peer_note(message->peer, FRAME_PULL, 0, 0, message->number);
-}
-
-static bool take_loan(convoy_message *message, const void *payload, size_t length)
-{
-    message->lent = true;
-    if (length == 0) {
-        /* If it has crossed with a refusal, the message has no receive any more. */
-        if (message->receive && message->received != message->size)
-            return false;
-        message->peer->in.receipt.arrived++;
-        end_message(message, NULL);
-        return true;
-    }
-    if (!message->receive && !message->loans_refused)
-        receive_refuse_loans(message);
-    if (message->loans_refused)
-        return staged_receive_drop(message->peer, payload, length);
-    return message->receive && message->receive->staging &&
-           staged_receive_borrow(message->receive->staging, payload, length);
-}
-
 bool receive_take_frame(struct peer *peer, const struct frame *frame, const void *payload)
 {
     convoy_message *pulled;
@@ -431,12 +405,9 @@ bool receive_take_frame(struct peer *peer, const struct frame *frame, const void
     case FRAME_MORE:
         return take_more(peer, payload, frame->length);
     case FRAME_DATA:
-    case FRAME_LOAN:
         pulled = first_pulled(peer);
-        if (!pulled || pulled->number != frame->count)
-            return false;
-        return likely(frame->kind == FRAME_DATA) ? take_tensor_bytes(pulled, payload, frame->length)
-                                                 : take_loan(pulled, payload, frame->length);
+        return pulled && pulled->number == frame->count &&
+               take_tensor_bytes(pulled, payload, frame->length);
     case FRAME_ABORT:
         take_abort(peer, frame->count);
         return true;
@@ -472,8 +443,6 @@ static void detach(convoy_message *message, uint64_t space, const struct fault *
     message->unwanted = true;
     if (message->unpulled)
         decline_outdated(message);
-    else if (message->lent && !message->loans_refused)
-        receive_refuse_loans(message); /* those that are out will not be returned */
 }
 
 void receive_drop_space(struct peer *peer, uint64_t space, const struct fault *fault)

@@ -52,7 +52,7 @@ static struct region *allocate_shared(convoy_member *member, size_t size)
     return region;
 }
 
-/* A large one has pages of its own, so that freeing it unpins them. */
+/* A large one has pages of its own, which are zeroed only when they are touched. */
 static struct region *allocate_private(size_t size)
 {
     bool is_small = size < PAGES_MIN_BYTES;
@@ -101,7 +101,6 @@ convoy_status regions_allocate(convoy_member *member, size_t size, void **memory
         (region = allocate_private(MAX(size, 1))))
         warn_of_fallback(member, size);
     if (region && tsearch(region, &member->regions, compare)) {
-        list_init(&region->registrations);
         region->id = ++member->regions_made;
         *memory = region->base;
         return CONVOY_OK;
@@ -142,8 +141,6 @@ const struct region *regions_lendable(struct peer *peer, const void *bytes, size
     struct region *region = region_at(peer->member, bytes);
     if (!region || size > region->size - (size_t)((const char *)bytes - region->base))
         return NULL;
-    if (peer->link->lending->pin)
-        return peer->link->lending->pin(peer->link, region, size) ? region : NULL;
     if (region->key.size == 0)
         return NULL;
     const struct exposure *exposure = find_exposure(peer, region->id);
@@ -155,7 +152,7 @@ const struct region *regions_lendable(struct peer *peer, const void *bytes, size
 bool regions_take_frame(struct peer *peer, const struct frame *frame, const void *payload)
 {
     struct link *link = peer->link;
-    if (!link->lending || !link->lending->map)
+    if (!link->lending)
         return false;
     if (frame->kind == FRAME_MAPPED) {
         struct exposure *exposure = find_exposure(peer, frame->tag);
@@ -182,24 +179,6 @@ void regions_forget_peer(struct peer *peer)
     list_init(&peer->exposures);
 }
 
-static bool is_let_go(convoy_member *member, struct region *region)
-{
-    list_each (struct transport, transport, &member->networks, node)
-        if (transport->methods->let_go && !transport->methods->let_go(transport, region))
-            return false;
-    return true;
-}
-
-void regions_tend(convoy_member *member)
-{
-    list_each_safe (struct region, region, &member->freed_regions, freed_node) {
-        if (!is_let_go(member, region))
-            continue;
-        list_remove(&region->freed_node);
-        release(member, region);
-    }
-}
-
 /* A peer keeps its mapping until it has passed every frame that refers to it, revoked ones too. */
 static void free_region(convoy_member *member, struct region *region)
 {
@@ -212,8 +191,7 @@ static void free_region(convoy_member *member, struct region *region)
         peer_note(peer, FRAME_UNMAP, 0, region->id, 0);
     }
     tdelete(region, &member->regions, compare);
-    list_append(&member->freed_regions, &region->freed_node);
-    regions_tend(member);
+    release(member, region);
 }
 
 convoy_status regions_free(convoy_member *member, void *memory)
@@ -229,7 +207,6 @@ convoy_status regions_free(convoy_member *member, void *memory)
 
 void regions_destroy(convoy_member *member)
 {
-    regions_tend(member);
     while (member->regions)
         free_region(member, *(struct region **)member->regions);
 }

@@ -17,10 +17,7 @@ bool regions_take_frame(struct peer *peer, const struct frame *frame, const void
 /* Its link has closed. */
 void regions_forget_peer(struct peer *peer);
 
-/* Releases the freed regions that no network reads any more. */
-void regions_tend(convoy_member *member);
-
-/* After the networks have gone, and before the shm path does. */
+/* Before the shm path goes. */
 void regions_destroy(convoy_member *member);
 
 #endif

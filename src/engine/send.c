@@ -156,12 +156,6 @@ static bool send_in_place(struct transfer *send, struct frame *frame)
 
 static bool continue_pulled(convoy_request *request)
 {
-    if (unlikely(request->staging) && request->staging->pipeline.on_loan) {
-        bool done = false, wrote = staged_send_lend(request->staging, &done);
-        if (done)
-            complete(request);
-        return wrote;
-    }
     struct transfer *send = &request->transfer;
     struct frame frame = {.kind = FRAME_DATA, .count = send->number};
     if ((request->staging || !send_in_place(send, &frame)) && !write_piece(request, &frame, true))
@@ -404,31 +398,17 @@ static void take_answer(struct outbound *out, const struct frame *frame)
         return;
     }
     request->transfer.stage = SEND_PULLED;
-    if (request->staging)
-        staged_send_take_pull(request->staging, frame);
     move_to(&out->pulled, request);
-}
-
-/* The send that is being lent, if the frame is about it. */
-static struct staging *find_lender(const struct outbound *out, const struct frame *frame)
-{
-    const convoy_request *request = first(&out->pulled);
-    return request && request->transfer.number == frame->count ? request->staging : NULL;
 }
 
 void send_take_frame(struct peer *peer, const struct frame *frame)
 {
-    struct staging *lender = find_lender(&peer->out, frame);
     if (frame->kind == FRAME_CREDIT) {
         peer->out.credit += (int64_t)MIN(frame->count, UINT32_MAX);
         receipts_take_frame(peer, frame);
     } else if (frame->kind == FRAME_WANT) {
         take_want(peer, frame->space, frame->tag);
-    } else if (frame->kind == FRAME_RETURN && lender) {
-        staged_send_take_return(lender);
-    } else if (frame->kind == FRAME_PULL && lender) {
-        staged_send_take_pull(lender, frame);
-    } else if (frame->kind != FRAME_RETURN) {
+    } else {
         take_answer(&peer->out, frame);
     }
     peer_want_flush(peer);

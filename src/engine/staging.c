@@ -8,9 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* After this long without use, a peer's memory is unmapped. */
-#define LOAN_LIFETIME (30 * SECOND)
-
 static convoy_status attach(convoy_request *request, const char *argument)
 {
     convoy_member *member = request->member;
@@ -65,9 +62,7 @@ convoy_status staging_add(convoy_request *request, struct layout *layout,
     int gpu = ordinal + 1;
     if (kind == MEMORY_DEVICE && devices_open(work->devices, gpu, &work->fault)) {
         layout->gpu = (uint8_t)gpu;
-        staging->several_gpus |= staging->gpu && staging->gpu != gpu;
         staging->gpu = gpu;
-        staging->size += layout->size;
     }
     if (!work_failed(work))
         work_fence_stream(work, &staging->streams, gpu, tensor->stream);
@@ -82,25 +77,13 @@ void staging_wake(struct staging *staging)
         list_append(&staging->request->member->stagings, &staging->node);
 }
 
-/* Work on it is left only if a message is cut short, and then ends soon. */
-static void release_crate(struct staging *staging, struct piece *piece)
-{
-    if (piece->fence.marks)
-        devices_drain(staging->work.devices);
-    crate_release(staging->request->member, piece->crate);
-    piece->crate = NULL;
-}
-
 void pipeline_restart(struct staging *staging)
 {
     struct pipeline *pipeline = &staging->pipeline;
     for (struct piece *piece = pipeline->pieces; piece < pipeline->pieces + PIECES; piece++) {
-        if (piece->crate)
-            release_crate(staging, piece);
         fence_merge(&staging->leftover, &piece->fence);
     }
     pipeline->begun = pipeline->ready = pipeline->ended = pipeline->used = 0;
-    pipeline->on_loan = pipeline->direct = pipeline->recalled = false;
     cursor_init(&pipeline->cursor, staging->request);
     cursor_init(&staging->request->transfer.cursor, staging->request);
 }
@@ -114,8 +97,8 @@ char *pipeline_memory(struct staging *staging, size_t number)
         int gpu = 1;
         while (!work->devices->gpus[gpu].context)
             gpu++;
-        staging->pinned = block_take(work->devices, gpu, true,
-                                     MIN(whole.left, PIECES * PINNED_PIECE), &work->fault);
+        staging->pinned =
+            block_take(work->devices, gpu, MIN(whole.left, PIECES * PINNED_PIECE), &work->fault);
     }
     return staging->pinned ? staging->pinned->memory + number % PIECES * PINNED_PIECE : NULL;
 }
@@ -132,22 +115,10 @@ void pipeline_copy(struct staging *staging, struct piece *piece, char *packed,
     staging_wake(staging);
 }
 
-void staging_describe(const struct peer *peer, char *text, size_t size)
+const char *staging_way(void)
 {
-    if (!devices_have_module())
-        text_copy(text, size, "not at all: this build has no CUDA support");
-    else if (!shares_host(peer))
-        direct_describe(peer, text, size);
-    else if (peer->in.cannot_borrow)
-        text_copy(text, size, "through pinned host memory, since CUDA IPC failed");
-    else
-        text_copy(text, size, "large messages by CUDA IPC; all else through pinned host memory");
-}
-
-bool pipeline_suits_loans(const struct staging *staging, struct peer *peer)
-{
-    return staging->size > EAGER_MAX && staging->size == staging->request->transfer.cursor.left &&
-           (shares_host(peer) || (!staging->several_gpus && direct_suits(peer, staging->gpu)));
+    return devices_have_module() ? "through pinned host memory"
+                                 : "not at all: this build has no CUDA support";
 }
 
 static void abandon_work(struct staging *staging)
@@ -165,7 +136,6 @@ void staging_free(struct staging *staging)
     abandon_work(staging);
     work_forget(&staging->work, &staging->leftover);
     block_give_back(staging->work.devices, staging->pinned);
-    block_give_back(staging->work.devices, staging->bounce);
     list_remove(&staging->node);
     list_append(&request->member->spare_stagings, &staging->node);
     request->staging = NULL;
@@ -173,10 +143,9 @@ void staging_free(struct staging *staging)
         request->collective.offload = NULL;
 }
 
-/* Parcels are all unpacked before their message is confirmed, and otherwise may never come. */
 static bool is_unpacking(const struct staging *staging)
 {
-    return staging->request->kind == REQUEST_RECEIVE && !staging->pipeline.direct &&
+    return staging->request->kind == REQUEST_RECEIVE &&
            staging->pipeline.ended < staging->pipeline.begun && !work_failed(&staging->work);
 }
 
@@ -250,20 +219,10 @@ bool staging_poll(convoy_member *member)
     return moved;
 }
 
-void staging_tend(convoy_member *member, int64_t now)
-{
-    if (member->devices)
-        loans_expire(member->devices, CONVOY_ANY_PEER, now - LOAN_LIFETIME);
-    if (member->directs)
-        direct_tend(member);
-}
-
 void staging_destroy(convoy_member *member)
 {
     list_each_safe (struct staging, staging, &member->spare_stagings, node)
         free(staging);
-    if (member->directs)
-        direct_destroy(member);
     if (member->devices)
         devices_destroy(member->devices);
 }

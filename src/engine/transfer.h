@@ -34,12 +34,11 @@ struct convoy_message {
     size_t size, received; /* bytes of tensors */
     size_t cost;           /* in credit */
     bool rendezvous, wanted, claimed;
-    bool unpulled;            /* its receive waits for a CUDA stream */
-    bool lent, loans_refused; /* see staging.h */
-    bool unwanted;            /* the rest of it goes nowhere */
-    bool withdrawn;           /* a claimed one whose rest will never come */
-    bool revoked;             /* some of what was read may not be what was sent */
-    char *buffer;             /* an eager one's tensors, until it has a receive */
+    bool unpulled;  /* its receive waits for a CUDA stream */
+    bool unwanted;  /* the rest of it goes nowhere */
+    bool withdrawn; /* a claimed one whose rest will never come */
+    bool revoked;   /* some of what was read may not be what was sent */
+    char *buffer;   /* an eager one's tensors, until it has a receive */
     convoy_request *receive;
 };
 
@@ -167,9 +166,6 @@ void receive_discard(convoy_message *message);
 
 /* False while the next FRAME_DATA must wait for a GPU. */
 bool receive_has_room(const struct peer *peer);
-
-/* Asks for the message again, from its start and in frames. */
-void receive_refuse_loans(convoy_message *message);
 
 /* Nothing more will come from the peer. Whole messages stay to be received. */
 void receive_fail(struct peer *peer);

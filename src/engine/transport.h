@@ -7,7 +7,6 @@
 #include "base/settings.h"
 #include "control/card.h"
 #include "wire/codec.h"
-#include "wire/conduit.h"
 #include "wire/link.h"
 #include "wire/region.h"
 
@@ -39,11 +38,6 @@ struct transport_methods {
     int (*arm)(struct transport *transport);
     /* All links are closed first. */
     void (*destroy)(struct transport *transport);
-    /* As `prepare`, for a conduit. */
-    struct conduit *(*open_conduit)(struct transport *transport, convoy_id peer,
-                                    struct writer *offer);
-    /* Undoes a link's `pin`. False while it still reads the region. NULL if its links never pin. */
-    bool (*let_go)(struct transport *transport, struct region *region);
     /* Of the shm path alone: zeroed memory that peers can map. */
     struct region *(*allocate)(struct transport *transport, size_t size);
     void (*release)(struct transport *transport, struct region *region);
@@ -54,7 +48,6 @@ struct transport {
      * field stays first. */
     const char *version;
     bool has_libfabric;
-    bool takes_gpu_memory; /* its build does, and it would do more with it than copy to the host */
 
     const struct transport_methods *methods;
     size_t unfinished; /* operations that need progress to end */
@@ -78,9 +71,6 @@ struct transport *transport_open(enum path path, const char *device, int family,
 
 /* What transport_open does for PATH_SHM. */
 struct transport *transport_open_shared(void);
-
-/* For conduits alone, over these RDMA ports. NULL on failure. */
-struct transport *transport_open_conduits(const char *ports, const struct settings *settings);
 
 /* Whether the UCX that is loaded can drive EFA. */
 bool transport_has_srd(void);

@@ -31,8 +31,6 @@ enum frame_kind {
     FRAME_CREDIT,     /* `count` more bytes of messages may be sent; the rest is a receipt */
     FRAME_STALL,      /* the sender is out of credit (`count` is 1), or no longer (0) */
     FRAME_WANT,       /* tells a stalled sender of a receive for `space` and `tag` */
-    FRAME_LOAN,       /* in place of FRAME_DATA: says where on a GPU they can be read */
-    FRAME_RETURN,     /* the oldest loan of message number `count` has been read */
     FRAME_PING,       /* asks whether the link still works */
     FRAME_PONG,
     FRAME_GOODBYE, /* the last frame of a member that leaves, with a receipt */
@@ -41,7 +39,6 @@ enum frame_kind {
     FRAME_REGION,  /* the key to the sender's region number `tag`, of `count` bytes */
     FRAME_MAPPED,  /* that region can be lent from now on */
     FRAME_UNMAP,   /* it has been freed */
-    FRAME_VERDICT, /* on a loan; it never leaves the link */
 };
 
 struct frame {
@@ -85,9 +82,6 @@ struct lending_methods {
     void (*revoke)(struct link *link, struct lender *lender);
     /* Whether all that has been read of the borrowed frame so far is what was lent. */
     bool (*stands)(struct link *link);
-    /* Readies a region for a loan of `size` bytes; false if they should be copied. A link has
-     * either this or the next two. */
-    bool (*pin)(struct link *link, struct region *region, size_t size);
     /* Makes a region of the peer readable, until `unmap` or the link's end. */
     bool (*map)(struct link *link, uint64_t id, size_t size, struct reader key);
     void (*unmap)(struct link *link, uint64_t id);

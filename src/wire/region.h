@@ -2,16 +2,13 @@
 #ifndef CONVOY_WIRE_REGION_H
 #define CONVOY_WIRE_REGION_H
 
-#include "base/list.h"
 #include "wire/codec.h"
 
 struct region {
     uint64_t id; /* never used again by its member */
     char *base;
     size_t size;
-    struct writer key;         /* by which a local peer maps it; empty if it is private */
-    struct list registrations; /* the transports' */
-    struct list freed_node;    /* the engine's */
+    struct writer key; /* by which a local peer maps it; empty if it is private */
 };
 
 #endif

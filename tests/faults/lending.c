@@ -1,14 +1,21 @@
 /* Memory from convoy_alloc, which a local receiver reads in place: it must never take what the
  * sender wrote after getting its buffer back, nor keep the memory alive. */
-#include "lending.h"
+#include "faults.h"
+
+#include "support/rdma.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+enum { SENDER, RECEIVER };
+enum { DATA_TAG = 1, MARKER_TAG, SCRIBBLE = 1 << 30 };
+
+#define LARGE_BYTES (LARGE * sizeof(uint64_t))
+
 static uint64_t inbox[2][LARGE];
 
-uint64_t *allocate(convoy_member *member, size_t count)
+static uint64_t *allocate(convoy_member *member, size_t count)
 {
     void *memory;
     EXPECT_OK(convoy_alloc(member, count * sizeof(uint64_t), &memory));
@@ -38,7 +45,7 @@ static void expect_no_segment_left(void)
               "! { find /dev/shm -mindepth 1; tail -n +2 /proc/sysvipc/shm; } | grep .");
 }
 
-void send_words(convoy_member *member, uint64_t *words, size_t count, uint64_t number)
+static void send_words(convoy_member *member, uint64_t *words, size_t count, uint64_t number)
 {
     convoy_tensor tensor = words_tensor(words, count);
     pattern_fill(words, count, number);
@@ -46,7 +53,7 @@ void send_words(convoy_member *member, uint64_t *words, size_t count, uint64_t n
     pattern_fill(words, count, SCRIBBLE);
 }
 
-void receive_words(convoy_member *member, size_t count, uint64_t number)
+static void receive_words(convoy_member *member, size_t count, uint64_t number)
 {
     convoy_tensor tensor = words_tensor(inbox[0], count);
     EXPECT_OK(convoy_recv(member, SENDER, DATA_TAG, &tensor, NULL, NULL));
@@ -159,7 +166,7 @@ static void allocation_beyond_shared_memory_is_private(void)
 }
 
 /* Lent, strided, private and empty tensors in one message, so that loans and copies alternate. */
-void send_mixed_message(convoy_member *member)
+static void send_mixed_message(convoy_member *member)
 {
     enum { PART = LARGE / 8 + 3 };
     bool sends = rig_self->number == SENDER;
@@ -387,7 +394,7 @@ static void fill_words(uint64_t *words, size_t count, uint64_t factor, uint64_t 
 
 /* Each input is overwritten at once, so a call that returned before its loans would spoil another's
  * result. The last rank of three or more has private memory. */
-void run_collectives(convoy_member *member)
+static void run_collectives(convoy_member *member)
 {
     enum { PART = LARGE / 32 + 5 };
     convoy_group *world = convoy_world(member);
@@ -420,6 +427,12 @@ void run_collectives(convoy_member *member)
 
 static void collectives_of_two_lend(void)
 {
+    rig_found(2, run_collectives);
+}
+
+static void collectives_over_rdma_copy(void)
+{
+    use_rdma_or("tcp");
     rig_found(2, run_collectives);
 }
 
@@ -543,6 +556,7 @@ const rig_case lending_cases[] = {
     RIG_CASE(killed_borrower_fails_the_sends, RIG_SHM),
     RIG_CASE(killed_lenders_memory_is_read_and_then_unmapped, RIG_SHM),
     RIG_CASE(collectives_of_two_lend, RIG_SHM),
+    RIG_CASE(collectives_over_rdma_copy, RIG_TCP | RIG_RDMA),
     RIG_CASE(collectives_of_four_lend, RIG_SHM | RIG_HOSTS),
     RIG_CASE(collectives_of_nine_lend, RIG_SHM | RIG_HOSTS),
     RIG_CASE(revoked_frames_never_complete_a_collective, RIG_SHM),

@@ -2,7 +2,7 @@
  * anything into its window. A frame that comes out must lie within memory that the link has. */
 #include "fuzz.h"
 
-#include "rdma.h"
+#include "network.h"
 #include "wire/ring.h"
 
 enum { REGION_SIZE = 1000 };
@@ -17,7 +17,7 @@ static void touch(const volatile char *payload, const struct frame *frame)
 static void run_batches(struct reader input)
 {
     struct network network = {.is_tcp = true};
-    struct network_link link = {.link.lending = &loans_methods};
+    struct network_link link = {0};
     batches_init(&network);
     REQUIRE(batches_open(&link, &network) && table_put(&network.links, 0, &link));
     while (input.left > 0) {

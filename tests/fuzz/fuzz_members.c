@@ -270,8 +270,8 @@ static void step_forge_message(int index)
     int from = (index + 1 + (int)choose(2)) % TRIO;
     unsigned topic = choose(8);
     struct writer message = {0};
-    put_u8(&message, topic > TOPIC_DIRECT ? TOPIC_GROUP : topic);
-    if (topic > TOPIC_DIRECT) { /* a notice's header: type, group, round and instance */
+    put_u8(&message, topic > TOPIC_INVITATION ? TOPIC_GROUP : topic);
+    if (topic > TOPIC_INVITATION) { /* a notice's header: type, group, round and instance */
         put_u8(&message, choose(12));
         put_u64(&message, WORLD_ID);
         put_u64(&message, choose(3));

@@ -8,31 +8,10 @@
 /* In words. A large tensor takes more pieces than a pipeline holds. */
 enum { SMALL = 1000, MEDIUM = 100000, LARGE = 700000 };
 
-/* Cases named standin_* count calls or plant errors, which takes the stand-in. Those with direct_
- * in their names take a UCX with CUDA support, and are for direct.test. */
-extern const rig_case stream_cases[], bit_cases[], loss_cases[], standin_cases[], direct_cases[];
+/* Cases named standin_* count calls or plant errors, which takes the stand-in. */
+extern const rig_case stream_cases[], bit_cases[], loss_cases[], standin_cases[];
 
-enum {
-    DO_NOTHING = -1,
-    ERROR_OUT_OF_MEMORY = 2,
-    ERROR_INVALID_HANDLE = 400,
-    ERROR_LAUNCH_FAILED = 719
-};
-
-/* How often the stand-in's function was called; and all that allocate, export, map or load. */
-long calls(const char *function);
-long setup_calls(void);
-
-/* Makes one call fail, after this many more. */
-void plant(const char *function, int after_calls, int error);
-
-/* Puts the members on the path rdma. Outside the guest, a port is made up and UCX told to use TCP.
- */
-void use_rdma(void);
-
-/* Fails unless the report on the other of two members says this of GPU tensors. */
-void expect_way(convoy_member *member, const char *phrase);
-#define WAY_DIRECT "to UCX in GPU memory;"
+enum { ERROR_OUT_OF_MEMORY = 2, ERROR_LAUNCH_FAILED = 719 };
 
 /* As rig_found and rig_finish, on a host that seems to have a driver's kernel module. */
 void start_members(int count, rig_role *role);

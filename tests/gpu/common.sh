@@ -12,7 +12,7 @@ fi
 if [[ ${GPU:-} != real ]]; then
     export LD_LIBRARY_PATH=$BUILD/standin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     unset CUDA_VISIBLE_DEVICES
-    # Only direct.test has UCX and MPI use the stand-in. This list replaces the one in Debian's
+    # UCX and MPI are kept from the stand-in. This list replaces the one in Debian's
     # configuration, so it repeats what that leaves out.
     export UCX_MODULES=^cuda OMPI_MCA_accelerator=null OMPI_MCA_btl=^smcuda,uct,openib,ofi
 fi

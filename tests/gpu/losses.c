@@ -3,7 +3,7 @@
 #include "cases.h"
 
 static int victim;
-static bool sums, direct;
+static bool sums;
 static enum gpu_kind kind;
 
 static convoy_status move_once(convoy_member *member, const struct words *words, uint64_t round)
@@ -23,11 +23,8 @@ static void move_until_lost(convoy_member *member)
 {
     struct words words = words_allocate(my_rank(), kind, sums ? MEDIUM : LARGE);
     convoy_status status;
-    while ((status = move_once(member, &words, rig_self->progress)) == CONVOY_OK) {
-        if (direct && rig_self->progress == 0)
-            expect_way(member, WAY_DIRECT);
+    while ((status = move_once(member, &words, rig_self->progress)) == CONVOY_OK)
         rig_self->progress++;
-    }
     EXPECT_LOSS(status, rig_at(1 - my_rank()));
 
     /* A victim that thaws must not take this for what was sent, nor write over it. */
@@ -42,8 +39,6 @@ static void move_until_lost(convoy_member *member)
 static void start_moving(void)
 {
     kind = rig_random(2) ? GPU_PLAIN : GPU_POOLED;
-    if (direct)
-        use_rdma();
     start_members(2, move_until_lost);
     WAIT_UNTIL(rig_at(0)->progress >= 2);
     rig_sleep_us(rig_random(20000));
@@ -75,30 +70,9 @@ static void killed_in_allreduce(void)
     kill_victim();
 }
 
-static void direct_member_killed(void)
-{
-    direct = true;
-    victim = (int)rig_random(2);
-    kill_victim();
-}
-
-/* On thawing, its UCX goes on with the parcels that were under way. */
-static void direct_member_frozen(void)
-{
-    direct = true;
-    victim = (int)rig_random(2);
-    rig_notice_silence();
-    start_moving();
-    rig_freeze(rig_at(victim));
-    rig_await("noticed", 1);
-    rig_thaw(rig_at(victim));
-    rig_await("noticed", 2);
-    rig_mark("over");
-    rig_finish();
-}
-
-/* The receiver is frozen with a loan in its link, and reads it after the sender has moved on. */
-static void lend_to_frozen(convoy_member *member)
+/* The receiver is frozen once it has asked for the tensor, and wakes after the sender has moved on.
+ */
+static void send_to_frozen(convoy_member *member)
 {
     struct words words = words_allocate(my_rank(), GPU_PLAIN, MEDIUM);
     convoy_request *request;
@@ -123,10 +97,10 @@ static void lend_to_frozen(convoy_member *member)
     WAIT_UNTIL(rig_at(1)->ended);
 }
 
-static void stale_loan_is_no_message(void)
+static void abandoned_send_is_no_message(void)
 {
     rig_notice_silence();
-    start_members(2, lend_to_frozen);
+    start_members(2, send_to_frozen);
     rig_await("pulled", 1);
     rig_freeze(rig_at(1));
     rig_mark("frozen");
@@ -139,8 +113,6 @@ const rig_case loss_cases[] = {
     RIG_CASE(sender_killed, RIG_SHM | RIG_TCP),
     RIG_CASE(receiver_killed, RIG_SHM | RIG_TCP),
     RIG_CASE(killed_in_allreduce, RIG_SHM),
-    RIG_CASE(stale_loan_is_no_message, RIG_SHM),
-    RIG_CASE(direct_member_killed, RIG_TCP | RIG_RDMA),
-    RIG_CASE(direct_member_frozen, RIG_TCP),
+    RIG_CASE(abandoned_send_is_no_message, RIG_SHM),
     {0},
 };

@@ -11,7 +11,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { DEVICES = 6, STANDIN_DO_NOTHING = -1 /* an error to plant: the call claims success */ };
+enum { DEVICES = 6 };
 
 struct CUstream_st {
     CUcontext context;
@@ -32,7 +32,7 @@ struct CUctx_st {
 #define CALL(needs_context)                                                                    \
     __attribute__((cleanup(call_end))) CUresult refusal = call_begin(__func__, needs_context); \
     if (refusal)                                                                               \
-    return (int)refusal == STANDIN_DO_NOTHING ? CUDA_SUCCESS : refusal
+    return refusal
 CUresult call_begin(const char *function, bool needs_context);
 void call_end(const CUresult *refusal);
 

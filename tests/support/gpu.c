@@ -1,6 +1,4 @@
-/* These leave the thread without a current context, so that the library cannot lean on one.
- * With GPU_KEEP_CONTEXT set they leave the first GPU's, as the CUDA runtime would. A program needs
- * that if it calls MPI itself while MPI has GPU memory under way. */
+/* These leave the thread without a current context, so that the library cannot lean on one. */
 #include "gpu.h"
 
 #include <pthread.h>
@@ -13,7 +11,7 @@ struct cuda cuda;
 
 static void restore_context(void)
 {
-    CUDA_OK(getenv("GPU_KEEP_CONTEXT") ? cuda_use(&cuda, 0) : cuda.CtxSetCurrent(NULL));
+    CUDA_OK(cuda.CtxSetCurrent(NULL));
 }
 
 void gpu_start(void)
