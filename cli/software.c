@@ -2,7 +2,7 @@
 #include "doctor.h"
 
 #include "../ucx_glue/context.h"
-#include "device/driver.h"
+#include "gpu/driver.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #define CONVOY_CLI_SURVEY_H
 
 #include "control/query.h"
-#include "engine/observe.h"
+#include "observe/observe.h"
 
 struct subject {
     struct card card;

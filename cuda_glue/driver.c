@@ -1,6 +1,6 @@
-/* The CUDA module: device/driver.h over the driver API, in each GPU's primary context, which is the
+/* The CUDA module: gpu/driver.h over the driver API, in each GPU's primary context, which is the
  * one that the CUDA runtime uses. */
-#include "device/driver.h"
+#include "gpu/driver.h"
 
 #include "arguments.h"
 #include "base/macros.h"

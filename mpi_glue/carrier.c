@@ -1,7 +1,7 @@
 /* The mpi path: each frame is one MPI message.
  *
- * MPI cannot take back a send, or a receive that has matched. So it only ever sees the link's own
- * buffers, and a link that closes abandons those that are still in use. A thread that may not call
+ * MPI cannot take back a send, or a receive that has matched. So it only ever sees the rail's own
+ * buffers, and a rail that closes abandons those that are still in use. A thread that may not call
  * MPI only queues frames, for the next call of one that may. */
 #include "carrier.h"
 
@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FRAME_TAG = 1, RECEIVES = 4, SENDS = LINK_CAPACITY / FRAME_MAX };
+enum { FRAME_TAG = 1, RECEIVES = 4, SENDS = RAIL_CAPACITY / FRAME_MAX };
 
 struct slot {
     struct list node; /* once abandoned */
@@ -27,8 +27,8 @@ _Static_assert(offsetof(struct slot, payload) ==
                "a message is contiguous");
 
 /* Slots are used in turn. Each counter trails the one before it. */
-struct carrier_link {
-    struct link link;
+struct carrier_rail {
+    struct rail rail;
     struct carrier *carrier;
     struct list node;
     int rank;
@@ -43,7 +43,7 @@ struct carrier {
     MPI_Comm comm;
     pthread_t thread;
     bool used;
-    struct list links;
+    struct list rails;
     struct list cancelled, abandoned; /* slots: receives yet to be cancelled, and all others */
 };
 
@@ -61,105 +61,105 @@ static bool may_call_mpi(const struct carrier *carrier)
            mpi_is_running();
 }
 
-static struct carrier_link *link_of(struct link *link)
+static struct carrier_rail *rail_of(struct rail *rail)
 {
-    return container_of(link, struct carrier_link, link);
+    return container_of(rail, struct carrier_rail, rail);
 }
 
-static bool succeeded(struct carrier_link *link, int error)
+static bool succeeded(struct carrier_rail *rail, int error)
 {
-    if (error != MPI_SUCCESS && !link->link.error)
-        link->link.error = "MPI reports an error";
+    if (error != MPI_SUCCESS && !rail->rail.error)
+        rail->rail.error = "MPI reports an error";
     return error == MPI_SUCCESS;
 }
 
 /* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests end in later calls, by MPI_Test. */
 
-static struct slot *get_slot(struct carrier_link *link, struct slot **slot)
+static struct slot *get_slot(struct carrier_rail *rail, struct slot **slot)
 {
     if (!*slot && (*slot = malloc(sizeof **slot)))
         (*slot)->request = MPI_REQUEST_NULL;
     if (!*slot)
-        link->link.error = "out of memory";
+        rail->rail.error = "out of memory";
     return *slot;
 }
 
-static bool advance_sends(struct carrier_link *link)
+static bool advance_sends(struct carrier_rail *rail)
 {
-    uint64_t before = link->sent;
-    for (; link->started < link->committed && !link->link.error; link->started++) {
-        struct slot *slot = link->sends[link->started % SENDS];
-        succeeded(link,
+    uint64_t before = rail->sent;
+    for (; rail->started < rail->committed && !rail->rail.error; rail->started++) {
+        struct slot *slot = rail->sends[rail->started % SENDS];
+        succeeded(rail,
                   MPI_Isend(&slot->frame, (int)(sizeof slot->frame + slot->frame.length), MPI_BYTE,
-                            link->rank, FRAME_TAG, link->carrier->comm, &slot->request));
+                            rail->rank, FRAME_TAG, rail->carrier->comm, &slot->request));
     }
-    for (int done; link->sent < link->started; link->sent++) {
-        MPI_Request *request = &link->sends[link->sent % SENDS]->request;
-        if (!succeeded(link, MPI_Test(request, &done, MPI_STATUS_IGNORE)) || !done)
+    for (int done; rail->sent < rail->started; rail->sent++) {
+        MPI_Request *request = &rail->sends[rail->sent % SENDS]->request;
+        if (!succeeded(rail, MPI_Test(request, &done, MPI_STATUS_IGNORE)) || !done)
             break;
-        link->carrier->transport.unfinished--;
+        rail->carrier->transport.unfinished--;
     }
-    return link->sent > before;
+    return rail->sent > before;
 }
 
-static bool advance_receives(struct carrier_link *link)
+static bool advance_receives(struct carrier_rail *rail)
 {
-    for (; link->posted < link->consumed + RECEIVES && !link->link.error; link->posted++) {
-        struct slot *slot = get_slot(link, &link->receives[link->posted % RECEIVES]);
+    for (; rail->posted < rail->consumed + RECEIVES && !rail->rail.error; rail->posted++) {
+        struct slot *slot = get_slot(rail, &rail->receives[rail->posted % RECEIVES]);
         if (!slot ||
-            !succeeded(link, MPI_Irecv(&slot->frame, sizeof slot->frame + FRAME_MAX, MPI_BYTE,
-                                       link->rank, FRAME_TAG, link->carrier->comm, &slot->request)))
+            !succeeded(rail, MPI_Irecv(&slot->frame, sizeof slot->frame + FRAME_MAX, MPI_BYTE,
+                                       rail->rank, FRAME_TAG, rail->carrier->comm, &slot->request)))
             return false;
     }
-    if (link->arrived == link->posted || link->link.error)
+    if (rail->arrived == rail->posted || rail->rail.error)
         return false;
-    struct slot *slot = link->receives[link->arrived % RECEIVES];
+    struct slot *slot = rail->receives[rail->arrived % RECEIVES];
     MPI_Status status;
     int done, size;
-    if (!succeeded(link, MPI_Test(&slot->request, &done, &status)) || !done)
+    if (!succeeded(rail, MPI_Test(&slot->request, &done, &status)) || !done)
         return false;
     MPI_Get_count(&status, MPI_BYTE, &size);
     if (size < (int)sizeof slot->frame || (size_t)size - sizeof slot->frame != slot->frame.length)
-        link->link.error = "a frame arrived with a wrong length";
+        rail->rail.error = "a frame arrived with a wrong length";
     else
-        link->arrived++;
+        rail->arrived++;
     return true;
 }
 
 /* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
-static void *reserve(struct link *base, size_t length)
+static void *reserve(struct rail *base, size_t length)
 {
-    struct carrier_link *link = link_of(base);
+    struct carrier_rail *rail = rail_of(base);
     (void)length;
-    if (base->error || link->committed - link->sent == SENDS)
+    if (base->error || rail->committed - rail->sent == SENDS)
         return NULL;
-    struct slot *slot = get_slot(link, &link->sends[link->committed % SENDS]);
+    struct slot *slot = get_slot(rail, &rail->sends[rail->committed % SENDS]);
     return slot ? slot->payload : NULL;
 }
 
-static void commit(struct link *base, const struct frame *frame)
+static void commit(struct rail *base, const struct frame *frame)
 {
-    struct carrier_link *link = link_of(base);
-    link->sends[link->committed++ % SENDS]->frame = *frame;
-    link->carrier->transport.unfinished++;
-    if (may_call_mpi(link->carrier))
-        advance_sends(link);
+    struct carrier_rail *rail = rail_of(base);
+    rail->sends[rail->committed++ % SENDS]->frame = *frame;
+    rail->carrier->transport.unfinished++;
+    if (may_call_mpi(rail->carrier))
+        advance_sends(rail);
 }
 
-static const void *peek(struct link *base, struct frame *frame)
+static const void *peek(struct rail *base, struct frame *frame)
 {
-    const struct carrier_link *link = link_of(base);
-    if (link->consumed == link->arrived)
+    const struct carrier_rail *rail = rail_of(base);
+    if (rail->consumed == rail->arrived)
         return NULL;
-    const struct slot *slot = link->receives[link->consumed % RECEIVES];
+    const struct slot *slot = rail->receives[rail->consumed % RECEIVES];
     *frame = slot->frame;
     return slot->payload;
 }
 
-static void consume(struct link *base)
+static void consume(struct rail *base)
 {
-    link_of(base)->consumed++;
+    rail_of(base)->consumed++;
 }
 
 static void retire_slots(struct slot **slots, size_t count, struct list *in_use)
@@ -172,46 +172,45 @@ static void retire_slots(struct slot **slots, size_t count, struct list *in_use)
     }
 }
 
-static void close_link(struct link *base)
+static void close_rail(struct rail *base)
 {
-    struct carrier_link *link = link_of(base);
-    link->carrier->transport.unfinished -= link->committed - link->sent;
-    retire_slots(link->receives, RECEIVES, &link->carrier->cancelled);
-    retire_slots(link->sends, SENDS, &link->carrier->abandoned);
-    list_remove(&link->node);
-    free(link);
+    struct carrier_rail *rail = rail_of(base);
+    rail->carrier->transport.unfinished -= rail->committed - rail->sent;
+    retire_slots(rail->receives, RECEIVES, &rail->carrier->cancelled);
+    retire_slots(rail->sends, SENDS, &rail->carrier->abandoned);
+    list_remove(&rail->node);
+    free(rail);
 }
 
-static struct link *prepare(struct transport *transport, const struct card *peer,
-                            struct writer *offer)
+static struct rail *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
 {
-    static const struct link_methods methods = {reserve, commit, peek, consume, close_link};
+    static const struct rail_methods methods = {reserve, commit, peek, consume, close_rail};
     struct carrier *carrier = container_of(transport, struct carrier, transport);
-    struct carrier_link *link = calloc(1, sizeof *link);
+    struct carrier_rail *rail = calloc(1, sizeof *rail);
     (void)offer;
-    if (!link) {
+    if (!rail) {
         convoy_set_error(CONVOY_ERR_RESOURCE, "out of memory");
         return NULL;
     }
-    link->link = (struct link){.methods = &methods, .fragment = FRAME_MAX};
-    link->carrier = carrier;
-    link->rank = (int)peer->id;
+    rail->rail = (struct rail){.methods = &methods, .fragment = FRAME_MAX};
+    rail->carrier = carrier;
+    rail->rank = (int)peer;
     carrier->used = true;
-    list_append(&carrier->links, &link->node);
-    return &link->link;
+    list_append(&carrier->rails, &rail->node);
+    return &rail->rail;
 }
 
-static bool connect_link(struct link *link, struct reader offer)
+static bool connect_rail(struct rail *rail, struct reader offer)
 {
     (void)offer;
-    link_of(link)->connected = true;
+    rail_of(rail)->connected = true;
     return true;
 }
 
-static void describe(struct link *link, convoy_path_info *info)
+static void describe(struct rail *rail, convoy_path_info *info)
 {
     (void)snprintf(info->transport, sizeof info->transport, "MPI%s",
-                   link_of(link)->carrier->transport.confined ? ", inside calls only" : "");
+                   rail_of(rail)->carrier->transport.confined ? ", inside calls only" : "");
 }
 
 static void cancel_receives(struct carrier *carrier)
@@ -240,11 +239,11 @@ static bool progress(struct transport *transport)
     if (!may_call_mpi(carrier))
         return false;
     transport->attended = true;
-    list_each (struct carrier_link, link, &carrier->links, node) {
-        if (!link->connected)
+    list_each (struct carrier_rail, rail, &carrier->rails, node) {
+        if (!rail->connected)
             continue;
-        moved |= advance_sends(link);
-        moved |= advance_receives(link);
+        moved |= advance_sends(rail);
+        moved |= advance_receives(rail);
     }
     reap(carrier);
     return moved;
@@ -281,7 +280,7 @@ static bool libfabric_is_loaded(void)
 struct transport *carrier_create(MPI_Comm comm)
 {
     static const struct transport_methods methods = {.prepare = prepare,
-                                                     .connect = connect_link,
+                                                     .connect = connect_rail,
                                                      .describe = describe,
                                                      .progress = progress,
                                                      .arm = arm,
@@ -299,7 +298,7 @@ struct transport *carrier_create(MPI_Comm comm)
     carrier->comm = comm;
     carrier->thread = pthread_self();
     list_init(&carrier->transport.node);
-    list_init(&carrier->links);
+    list_init(&carrier->rails);
     list_init(&carrier->cancelled);
     list_init(&carrier->abandoned);
     return &carrier->transport;

@@ -2,7 +2,7 @@
 #ifndef CONVOY_MPI_GLUE_CARRIER_H
 #define CONVOY_MPI_GLUE_CARRIER_H
 
-#include "engine/transport.h"
+#include "wire/transport.h"
 
 #include <mpi.h>
 

@@ -346,7 +346,6 @@ void ucx_describe(const struct ucx *ucx, ucp_ep_h endpoint, convoy_path_info *in
 struct transport *transport_open(enum path path, const char *device, int family,
                                  const struct settings *settings)
 {
-    return path == PATH_SHM    ? transport_open_shared()
-           : path == PATH_RDMA ? ucx_open_rdma(device, settings)
-                               : ucx_open_tcp(device, family, settings);
+    return path == PATH_RDMA ? ucx_open_rdma(device, settings)
+                             : ucx_open_tcp(device, family, settings);
 }

@@ -2,7 +2,8 @@
 #ifndef CONVOY_UCX_GLUE_CONTEXT_H
 #define CONVOY_UCX_GLUE_CONTEXT_H
 
-#include "engine/transport.h"
+#include "base/table.h"
+#include "wire/transport.h"
 
 /* Some headers of newer UCX use this keyword, which strict C11 lacks. */
 #define asm __asm__

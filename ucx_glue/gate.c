@@ -1,4 +1,4 @@
-/* UCX's listener listens only while a link opens. Even then, UCX reads no byte of a connection
+/* UCX's listener listens only while a rail opens. Even then, UCX reads no byte of a connection
  * until what has come on it ends in the key. Only members are told that, so an address that
  * strangers share, such as loopback, gets them nowhere.
  *
@@ -101,7 +101,7 @@ static bool shut(const struct gate *gate)
     return shutdown(gate->listener, SHUT_RD) == 0;
 }
 
-/* The links that it has accepted before use its port too, and have inherited this option. UCX
+/* The rails that it has accepted before use its port too, and have inherited this option. UCX
  * accepts all that wait at once, so strangers get an eighth of the descriptors. */
 static bool open_up(const struct gate *gate)
 {

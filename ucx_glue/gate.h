@@ -20,7 +20,7 @@ struct gate {
     ino_t inode;
     int epoll_fd;                    /* UCX reads only what this set reports */
     uint64_t key;                    /* what a connection sends first must end in this */
-    int passes;                      /* links that wait to be dialled */
+    int passes;                      /* rails that wait to be dialled */
     struct caller held[MAX_CALLERS]; /* that have yet to show the key, oldest first */
     int held_count;
     unsigned turned_away; /* since the owner last reset this */
@@ -31,7 +31,7 @@ struct gate {
 /* Finds UCX's listener at this address and port, and shuts it. UCX has accepted nothing. */
 bool gate_install(struct gate *gate, const struct ip *address, int port, int epoll_fd);
 
-/* Opens the gate for one more link, and sets *pass. */
+/* Opens the gate for one more rail, and sets *pass. */
 bool gate_admit(struct gate *gate, bool *pass);
 
 /* Does nothing unless *pass is set. */

@@ -46,7 +46,7 @@ static ucs_status_t set_option(void *config, const char *key, const char *value)
     return status == UCS_ERR_NO_ELEM ? uct_config_modify(config, key, value) : status;
 }
 
-/* The engine judges a silent link, and the kernel must not do so sooner. */
+/* The link judges a silent rail, and the kernel must not do so sooner. */
 static int64_t patience(const struct settings *settings)
 {
     return 4 * MIN(settings->peer_timeout, INT_MAX * MILLISECOND / 4);
@@ -61,13 +61,13 @@ static ucs_status_t configure(uct_iface_config_t *config, const struct settings 
         /* A batch fits one segment. Ends that differ in these abort, or deliver wrong bytes. */
         {"TX_SEG_SIZE", TCP_SEGMENT, true},
         {"RX_SEG_SIZE", TCP_SEGMENT, true},
-        /* Each link needs a buffer each way. */
+        /* Each rail needs a buffer each way. */
         {"TX_MAX_BUFS", "-1", true},
         {"RX_MAX_BUFS", "-1", true},
         /* No call blocks, and no socket appears that port_connect has not seen. */
         {"CONN_NB", "y", true},
         {"MAX_CONN_RETRIES", "1", true},
-        /* Probes only keep firewalls from forgetting an idle link. */
+        /* Probes only keep firewalls from forgetting an idle rail. */
         {"KEEPCNT", "127", true},
         {"KEEPINTVL", probe_interval, true},
         /* It would read the routing table, to rank an interface that has no rival. */

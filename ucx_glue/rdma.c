@@ -1,4 +1,4 @@
-/* The rdma path: a worker of UCX, and an endpoint in peer-error mode for each link. */
+/* The rdma path: a worker of UCX, and an endpoint in peer-error mode for each rail. */
 #include "network.h"
 
 #include "base/clock.h"
@@ -11,11 +11,11 @@ struct rdma {
     struct network network;
     struct ucx ucx;
     int event_fd;
-    struct list closed; /* links that UCX has not let go of */
+    struct list closed; /* rails that UCX has not let go of */
 };
 
-struct rdma_link {
-    struct network_link link;
+struct rdma_rail {
+    struct network_rail rail;
     ucp_ep_h endpoint;
     void *closing; /* UCX's request */
 };
@@ -25,9 +25,9 @@ static struct rdma *rdma_of(struct transport *transport)
     return container_of(transport, struct rdma, network.transport);
 }
 
-static struct rdma_link *rdma_link_of(struct network_link *link)
+static struct rdma_rail *rdma_rail_of(struct network_rail *rail)
 {
-    return container_of(link, struct rdma_link, link);
+    return container_of(rail, struct rdma_rail, rail);
 }
 
 static void sent(void *request, ucs_status_t status, void *packet)
@@ -36,7 +36,7 @@ static void sent(void *request, ucs_status_t status, void *packet)
     ucp_request_free(request);
 }
 
-static ucs_status_t send_message(struct network_link *link, const void *header, size_t header_size,
+static ucs_status_t send_message(struct network_rail *rail, const void *header, size_t header_size,
                                  const void *bytes, size_t size, struct packet *packet)
 {
     ucp_request_param_t parameters = {.op_attr_mask =
@@ -46,8 +46,8 @@ static ucs_status_t send_message(struct network_link *link, const void *header, 
                                       .cb.send = sent,
                                       .user_data = packet,
                                       .memory_type = UCS_MEMORY_TYPE_HOST};
-    ucx_capture(rdma_of(&link->network->transport)->ucx.log);
-    void *request = ucp_am_send_nbx(rdma_link_of(link)->endpoint, ACTIVE_MESSAGE_ID, header,
+    ucx_capture(rdma_of(&rail->network->transport)->ucx.log);
+    void *request = ucp_am_send_nbx(rdma_rail_of(rail)->endpoint, ACTIVE_MESSAGE_ID, header,
                                     header_size, bytes, size, &parameters);
     ucx_capture(NULL);
     return UCS_PTR_STATUS(request);
@@ -61,76 +61,75 @@ static ucs_status_t arrive(void *network, const void *header, size_t header_size
     return UCS_OK;
 }
 
-static void close_endpoint(struct rdma_link *link)
+static void close_endpoint(struct rdma_rail *rail)
 {
     ucp_request_param_t parameters = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                       .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    void *request = ucp_ep_close_nbx(link->endpoint, &parameters);
-    link->endpoint = NULL;
-    link->closing = UCS_PTR_IS_PTR(request) ? request : NULL;
+    void *request = ucp_ep_close_nbx(rail->endpoint, &parameters);
+    rail->endpoint = NULL;
+    rail->closing = UCS_PTR_IS_PTR(request) ? request : NULL;
 }
 
-static void close_link(struct link *base)
+static void close_rail(struct rail *base)
 {
-    struct network_link *link = link_of(base);
-    batches_close(link);
-    list_append(&rdma_of(&link->network->transport)->closed, &link->node);
+    struct network_rail *rail = rail_of(base);
+    batches_close(rail);
+    list_append(&rdma_of(&rail->network->transport)->closed, &rail->node);
 }
 
 static void free_closed(struct rdma *rdma)
 {
-    list_each_safe (struct rdma_link, link, &rdma->closed, link.node) {
-        if (link->endpoint)
-            close_endpoint(link);
-        if (link->closing && ucp_request_check_status(link->closing) != UCS_INPROGRESS) {
-            ucp_request_free(link->closing);
-            link->closing = NULL;
+    list_each_safe (struct rdma_rail, rail, &rdma->closed, rail.node) {
+        if (rail->endpoint)
+            close_endpoint(rail);
+        if (rail->closing && ucp_request_check_status(rail->closing) != UCS_INPROGRESS) {
+            ucp_request_free(rail->closing);
+            rail->closing = NULL;
         }
-        if (!link->closing && list_empty(&link->link.in_flight)) {
-            list_remove(&link->link.node);
-            free(link);
+        if (!rail->closing && list_empty(&rail->rail.in_flight)) {
+            list_remove(&rail->rail.node);
+            free(rail);
         }
     }
 }
 
-static struct link *prepare(struct transport *transport, const struct card *peer,
-                            struct writer *offer)
+static struct rail *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
 {
     (void)peer;
-    static const struct link_methods methods = {batches_reserve, batches_commit, batches_peek,
-                                                batches_consume, close_link};
+    static const struct rail_methods methods = {batches_reserve, batches_commit, batches_peek,
+                                                batches_consume, close_rail};
     struct rdma *rdma = rdma_of(transport);
-    struct rdma_link *link = calloc(1, sizeof *link);
-    if (!link || !batches_open(&link->link, &rdma->network)) {
-        free(link);
+    struct rdma_rail *rail = calloc(1, sizeof *rail);
+    if (!rail || !batches_open(&rail->rail, &rdma->network)) {
+        free(rail);
         error_record(CONVOY_ANY_PEER, "out of memory");
         return NULL;
     }
-    link->link.link.methods = &methods;
-    put_u64(offer, link->link.token);
+    rail->rail.rail.methods = &methods;
+    put_u64(offer, rail->rail.token);
     ucx_put_address(&rdma->ucx, offer);
-    return &link->link.link;
+    return &rail->rail.rail;
 }
 
-static void endpoint_failed(void *link, ucp_ep_h endpoint, ucs_status_t status)
+static void endpoint_failed(void *rail, ucp_ep_h endpoint, ucs_status_t status)
 {
     (void)endpoint;
-    note_error(link, status);
+    note_error(rail, status);
 }
 
-static bool connect_link(struct link *base, struct reader offer)
+static bool connect_rail(struct rail *base, struct reader offer)
 {
-    struct network_link *link = link_of(base);
-    link->their_token = get_u64(&offer);
-    rdma_link_of(link)->endpoint = ucx_connect(&rdma_of(&link->network->transport)->ucx, offer,
-                                               (ucp_err_handler_t){endpoint_failed, link});
-    return rdma_link_of(link)->endpoint;
+    struct network_rail *rail = rail_of(base);
+    rail->their_token = get_u64(&offer);
+    rdma_rail_of(rail)->endpoint = ucx_connect(&rdma_of(&rail->network->transport)->ucx, offer,
+                                               (ucp_err_handler_t){endpoint_failed, rail});
+    return rdma_rail_of(rail)->endpoint;
 }
 
-static void describe(struct link *link, convoy_path_info *info)
+static void describe(struct rail *rail, convoy_path_info *info)
 {
-    ucx_describe(&rdma_of(&link_of(link)->network->transport)->ucx,
-                 rdma_link_of(link_of(link))->endpoint, info);
+    ucx_describe(&rdma_of(&rail_of(rail)->network->transport)->ucx,
+                 rdma_rail_of(rail_of(rail))->endpoint, info);
 }
 
 static bool progress(struct transport *transport)
@@ -158,9 +157,9 @@ static void destroy(struct transport *transport)
          !list_empty(&rdma->closed) && clock_now() < deadline;)
         progress(transport);
     ucx_close(&rdma->ucx);
-    list_each_safe (struct rdma_link, link, &rdma->closed, link.node) {
-        batches_abandon(&link->link);
-        free(link);
+    list_each_safe (struct rdma_rail, rail, &rdma->closed, rail.node) {
+        batches_abandon(&rail->rail);
+        free(rail);
     }
     batches_destroy(&rdma->network);
     free(rdma);
@@ -183,7 +182,7 @@ static bool can_trust_with_rdma(const struct settings *settings)
 struct transport *ucx_open_rdma(const char *ports, const struct settings *settings)
 {
     static const struct transport_methods methods = {.prepare = prepare,
-                                                     .connect = connect_link,
+                                                     .connect = connect_rail,
                                                      .describe = describe,
                                                      .progress = progress,
                                                      .flush = batches_flush,

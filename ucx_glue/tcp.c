@@ -1,4 +1,4 @@
-/* The tcp path: one connection for each link, between two endpoints of UCX's transport layer.
+/* The tcp path: one connection for each rail, between two endpoints of UCX's transport layer.
  *
  * UCX's protocol layer would first connect each pair a second time, to exchange what the offers
  * carry anyway. 1.13 aborts if a peer dies during that, and no version can close an endpoint whose
@@ -25,12 +25,12 @@ struct greeting {
 struct tcp {
     struct network network;
     struct port port;
-    struct list opening; /* links that lack a greeting, either way */
-    struct list refused; /* links with batches that UCX had no room for */
+    struct list opening; /* rails that lack a greeting, either way */
+    struct list refused; /* rails with batches that UCX had no room for */
 };
 
-struct tcp_link {
-    struct network_link link;
+struct tcp_rail {
+    struct network_rail rail;
     uct_ep_h endpoint;
     struct list opening_node, refused_node;
     uint64_t their_key;
@@ -44,9 +44,9 @@ static struct tcp *tcp_of(struct transport *transport)
     return container_of(transport, struct tcp, network.transport);
 }
 
-static struct tcp_link *tcp_link_of(struct network_link *link)
+static struct tcp_rail *tcp_rail_of(struct network_rail *rail)
 {
-    return container_of(link, struct tcp_link, link);
+    return container_of(rail, struct tcp_rail, rail);
 }
 
 static void capture(const struct tcp *tcp)
@@ -56,22 +56,22 @@ static void capture(const struct tcp *tcp)
 
 /* ---- Frames ---- */
 
-static ucs_status_t send_message(struct network_link *base, const void *header, size_t header_size,
+static ucs_status_t send_message(struct network_rail *base, const void *header, size_t header_size,
                                  const void *bytes, size_t size, struct packet *packet)
 {
     struct tcp *tcp = tcp_of(&base->network->transport);
-    struct tcp_link *link = tcp_link_of(base);
+    struct tcp_rail *rail = tcp_rail_of(base);
     ucs_status_t status = UCS_ERR_NO_RESOURCE;
-    if (likely(list_empty(&link->opening_node))) {
+    if (likely(list_empty(&rail->opening_node))) {
         uct_iov_t parts[] = {{.buffer = (void *)header, .length = header_size, .count = 1},
                              {.buffer = (void *)bytes, .length = size, .count = 1}};
         capture(tcp);
         status =
-            uct_ep_am_short_iov(link->endpoint, packet ? BATCH_ID : RUN_ID, parts, COUNT_OF(parts));
+            uct_ep_am_short_iov(rail->endpoint, packet ? BATCH_ID : RUN_ID, parts, COUNT_OF(parts));
         ucx_capture(NULL);
     }
-    if (status == UCS_ERR_NO_RESOURCE && packet && list_empty(&link->refused_node))
-        list_append(&tcp->refused, &link->refused_node);
+    if (status == UCS_ERR_NO_RESOURCE && packet && list_empty(&rail->refused_node))
+        list_append(&tcp->refused, &rail->refused_node);
     return status;
 }
 
@@ -97,12 +97,12 @@ static ucs_status_t take_run(void *tcp, void *bytes, size_t size, unsigned flags
 static ucs_status_t endpoint_failed(void *port, uct_ep_h endpoint, ucs_status_t status)
 {
     (void)status; /* 1.13 calls every failure a timeout */
-    const struct table *links = &container_of(port, struct tcp, port)->network.links;
-    for (size_t i = 0; i < links->capacity; i++) {
-        struct network_link *link = links->slots[i].value;
-        if (!link || tcp_link_of(link)->endpoint != endpoint || link->link.error)
+    const struct table *rails = &container_of(port, struct tcp, port)->network.rails;
+    for (size_t i = 0; i < rails->capacity; i++) {
+        struct network_rail *rail = rails->slots[i].value;
+        if (!rail || tcp_rail_of(rail)->endpoint != endpoint || rail->rail.error)
             continue;
-        link->link.error = tcp_link_of(link)->heard
+        rail->rail.error = tcp_rail_of(rail)->heard
                                ? "the connection was closed or reset"
                                : "the connection was refused, or no route leads there";
     }
@@ -119,36 +119,36 @@ static ucs_status_t take_greeting(void *argument, void *bytes, size_t size, unsi
     if (size != sizeof greeting)
         return UCS_OK;
     memcpy(&greeting, bytes, size);
-    struct network_link *link = table_get(&tcp->network.links, greeting.token);
-    if (link)
-        tcp_link_of(link)->heard = true;
+    struct network_rail *rail = table_get(&tcp->network.rails, greeting.token);
+    if (rail)
+        tcp_rail_of(rail)->heard = true;
     return UCS_OK;
 }
 
 /* The gate holds only a few connections that have yet to show the key. So what UCX writes on
  * connecting is held back for the greeting. */
-static void cork(const struct tcp_link *link, int corked)
+static void cork(const struct tcp_rail *rail, int corked)
 {
-    if (link->dialled >= 0)
-        setsockopt(link->dialled, IPPROTO_TCP, TCP_CORK, &corked, sizeof corked);
+    if (rail->dialled >= 0)
+        setsockopt(rail->dialled, IPPROTO_TCP, TCP_CORK, &corked, sizeof corked);
 }
 
-static void greet(struct tcp_link *link)
+static void greet(struct tcp_rail *rail)
 {
-    struct greeting greeting = {link->link.their_token, link->their_key};
+    struct greeting greeting = {rail->rail.their_token, rail->their_key};
     uct_iov_t part = {.buffer = &greeting, .length = sizeof greeting, .count = 1};
-    ucs_status_t status = uct_ep_am_short_iov(link->endpoint, GREETING_ID, &part, 1);
-    link->greeted = status == UCS_OK;
-    if (link->greeted)
-        cork(link, false);
+    ucs_status_t status = uct_ep_am_short_iov(rail->endpoint, GREETING_ID, &part, 1);
+    rail->greeted = status == UCS_OK;
+    if (rail->greeted)
+        cork(rail, false);
     else if (status != UCS_ERR_NO_RESOURCE)
-        note_error(&link->link, status);
+        note_error(&rail->rail, status);
 }
 
-static void end_opening(struct tcp *tcp, struct tcp_link *link)
+static void end_opening(struct tcp *tcp, struct tcp_rail *rail)
 {
-    gate_withdraw(&tcp->port.gate, &link->pass);
-    list_remove(&link->opening_node);
+    gate_withdraw(&tcp->port.gate, &rail->pass);
+    list_remove(&rail->opening_node);
 }
 
 /* It cannot be told whose connections they were. */
@@ -159,55 +159,55 @@ static void accept_connections(struct tcp *tcp)
     log_line(&tcp->port.settings->log, LOG_WARNING, "cannot accept a link: %s",
              convoy_last_error());
     tcp->network.transport.spent = tcp->port.gate.listener < 0;
-    list_each (struct tcp_link, link, &tcp->opening, opening_node)
-        if (link->dialled < 0 && !link->heard)
-            link->link.link.error =
+    list_each (struct tcp_rail, rail, &tcp->opening, opening_node)
+        if (rail->dialled < 0 && !rail->heard)
+            rail->rail.rail.error =
                 "no file descriptor is left to accept the connection (ulimit -n)";
 }
 
 static bool advance_openings(struct tcp *tcp)
 {
     bool moved = false;
-    list_each_safe (struct tcp_link, link, &tcp->opening, opening_node) {
-        if (link->connected && !link->greeted && !link->link.link.error)
-            greet(link);
-        if (link->greeted && link->heard) {
-            end_opening(tcp, link);
+    list_each_safe (struct tcp_rail, rail, &tcp->opening, opening_node) {
+        if (rail->connected && !rail->greeted && !rail->rail.rail.error)
+            greet(rail);
+        if (rail->greeted && rail->heard) {
+            end_opening(tcp, rail);
             moved = true;
-        } else if (link->link.link.error || link->dialled >= 0) {
-            gate_withdraw(&tcp->port.gate, &link->pass);
+        } else if (rail->rail.rail.error || rail->dialled >= 0) {
+            gate_withdraw(&tcp->port.gate, &rail->pass);
         }
     }
     return moved;
 }
 
-static void close_link(struct link *base)
+static void close_rail(struct rail *base)
 {
-    struct tcp_link *link = tcp_link_of(link_of(base));
-    struct tcp *tcp = tcp_of(&link->link.network->transport);
-    batches_close(&link->link);
-    batches_abandon(&link->link);
-    list_remove(&link->refused_node);
-    end_opening(tcp, link);
+    struct tcp_rail *rail = tcp_rail_of(rail_of(base));
+    struct tcp *tcp = tcp_of(&rail->rail.network->transport);
+    batches_close(&rail->rail);
+    batches_abandon(&rail->rail);
+    list_remove(&rail->refused_node);
+    end_opening(tcp, rail);
     capture(tcp);
-    if (link->endpoint)
-        uct_ep_destroy(link->endpoint);
+    if (rail->endpoint)
+        uct_ep_destroy(rail->endpoint);
     ucx_capture(NULL);
-    free(link);
+    free(rail);
 }
 
-static bool make_offer(struct tcp *tcp, struct tcp_link *link, struct writer *offer)
+static bool make_offer(struct tcp *tcp, struct tcp_rail *rail, struct writer *offer)
 {
     const struct port *port = &tcp->port;
     uint8_t address[UCX_ADDRESS_MAX] = {0};
     uct_ep_params_t parameters = {.field_mask = UCT_EP_PARAM_FIELD_IFACE, .iface = port->interface};
     capture(tcp);
-    ucs_status_t status = uct_ep_create(&parameters, &link->endpoint);
+    ucs_status_t status = uct_ep_create(&parameters, &rail->endpoint);
     if (status == UCS_OK)
-        status = uct_ep_get_address(link->endpoint, (void *)address);
+        status = uct_ep_get_address(rail->endpoint, (void *)address);
     bool made = status == UCS_OK || ucx_fail("create an endpoint", status);
     ucx_capture(NULL);
-    put_u64(offer, link->link.token);
+    put_u64(offer, rail->rail.token);
     put_u64(offer, port->gate.key);
     put_block(offer, port->address.bytes, port->address.size);
     put_u32(offer, (uint32_t)port->number);
@@ -216,28 +216,27 @@ static bool make_offer(struct tcp *tcp, struct tcp_link *link, struct writer *of
     return made;
 }
 
-static struct link *prepare(struct transport *transport, const struct card *peer,
-                            struct writer *offer)
+static struct rail *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
 {
     (void)peer;
-    static const struct link_methods methods = {batches_reserve, batches_commit, batches_peek,
-                                                batches_consume, close_link};
+    static const struct rail_methods methods = {batches_reserve, batches_commit, batches_peek,
+                                                batches_consume, close_rail};
     struct tcp *tcp = tcp_of(transport);
-    struct tcp_link *link = calloc(1, sizeof *link);
-    if (!link || !batches_open(&link->link, &tcp->network)) {
-        free(link);
+    struct tcp_rail *rail = calloc(1, sizeof *rail);
+    if (!rail || !batches_open(&rail->rail, &tcp->network)) {
+        free(rail);
         error_record(CONVOY_ANY_PEER, "out of memory");
         return NULL;
     }
-    struct link *base = &link->link.link;
+    struct rail *base = &rail->rail.rail;
     base->methods = &methods;
     base->send_run = batches_send_run;
-    link->dialled = -1;
-    list_init(&link->refused_node);
-    list_append(&tcp->opening, &link->opening_node);
-    if (make_offer(tcp, link, offer) && gate_admit(&tcp->port.gate, &link->pass))
+    rail->dialled = -1;
+    list_init(&rail->refused_node);
+    list_append(&tcp->opening, &rail->opening_node);
+    if (make_offer(tcp, rail, offer) && gate_admit(&tcp->port.gate, &rail->pass))
         return base;
-    close_link(base);
+    close_rail(base);
     return NULL;
 }
 
@@ -254,12 +253,12 @@ static const char *check_address(const struct port *port, struct reader ip, int 
     return NULL;
 }
 
-static bool connect_link(struct link *base, struct reader offer)
+static bool connect_rail(struct rail *base, struct reader offer)
 {
-    struct tcp_link *link = tcp_link_of(link_of(base));
-    struct tcp *tcp = tcp_of(&link->link.network->transport);
-    link->link.their_token = get_u64(&offer);
-    link->their_key = get_u64(&offer);
+    struct tcp_rail *rail = tcp_rail_of(rail_of(base));
+    struct tcp *tcp = tcp_of(&rail->rail.network->transport);
+    rail->rail.their_token = get_u64(&offer);
+    rail->their_key = get_u64(&offer);
     struct reader ip = get_block(&offer);
     int number = (int)get_u32(&offer);
     struct reader device = get_block(&offer), endpoint = get_block(&offer);
@@ -271,18 +270,18 @@ static bool connect_link(struct link *base, struct reader offer)
     }
     capture(tcp);
     bool connected =
-        port_connect(&tcp->port, link->endpoint, device.data, endpoint.data, &link->dialled);
+        port_connect(&tcp->port, rail->endpoint, device.data, endpoint.data, &rail->dialled);
     ucx_capture(NULL);
-    cork(link, true);
-    link->connected = connected;
+    cork(rail, true);
+    rail->connected = connected;
     return connected;
 }
 
 /* ---- The transport ---- */
 
-static void describe(struct link *link, convoy_path_info *info)
+static void describe(struct rail *rail, convoy_path_info *info)
 {
-    (void)link;
+    (void)rail;
     text_copy(info->transport, sizeof info->transport, "tcp");
 }
 
@@ -297,10 +296,10 @@ static bool progress(struct transport *transport)
     if (unlikely(!list_empty(&tcp->opening)))
         moved |= advance_openings(tcp);
     ucx_capture(NULL);
-    list_each_safe (struct tcp_link, link, &tcp->refused, refused_node) {
-        moved |= batches_resend(&link->link);
-        if (list_empty(&link->link.in_flight))
-            list_remove(&link->refused_node);
+    list_each_safe (struct tcp_rail, rail, &tcp->refused, refused_node) {
+        moved |= batches_resend(&rail->rail);
+        if (list_empty(&rail->rail.in_flight))
+            list_remove(&rail->refused_node);
     }
     return moved;
 }
@@ -336,7 +335,7 @@ static bool set_handlers(struct tcp *tcp)
 struct transport *ucx_open_tcp(const char *interface, int family, const struct settings *settings)
 {
     static const struct transport_methods methods = {.prepare = prepare,
-                                                     .connect = connect_link,
+                                                     .connect = connect_rail,
                                                      .describe = describe,
                                                      .progress = progress,
                                                      .flush = batches_flush,

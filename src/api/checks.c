@@ -17,10 +17,10 @@ static bool may_have_just_joined(const convoy_member *member, convoy_id id)
 /* On success it is the one last used. */
 convoy_status check_other_peer(convoy_member *member, convoy_id id, const char *argument)
 {
-    struct peer *peer = table_get(&member->peers, id);
+    struct peer *peer = table_get(&member->peers.by_id, id);
     if (unlikely(!peer)) {
-        if (member->events_wait)
-            peer_take_events(member);
+        if (member->alarm.raised)
+            member_take_events(member);
         peer = peer_find(member, id);
     }
     if (!peer && !may_have_just_joined(member, id))
@@ -33,7 +33,7 @@ convoy_status check_other_peer(convoy_member *member, convoy_id id, const char *
     }
     if (!peer)
         return fail_memory();
-    member->last_used = peer;
+    member->peers.last_used = peer;
     return CONVOY_OK;
 }
 

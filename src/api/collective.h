@@ -25,7 +25,7 @@ ALWAYS_INLINE convoy_request *create_collective(convoy_group *group, size_t tens
         *status = refuse_in_commit(group);
     } else if (likely(request = request_create(group->member, REQUEST_COLLECTIVE, tensor_count))) {
         request->group = group;
-        request->collective.offload = NULL;
+        request->collective.executor = NULL;
     } else {
         *status = refuse_collective(group, fail_memory());
     }

@@ -30,6 +30,8 @@ convoy_status refuse_in_commit(convoy_group *group)
 ALWAYS_INLINE void start(convoy_request *collective, bool is_awaited)
 {
     convoy_group *group = collective->group;
+    if (unlikely(collective->staging))
+        staging_serve_collective(collective->staging, &collective->collective);
     group_post(&group->core, &collective->collective);
     group_poll(&group->core);
     if (is_awaited && !collective->done)

@@ -3,9 +3,8 @@
 #define CONVOY_API_ENTRY_H
 
 #include "base/text.h"
-#include "device/locate.h"
-#include "engine/groups.h"
-#include "engine/staging.h"
+#include "gpu/locate.h"
+#include "member/request.h"
 
 static inline bool is_inherited(const convoy_member *member)
 {
@@ -76,7 +75,7 @@ ALWAYS_INLINE convoy_status check_tensor(convoy_request *request, struct layout 
 {
     convoy_status status = layout_init(layout, tensor, access, argument);
     return unlikely(status == CONVOY_OK && may_be_cuda(tensor))
-               ? staging_add(request, layout, tensor, argument)
+               ? request_locate(request, layout, tensor, argument)
                : status;
 }
 
@@ -90,9 +89,10 @@ convoy_status fail_rank(const convoy_group *group, int rank, const char *argumen
 static inline convoy_status check_peer(convoy_member *member, convoy_id id, const char *argument,
                                        struct peer **peer)
 {
-    convoy_status status =
-        likely(member->last_used->id == id) ? CONVOY_OK : check_other_peer(member, id, argument);
-    *peer = member->last_used;
+    convoy_status status = likely(member->peers.last_used->id == id)
+                               ? CONVOY_OK
+                               : check_other_peer(member, id, argument);
+    *peer = member->peers.last_used;
     return status;
 }
 

@@ -22,7 +22,7 @@ static void unlock_after_reading(const convoy_group *group)
 
 convoy_group *convoy_world(convoy_member *member)
 {
-    return member ? member->world : NULL;
+    return member ? member->groups.world : NULL;
 }
 
 int convoy_rank(const convoy_group *group)

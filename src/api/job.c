@@ -2,6 +2,7 @@
 #include "api/entry.h"
 
 #include "base/text.h"
+#include "observe/observe.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -18,6 +19,13 @@ static void anchor_address_file(struct settings *settings)
     text_copy(settings->address_file, sizeof settings->address_file, path);
 }
 
+static convoy_status create(const convoy_config *config, struct transport *mpi,
+                            convoy_member **created)
+{
+    convoy_status status = member_create(config, mpi, created);
+    return status != CONVOY_OK || observe_member(*created) ? status : fail_memory();
+}
+
 static convoy_status conclude(convoy_member *created, convoy_status status, convoy_member **member)
 {
     if (status == CONVOY_OK && member)
@@ -32,7 +40,7 @@ static convoy_status found(const convoy_launcher *launcher, const convoy_config 
 {
     convoy_member *created = NULL;
     convoy_status status =
-        member ? member_create(config, launcher->internal, &created) : fail_null("member");
+        member ? create(config, launcher->internal, &created) : fail_null("member");
     if (status == CONVOY_OK)
         anchor_address_file(&created->settings);
     return conclude(created, member_found(created, status, launcher), member);
@@ -105,7 +113,7 @@ convoy_status convoy_join(const char *where, const convoy_config *config, convoy
     if (!where)
         return fail_null("where");
     convoy_member *created;
-    convoy_status status = member_create(config, NULL, &created);
+    convoy_status status = create(config, NULL, &created);
     if (status == CONVOY_OK)
         status = join(created, where);
     return conclude(created, status, member);

@@ -26,16 +26,16 @@ void convoy_interrupt(convoy_member *member)
 {
     if (!member || is_inherited(member))
         return;
-    member->interrupts++;
-    bell_ring_surely(member->bell);
+    member->waiting.interrupts++;
+    bell_ring_surely(member->waiting.bell);
 }
 
 /* So that the answer covers all that the control plane knows. */
 static convoy_status enter_informed(convoy_member *member)
 {
     convoy_status status = enter_member(member);
-    if (status == CONVOY_OK && member->events_wait)
-        peer_take_events(member);
+    if (status == CONVOY_OK && member->alarm.raised)
+        member_take_events(member);
     return status;
 }
 
@@ -52,11 +52,11 @@ convoy_status convoy_members(convoy_member *member, convoy_id *ids, size_t capac
     convoy_status status = enter_informed(member);
     if (status != CONVOY_OK)
         return status;
-    convoy_id *live = calloc(member->peers.count, sizeof *live);
+    convoy_id *live = calloc(member->peers.by_id.count, sizeof *live);
     if (!live)
         return exit_member(member, fail_memory());
     *count = 0;
-    list_each (struct peer, peer, &member->all_peers, node) {
+    list_each (struct peer, peer, &member->peers.all, node) {
         if (peer->known && peer->standing == STANDING_LIVE)
             live[(*count)++] = peer->id;
     }
@@ -74,7 +74,7 @@ convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONV
     convoy_status status = enter_informed(member);
     if (status != CONVOY_OK)
         return status;
-    const struct peer *peer = table_get(&member->peers, id);
+    const struct peer *peer = table_get(&member->peers.by_id, id);
     if (peer && peer->known)
         text_copy(name, CONVOY_MAX_NAME, peer->card.name);
     else if (control_recall(member->control, id, name) == STANDING_LIVE || !name[0])
@@ -89,10 +89,10 @@ const char *convoy_path_to(convoy_member *member, convoy_id peer)
 {
     if (enter_member(member) != CONVOY_OK)
         return NULL;
-    const struct peer *found = table_get(&member->peers, peer);
-    const char *path = found == member->self  ? "self"
-                       : found && found->link ? path_names[found->path]
-                                              : NULL;
+    const struct peer *found = table_get(&member->peers.by_id, peer);
+    const char *path = found == member->peers.self ? "self"
+                       : found                     ? link_path_name(&found->link)
+                                                   : NULL;
     member_unlock(member);
     return path;
 }
@@ -107,13 +107,12 @@ convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_p
         return status;
     struct peer *found;
     status = check_peer(member, peer, "peer", &found);
-    if (status != CONVOY_OK)
-        return exit_member(member, status);
-    found->holds++;
-    status = path_report(found, info);
-    found->holds--;
     if (status == CONVOY_OK)
-        text_copy(info->gpu, sizeof info->gpu, staging_way());
+        status = peer_await_link(found);
+    if (status == CONVOY_OK) {
+        link_describe(&found->link, info);
+        text_copy(info->gpu, sizeof info->gpu, gpus_describe_way());
+    }
     return exit_member(member, status);
 }
 
@@ -139,7 +138,7 @@ int convoy_event_fd(convoy_member *member)
 {
     if (enter_member(member) != CONVOY_OK)
         return -1;
-    int fd = events_open_fd(member) == CONVOY_OK ? member->event_fd : -1;
+    int fd = events_open_fd(member) == CONVOY_OK ? member->events.fd : -1;
     member_unlock(member);
     return fd;
 }

@@ -1,8 +1,6 @@
 /* Memory that peers read in place. */
 #include "api/entry.h"
 
-#include "engine/regions.h"
-
 convoy_status convoy_alloc(convoy_member *member, size_t size, void **memory)
 {
     if (!memory)
@@ -11,7 +9,7 @@ convoy_status convoy_alloc(convoy_member *member, size_t size, void **memory)
     convoy_status status = enter_member(member);
     if (status != CONVOY_OK)
         return status;
-    return exit_member(member, regions_allocate(member, size, memory));
+    return exit_member(member, memory_allocate(member, size, memory));
 }
 
 convoy_status convoy_free(convoy_member *member, void *memory)
@@ -19,5 +17,5 @@ convoy_status convoy_free(convoy_member *member, void *memory)
     convoy_status status = enter_member(member);
     if (status != CONVOY_OK)
         return status;
-    return exit_member(member, memory ? regions_free(member, memory) : CONVOY_OK);
+    return exit_member(member, memory ? memory_free(member, memory) : CONVOY_OK);
 }

@@ -3,7 +3,6 @@
 #include "api/entry.h"
 
 #include "base/text.h"
-#include "engine/transfer.h"
 
 #include <stdlib.h>
 
@@ -148,12 +147,11 @@ static convoy_status prepare_edge(const convoy_plan *plan, struct edge *edge)
     if (unlikely(!request))
         return fail_memory();
     request->group = plan->group;
-    request->transfer.peer = edge->peer;
-    request->transfer.space = plan->space;
-    request->transfer.tag = edge->tag;
+    request->errand.transfer.address =
+        (struct address){&edge->peer->mailbox, plan->space, edge->tag};
     *request->tensors = edge->layout;
     return unlikely(may_be_cuda(&edge->tensor))
-               ? staging_add(request, request->tensors, &edge->tensor, "plan")
+               ? request_locate(request, request->tensors, &edge->tensor, "plan")
                : CONVOY_OK;
 }
 
@@ -183,15 +181,10 @@ static convoy_status start(convoy_plan *plan)
     }
     plan->started = true;
     plan->ended = 0;
-    plan->failures = plan->group->member->failures;
+    plan->failures = plan->group->member->requests.failures;
     plan->group->holds++;
-    for (struct edge *edge = plan->edges; edge < end; edge++) {
-        convoy_request *request = edge->request;
-        if (edge->kind == REQUEST_RECEIVE)
-            receive_start(request);
-        else
-            send_start_vector(request);
-    }
+    for (struct edge *edge = plan->edges; edge < end; edge++)
+        request_start_errand(edge->request);
     return CONVOY_OK;
 }
 
@@ -204,7 +197,7 @@ convoy_status convoy_plan_start(convoy_plan *plan)
 /* These two are asked after every poll, so they do not go over all edges each time. */
 static struct edge *find_failed(convoy_plan *plan)
 {
-    unsigned failures = plan->group->member->failures;
+    unsigned failures = plan->group->member->requests.failures;
     if (likely(plan->failures == failures))
         return NULL;
     for (struct edge *edge = plan->edges; edge < plan->edges + plan->count; edge++)

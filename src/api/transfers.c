@@ -1,7 +1,12 @@
 /* Sends and receives, between peers and within groups. */
 #include "api/entry.h"
 
-#include "engine/transfer.h"
+/* Whom a call is with, and under which name. */
+struct route {
+    convoy_member *member;
+    convoy_group *group; /* NULL between peers */
+    struct address address;
+};
 
 ALWAYS_INLINE convoy_request *create_transfer(const struct route *route, enum request_kind kind,
                                               size_t tensor_count)
@@ -9,9 +14,7 @@ ALWAYS_INLINE convoy_request *create_transfer(const struct route *route, enum re
     convoy_request *request = request_create(route->member, kind, tensor_count);
     if (likely(request)) {
         request->group = route->group;
-        request->transfer.peer = route->peer;
-        request->transfer.space = route->space;
-        request->transfer.tag = route->tag;
+        request->errand.transfer.address = route->address;
     }
     return request;
 }
@@ -23,19 +26,20 @@ static convoy_status fail_any_tag(void)
 
 static convoy_status start_send(convoy_request *send, convoy_request **request)
 {
-    if (unlikely(send->transfer.preamble.failed))
+    if (unlikely(send->errand.transfer.preamble.failed))
         return refuse(send, fail_memory());
-    send_start(send);
+    request_start_errand(send);
     return hand_out(send, request);
 }
 
-/* Whether a call may end without a request; if so, sets the layout. */
+/* Whether a call may end without a request; if so, sets the vector. */
 ALWAYS_INLINE bool needs_no_request(const convoy_tensor *tensor, convoy_request **request,
-                                    struct layout *layout)
+                                    struct vector *vector)
 {
     if (request || !is_plain_vector(tensor) || may_be_cuda(tensor))
         return false;
-    layout_init_contiguous(layout, tensor, tensor->shape[0]);
+    *vector = (struct vector){tensor->data, (size_t)tensor->shape[0] * dtype_size(tensor->dtype),
+                              tensor->dtype, tensor->shape[0]};
     return true;
 }
 
@@ -44,8 +48,12 @@ ALWAYS_INLINE convoy_status end_without_request(const struct route *route, enum 
     struct operation *operation = activity_note(&route->member->activity);
     operation->kind = kind;
     operation->group = route->group;
-    operation->peer = route->peer;
-    operation->tag = route->tag;
+    operation->peer = container_of(route->address.mailbox, struct peer, mailbox);
+    operation->tag = route->address.tag;
+    if (route->group && kind == REQUEST_SEND)
+        route->group->core.messages.sent++;
+    else if (route->group)
+        route->group->core.messages.received++;
     member_unlock_after_little(route->member);
     return CONVOY_OK;
 }
@@ -59,22 +67,19 @@ OUT_OF_LINE static convoy_status request_send(struct route route, const convoy_t
     convoy_status status = check_tensor(send, send->tensors, tensor, LAYOUT_READ, "tensor");
     if (unlikely(status != CONVOY_OK))
         return refuse(send, status);
-    if (tensor->ndim != 1) {
-        preamble_write(&send->transfer.preamble, tensor, 1, NULL, 0);
-        return start_send(send, request);
-    }
-    send_start_vector(send);
-    return hand_out(send, request);
+    if (tensor->ndim != 1)
+        preamble_write(&send->errand.transfer.preamble, tensor, 1, NULL, 0);
+    return start_send(send, request);
 }
 
 /* This and receive_tensor end the call. */
 ALWAYS_INLINE convoy_status send_tensor(const struct route *route, const convoy_tensor *tensor,
                                         convoy_request **request)
 {
-    struct layout layout;
-    if (unlikely(route->tag == CONVOY_ANY_TAG))
+    struct vector vector;
+    if (unlikely(route->address.tag == CONVOY_ANY_TAG))
         return exit_member(route->member, fail_any_tag());
-    return needs_no_request(tensor, request, &layout) && send_at_once(route, &layout)
+    return needs_no_request(tensor, request, &vector) && send_at_once(&route->address, &vector)
                ? end_without_request(route, REQUEST_SEND)
                : exit_member(route->member, request_send(*route, tensor, request));
 }
@@ -89,38 +94,52 @@ OUT_OF_LINE static convoy_status request_receive(struct route route, const convo
     convoy_status status = check_tensor(receive, receive->tensors, tensor, LAYOUT_WRITE, "tensor");
     if (unlikely(status != CONVOY_OK))
         return refuse(receive, status);
-    receive->transfer.envelope = envelope;
-    receive_start(receive);
+    receive->errand.envelope = envelope;
+    request_start_errand(receive);
     return hand_out(receive, request);
 }
 
 ALWAYS_INLINE convoy_status receive_tensor(const struct route *route, const convoy_tensor *tensor,
                                            convoy_envelope *envelope, convoy_request **request)
 {
-    struct layout layout;
-    return needs_no_request(tensor, request, &layout) && receive_at_once(route, &layout, envelope)
-               ? end_without_request(route, REQUEST_RECEIVE)
-               : exit_member(route->member, request_receive(*route, tensor, envelope, request));
+    struct vector vector;
+    struct address sender = route->address;
+    if (!sender.mailbox || !needs_no_request(tensor, request, &vector) ||
+        !receive_at_once(&sender, &vector, member_dwell(route->member, 0)))
+        return exit_member(route->member, request_receive(*route, tensor, envelope, request));
+    if (envelope)
+        *envelope = envelope_of(route->group, &sender);
+    return end_without_request(route, REQUEST_RECEIVE);
+}
+
+static inline convoy_status route_to(struct route *route, convoy_id id, const char *argument)
+{
+    struct peer *peer;
+    convoy_status status = check_peer(route->member, id, argument, &peer);
+    route->address.mailbox = &peer->mailbox;
+    return status;
 }
 
 static inline convoy_status route_from(struct route *route, convoy_id from)
 {
-    return from == CONVOY_ANY_PEER ? CONVOY_OK
-                                   : check_peer(route->member, from, "from", &route->peer);
+    return from == CONVOY_ANY_PEER ? CONVOY_OK : route_to(route, from, "from");
 }
 
 static convoy_status route_by_rank(struct route *route, int rank, bool may_be_any,
                                    const char *argument)
 {
-    route->space = route->group->message_space;
+    route->address.space = route->group->message_space;
     convoy_status status = check_in_group(route->group);
     if (status != CONVOY_OK || (may_be_any && rank == CONVOY_ANY_RANK))
         return status;
     status = check_rank(route->group, rank, argument);
     if (status != CONVOY_OK)
         return status;
-    route->peer = peer_get(route->member, route->group->core.seats[rank].id);
-    return route->peer ? CONVOY_OK : fail_memory();
+    struct peer *peer = peer_get(route->member, route->group->core.seats[rank].id);
+    if (!peer)
+        return fail_memory();
+    route->address.mailbox = &peer->mailbox;
+    return CONVOY_OK;
 }
 
 convoy_status convoy_send(convoy_member *member, convoy_id to, convoy_tag tag,
@@ -130,8 +149,8 @@ convoy_status convoy_send(convoy_member *member, convoy_id to, convoy_tag tag,
     convoy_status status = enter_member(member);
     if (unlikely(status != CONVOY_OK))
         return status;
-    struct route route = {.member = member, .tag = tag};
-    status = check_peer(member, to, "to", &route.peer);
+    struct route route = {.member = member, .address.tag = tag};
+    status = route_to(&route, to, "to");
     return status == CONVOY_OK ? send_tensor(&route, tensor, request) : exit_member(member, status);
 }
 
@@ -143,7 +162,7 @@ convoy_status convoy_recv(convoy_member *member, convoy_id from, convoy_tag tag,
     convoy_status status = enter_member(member);
     if (unlikely(status != CONVOY_OK))
         return status;
-    struct route route = {.member = member, .tag = tag};
+    struct route route = {.member = member, .address.tag = tag};
     status = route_from(&route, from);
     return status == CONVOY_OK ? receive_tensor(&route, tensor, envelope, request)
                                : exit_member(member, status);
@@ -156,7 +175,7 @@ convoy_status convoy_group_send(convoy_group *group, int to, convoy_tag tag,
     convoy_status status = enter_group(group);
     if (unlikely(status != CONVOY_OK))
         return status;
-    struct route route = {.member = group->member, .group = group, .tag = tag};
+    struct route route = {.member = group->member, .group = group, .address.tag = tag};
     status = route_by_rank(&route, to, false, "to");
     return status == CONVOY_OK ? send_tensor(&route, tensor, request)
                                : exit_member(route.member, status);
@@ -170,7 +189,7 @@ convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
     convoy_status status = enter_group(group);
     if (unlikely(status != CONVOY_OK))
         return status;
-    struct route route = {.member = group->member, .group = group, .tag = tag};
+    struct route route = {.member = group->member, .group = group, .address.tag = tag};
     status = route_by_rank(&route, from, true, "from");
     return status == CONVOY_OK ? receive_tensor(&route, tensor, envelope, request)
                                : exit_member(route.member, status);
@@ -180,7 +199,7 @@ static convoy_status send_message(const struct route *route, const convoy_tensor
                                   size_t count, const void *meta, size_t meta_size,
                                   convoy_request **request)
 {
-    if (route->tag == CONVOY_ANY_TAG)
+    if (route->address.tag == CONVOY_ANY_TAG)
         return fail_any_tag();
     if (meta_size > CONVOY_MAX_META)
         return fail(CONVOY_ERR_ARGUMENT, "argument `meta_size` is %zu, but the limit is %d bytes",
@@ -196,7 +215,7 @@ static convoy_status send_message(const struct route *route, const convoy_tensor
     status = check_tensors(send, send->tensors, tensors, count, LAYOUT_READ, "tensors");
     if (status != CONVOY_OK)
         return refuse(send, status);
-    preamble_write(&send->transfer.preamble, tensors, count, meta, meta_size);
+    preamble_write(&send->errand.transfer.preamble, tensors, count, meta, meta_size);
     return start_send(send, request);
 }
 
@@ -208,8 +227,8 @@ convoy_status convoy_send_message(convoy_member *member, convoy_id to, convoy_ta
     convoy_status status = enter_member(member);
     if (status != CONVOY_OK)
         return status;
-    struct route route = {.member = member, .tag = tag};
-    status = check_peer(member, to, "to", &route.peer);
+    struct route route = {.member = member, .address.tag = tag};
+    status = route_to(&route, to, "to");
     if (status == CONVOY_OK)
         status = send_message(&route, tensors, count, meta, meta_size, request);
     return exit_member(member, status);
@@ -220,7 +239,7 @@ static convoy_status probe(const struct route *route, int timeout_ms, convoy_mes
     convoy_request *request = create_transfer(route, REQUEST_PROBE, 0);
     if (!request)
         return fail_memory();
-    receive_start(request);
+    request_start_errand(request);
     enum wait_result result = WAIT_TIMED_OUT;
     if (timeout_ms != 0)
         result =
@@ -228,10 +247,10 @@ static convoy_status probe(const struct route *route, int timeout_ms, convoy_mes
     else if (!request->done)
         member_poll_once(route->member);
     if (request->done) {
-        *message = request->transfer.message;
+        *message = request->errand.transfer.message;
         return request_collect(request);
     }
-    queue_remove(&request->transfer.item);
+    receive_forget(&request->errand.transfer);
     return refuse(request, result == WAIT_INTERRUPTED
                                ? fail(CONVOY_ERR_CANCELLED, "the probe was interrupted")
                                : fail(CONVOY_ERR_TIMEOUT, "no message within %d ms", timeout_ms));
@@ -246,36 +265,36 @@ convoy_status convoy_probe(convoy_member *member, convoy_id from, convoy_tag tag
     convoy_status status = enter_member(member);
     if (status != CONVOY_OK)
         return status;
-    struct route route = {.member = member, .tag = tag};
+    struct route route = {.member = member, .address.tag = tag};
     status = route_from(&route, from);
     return exit_member(member, status == CONVOY_OK ? probe(&route, timeout_ms, message) : status);
 }
 
-static convoy_status receive_claimed(convoy_message *message, const convoy_tensor *tensors,
-                                     size_t count, convoy_request **request)
+static convoy_status take_claimed(convoy_message *message, const convoy_tensor *tensors,
+                                  size_t count, convoy_request **request)
 {
-    struct route route = {.member = message->peer->member, .peer = message->peer};
+    struct route route = {.member = peer_of(message->mailbox)->member,
+                          .address.mailbox = message->mailbox};
     convoy_status status = check_tensor_count(tensors, count, "tensors");
     if (status != CONVOY_OK)
         return status;
     if (count != message->tensor_count)
-        return fail_peer(CONVOY_ERR_MISMATCH, message->peer->id,
+        return fail_peer(CONVOY_ERR_MISMATCH, peer_of(message->mailbox)->id,
                          "argument `count` is %zu, but the message has %zu tensors", count,
                          message->tensor_count);
     convoy_request *receive = create_transfer(&route, REQUEST_RECEIVE, count);
     if (!receive) {
-        receive_discard(message);
+        message_discard(message);
         return fail_memory();
     }
     status = check_tensors(receive, receive->tensors, tensors, count, LAYOUT_WRITE, "tensors");
     struct fault fault;
     for (size_t i = 0; i < count && status == CONVOY_OK; i++)
-        if (!match_tensor(message, i, &receive->tensors[i], &fault))
+        if (!message_fits(message, i, receive->tensors[i].dtype, receive->tensors[i].count, &fault))
             status = fault_raise(&fault);
     if (status != CONVOY_OK)
         return refuse(receive, status);
-    receive->transfer.from_claim = true;
-    receive_bind(message, receive);
+    request_take_claimed(receive, message);
     return hand_out(receive, request);
 }
 
@@ -285,19 +304,19 @@ convoy_status convoy_message_recv(convoy_message *message, const convoy_tensor *
     clear_request(request);
     if (!message)
         return fail_null("message");
-    convoy_member *member = message->peer->member;
+    convoy_member *member = peer_of(message->mailbox)->member;
     convoy_status status = enter_member(member);
     if (status != CONVOY_OK)
         return status;
-    return exit_member(member, receive_claimed(message, tensors, count, request));
+    return exit_member(member, take_claimed(message, tensors, count, request));
 }
 
 void convoy_message_discard(convoy_message *message)
 {
-    convoy_member *member = message ? message->peer->member : NULL;
+    convoy_member *member = message ? peer_of(message->mailbox)->member : NULL;
     if (!member || enter_member(member) != CONVOY_OK)
         return;
-    receive_discard(message);
+    message_discard(message);
     member_unlock(member);
 }
 
@@ -305,7 +324,7 @@ void convoy_message_discard(convoy_message *message)
 
 convoy_envelope convoy_message_envelope(const convoy_message *message)
 {
-    return (convoy_envelope){.peer = message ? message->peer->id : CONVOY_ANY_PEER,
+    return (convoy_envelope){.peer = message ? peer_of(message->mailbox)->id : CONVOY_ANY_PEER,
                              .tag = message ? message->tag : CONVOY_ANY_TAG,
                              .rank = CONVOY_ANY_RANK};
 }

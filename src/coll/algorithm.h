@@ -4,7 +4,7 @@
 
 #include "coll/schedule.h"
 #include "tensor/dtype.h"
-#include "wire/link.h"
+#include "wire/rail.h"
 
 /* Each completes a schedule whose task, size, chunk and part are set. */
 typedef void algorithm(struct schedule *schedule);

@@ -1,4 +1,4 @@
-/* The one executor. A step runs only once all its sources have arrived and all its targets have
+/* The host's executor. A step runs only once all its sources have arrived and all its targets have
  * room; it then reads frames where they lie and writes frames where they leave. Where it can,
  * it lends a part of a tensor instead of writing a frame.
  *
@@ -7,7 +7,6 @@
  * numbers of sources and targets. */
 #include "coll/collective.h"
 
-#include "coll/offload.h"
 #include "reduce/reduce.h"
 
 #include <stdlib.h>
@@ -289,8 +288,8 @@ static bool loans_are_back(struct collective *collective, struct exchange *excha
 LINKER_INLINE enum collective_state collective_advance(struct collective *collective,
                                                        struct exchange *exchange)
 {
-    if (unlikely(collective->offload))
-        return offload_advance(collective, exchange);
+    if (unlikely(collective->executor))
+        return collective->executor->advance(collective, exchange);
     if (unlikely(!collective->step))
         return loans_are_back(collective, exchange) ? COLLECTIVE_DONE : COLLECTIVE_BLOCKED;
     for (int done = 0; done < STEPS_PER_CALL; done++) {

@@ -1,7 +1,8 @@
-/* The one executor: runs a collective's schedules, step by step, over any exchange of frames. */
+/* The host's executor: runs a collective's schedules, step by step, over any exchange of frames. */
 #ifndef CONVOY_COLL_COLLECTIVE_H
 #define CONVOY_COLL_COLLECTIVE_H
 
+#include "base/error.h"
 #include "base/list.h"
 #include "coll/operand.h"
 #include "coll/schedule.h"
@@ -14,27 +15,28 @@
 /* For a smaller tensor, waiting for the loans to come back costs more than the copy. */
 #define LENDING_MIN_BYTES (128 * KIB)
 
+struct collective;
 struct exchange;
-struct offload;
 struct program;
 
-/* As struct link_methods, but by rank, and for the collective frames of one group. */
+/* As struct rail_methods, but by rank, and for the collective frames of one group. */
 struct exchange_methods {
     void *(*reserve)(struct exchange *exchange, int rank, size_t length);
     /* Copies into that room, in the way that suits the link. */
     void (*fill)(struct exchange *exchange, int rank, void *room, const void *bytes, size_t length);
-    void (*commit)(struct exchange *exchange, int rank, const struct frame *frame);
+    /* May change the frame's space. */
+    void (*commit)(struct exchange *exchange, int rank, struct frame *frame);
     /* Sets the exchange's `has_borrowed` if the frame needs confirming. */
     const void *(*peek)(struct exchange *exchange, int rank, struct frame *frame);
     void (*consume)(struct exchange *exchange, int rank, size_t length);
 };
 
-/* As struct lending_methods, for an exchange that can send parts of tensors without copying them.
+/* As struct bulk_methods, for an exchange that can send parts of tensors without copying them.
  */
 struct exchange_lending {
     bool (*can_lend)(struct exchange *exchange, int rank, const void *bytes, size_t length);
     /* In place of the commit of an empty reservation, and only if `can_lend` has just said so. */
-    void (*lend)(struct exchange *exchange, int rank, const struct frame *frame, const void *bytes);
+    void (*lend)(struct exchange *exchange, int rank, struct frame *frame, const void *bytes);
     /* Whether what was read of that rank's frame can be used. If not, its collective has failed,
      * which the group is about to hear, and no more frames come from it. */
     bool (*confirm)(struct exchange *exchange, int rank);
@@ -94,7 +96,7 @@ struct collective {
     /* Either list is NULL if this rank has no use for it. Without tensors it is a barrier. */
     const struct layout *inputs, *outputs;
     size_t tensor_count;
-    struct offload *offload; /* NULL if all tensors are on the host */
+    struct executor *executor; /* NULL for the host's */
 
     /* The executor's. */
     size_t tensors_left; /* for later schedules */
@@ -125,10 +127,16 @@ enum collective_state {
     COLLECTIVE_DONE,
     COLLECTIVE_MISMATCHED,
     COLLECTIVE_NO_MEMORY,
-    COLLECTIVE_DEVICE_FAILED, /* the offload has the fault */
+    COLLECTIVE_FAILED, /* the executor has the fault */
 };
 
-/* Sets all that the owner must, but the signature and the offload. The task may be amended. */
+/* Runs the steps in place of the host's, for tensors that the processor cannot reach. */
+struct executor {
+    enum collective_state (*advance)(struct collective *collective, struct exchange *exchange);
+    const struct fault *fault;
+};
+
+/* Sets all that the owner must, but the signature and the executor. The task may be amended. */
 static inline void collective_describe(struct collective *collective, enum pattern pattern,
                                        const struct layout *inputs, const struct layout *outputs,
                                        size_t tensor_count)
@@ -173,7 +181,7 @@ static inline struct frame collective_frame(const struct collective *collective,
     return frame;
 }
 
-/* ---- Shared with offload.c ---- */
+/* ---- For executors ---- */
 
 bool collective_prepare_step(struct collective *collective, struct exchange *exchange);
 

@@ -185,6 +185,6 @@ void plan_pairwise(struct schedule *schedule)
     schedule->lead = one_way ? 0 : lead_for(schedule, chunks);
     /* Others wait for what the root sends, but not for what it keeps. */
     if (task->pattern == PATTERN_SCATTER && is_root(schedule))
-        schedule->lead = (int)MIN(chunks - 1, (int64_t)(LINK_CAPACITY / SHORT_CHUNK));
+        schedule->lead = (int)MIN(chunks - 1, (int64_t)(RAIL_CAPACITY / SHORT_CHUNK));
     schedule->steps = (chunks + schedule->lead) * (2 * schedule->size - 1);
 }

@@ -3,7 +3,7 @@
 #define CONVOY_COLL_SIGNATURE_H
 
 #include "wire/codec.h"
-#include "wire/link.h"
+#include "wire/frame.h"
 
 #include <convoy.h>
 

@@ -23,8 +23,8 @@ enum side { SIDE_DIALLER, SIDE_ACCEPTOR };
  * and then a question in place of a card. It gets one answer, and hangs up. */
 #define HANDSHAKE_OBSERVER (CONVOY_ANY_PEER - 1)
 
-/* The first byte of a question. The control plane answers the first kind, and the engine the rest:
- * see engine/observe.h. */
+/* The first byte of a question. The control plane answers the first kind, and src/observe the rest.
+ */
 enum question { QUESTION_DIRECTORY, QUESTION_STATE, QUESTION_PATH };
 
 enum answer {

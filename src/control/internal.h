@@ -196,7 +196,7 @@ static inline void control_unlock(struct control *control)
 /* ---- control.c ---- */
 
 /* For a lack of memory or descriptors that leaves a gap in what this member knows or has said. It
- * then judges nobody, and its engine takes it out of the job. */
+ * then judges nobody, and its member takes itself out of the job. */
 void control_starve(struct control *control);
 
 /* Returns the event, already queued, for the caller to fill. NULL if memory ran out. */

@@ -135,7 +135,7 @@ static void advance(struct caller *caller, struct call *call, short events)
         /* The kernel of a stopped process still accepts connections. */
         call->query->is_mute |= call->greeted || !call->writes;
         give_up_endpoint(caller, call, CONVOY_ERR_TIMEOUT,
-                         call->greeted  ? "it lives, but its engine is held up"
+                         call->greeted  ? "it lives, but is held up inside the library"
                          : call->writes ? "no connection comes about (a firewall, or a dead host?)"
                                         : "it accepts the connection, but is silent (frozen?)");
     }

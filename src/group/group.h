@@ -1,7 +1,7 @@
 /* One member's view of a group: its roster, its queue of collectives, and its commits.
  *
  * This folder sees no socket, clock or thread. Its host feeds it messages, losses and nudges, and
- * acts through a port. The engine is one host and the simulator is another. */
+ * acts through a port. The member is one host and the simulator is another. */
 #ifndef CONVOY_GROUP_GROUP_H
 #define CONVOY_GROUP_GROUP_H
 

@@ -3,7 +3,6 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "coll/offload.h"
 
 #include <inttypes.h>
 
@@ -127,9 +126,9 @@ static void break_on_memory(struct group *group, const struct collective *collec
     queue_break_all(group, collective->sequence, &fault);
 }
 
-static void break_on_device(struct group *group, const struct collective *collective)
+static void break_on_executor(struct group *group, const struct collective *collective)
 {
-    const struct fault *cause = &collective->offload->work->fault;
+    const struct fault *cause = collective->executor->fault;
     struct fault fault;
     fault_set(&fault, cause->status, group->self, "on %s, %s",
               roster_label(group, group->self).text, cause->text);
@@ -233,7 +232,7 @@ OUT_OF_LINE static void break_on(struct group *group, const struct collective *c
     else if (state == COLLECTIVE_NO_MEMORY)
         break_on_memory(group, collective);
     else
-        break_on_device(group, collective);
+        break_on_executor(group, collective);
 }
 
 bool group_poll(struct group *group)

@@ -13,7 +13,7 @@ struct layout {
     int64_t count; /* elements */
     size_t size;   /* bytes in the sequence */
     convoy_dtype dtype;
-    uint8_t gpu;     /* 1 + its ordinal once the engine has found `data` on one, and else 0 */
+    uint8_t gpu;     /* 1 + its ordinal once src/gpu has found `data` on one, and else 0 */
     bool contiguous; /* the sequence lies at `data` as it is; the fields below are then unset */
     int ndim;        /* after dropping dimensions of one and merging neighbours */
     int64_t shape[CONVOY_MAX_DIMS];

@@ -1,4 +1,4 @@
-/* Peers that die, freeze or run short while a link opens. tests/unit/test_network.c has each order
+/* Peers that die, freeze or run short while a link opens. unit/test_network has each order
  * of the two ends' steps. */
 #include "faults.h"
 

@@ -1,4 +1,4 @@
-/* Strangers at UCX's TCP port, which would write to memory for them. tests/unit/test_gate.c has the
+/* Strangers at UCX's TCP port, which would write to memory for them. unit/test_gate has the
  * gate by itself. */
 #include "faults.h"
 

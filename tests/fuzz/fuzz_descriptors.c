@@ -2,7 +2,7 @@
  * description would be sent as, and its sizes add up. */
 #include "fuzz.h"
 
-#include "engine/transfer.h"
+#include "message/message.h"
 
 static void check_description(const convoy_message *message)
 {

@@ -1,9 +1,9 @@
 /* The bytes under frames: a batch as it comes off a network, and a ring whose other end writes
- * anything into its window. A frame that comes out must lie within memory that the link has. */
+ * anything into its window. A frame that comes out must lie within memory that the rail has. */
 #include "fuzz.h"
 
 #include "network.h"
-#include "wire/ring.h"
+#include "shm/ring.h"
 
 enum { REGION_SIZE = 1000 };
 
@@ -17,9 +17,9 @@ static void touch(const volatile char *payload, const struct frame *frame)
 static void run_batches(struct reader input)
 {
     struct network network = {.is_tcp = true};
-    struct network_link link = {0};
+    struct network_rail rail = {0};
     batches_init(&network);
-    REQUIRE(batches_open(&link, &network) && table_put(&network.links, 0, &link));
+    REQUIRE(batches_open(&rail, &network) && table_put(&network.rails, 0, &rail));
     while (input.left > 0) {
         struct reader header = next_piece(&input), body = next_piece(&input);
         void *header_copy = copy_of(header.data, header.left),
@@ -28,29 +28,29 @@ static void run_batches(struct reader input)
         free(header_copy);
         free(data);
         struct frame frame;
-        for (const void *payload; (payload = batches_peek(&link.link, &frame));) {
+        for (const void *payload; (payload = batches_peek(&rail.rail, &frame));) {
             REQUIRE(frame.length <= body.left);
             touch(payload, &frame);
-            batches_consume(&link.link);
+            batches_consume(&rail.rail);
         }
     }
-    batches_close(&link);
+    batches_close(&rail);
     batches_destroy(&network);
 }
 
 static void use_ring(struct ring *ring, size_t length)
 {
     struct frame frame = {.length = (uint32_t)length};
-    const void *payload = ring_reserve(&ring->link, length);
+    const void *payload = ring_reserve(&ring->rail, length);
     if (payload) {
         touch(payload, &frame);
-        ring_commit(&ring->link, &frame);
+        ring_commit(&ring->rail, &frame);
     }
-    while ((payload = ring_peek(&ring->link, &frame))) {
+    while ((payload = ring_peek(&ring->rail, &frame))) {
         touch(payload, &frame);
-        if (ring->link.borrowed)
-            ring_stands(&ring->link);
-        ring_consume(&ring->link);
+        if (ring->rail.borrowed)
+            ring_stands(&ring->rail);
+        ring_consume(&ring->rail);
     }
 }
 
@@ -58,7 +58,7 @@ static void use_ring(struct ring *ring, size_t length)
 static void run_ring(struct reader input)
 {
     static char *windows[2], region[REGION_SIZE];
-    size_t size = ring_window_size(LINK_CAPACITY), cells_end = ring_window_size(0);
+    size_t size = ring_window_size(RAIL_CAPACITY), cells_end = ring_window_size(0);
     struct ring ring = {0}, other = {0};
     struct bell bell = {0};
     struct mapping mapping = {.id = 0, .base = region, .size = sizeof region};
@@ -67,15 +67,15 @@ static void run_ring(struct reader input)
         REQUIRE(windows[i]);
         memset(windows[i], 0, cells_end);
     }
-    ring_init(&ring, windows[0], LINK_CAPACITY, windows[1], LINK_CAPACITY, &bell);
-    ring_init(&other, windows[1], LINK_CAPACITY, windows[0], LINK_CAPACITY, &bell);
+    ring_init(&ring, windows[0], RAIL_CAPACITY, windows[1], RAIL_CAPACITY, &bell);
+    ring_init(&other, windows[1], RAIL_CAPACITY, windows[0], RAIL_CAPACITY, &bell);
     list_append(&ring.mappings, &mapping.node);
-    while (input.left > 0 && !input.failed && !ring.link.error) {
+    while (input.left > 0 && !input.failed && !ring.rail.error) {
         uint32_t bits = get_u32(&input), length = bits % (FRAME_MAX + 1);
         size_t offset = get_u32(&input) % cells_end;
         struct reader piece = next_piece(&input);
-        if (bits >> 31 && ring_reserve(&other.link, length))
-            ring_commit(&other.link, &(struct frame){.length = length});
+        if (bits >> 31 && ring_reserve(&other.rail, length))
+            ring_commit(&other.rail, &(struct frame){.length = length});
         memcpy(windows[1] + offset, piece.data, MIN(piece.left, cells_end - offset));
         use_ring(&ring, length);
     }

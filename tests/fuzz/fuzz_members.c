@@ -6,9 +6,10 @@
 #include "fuzz.h"
 #include "trio.h"
 
+#include "control/handshake.h"
 #include "control/internal.h"
-#include "engine/observe.h"
-#include "engine/request.h"
+#include "member/request.h"
+#include "observe/observe.h"
 
 enum { MAX_STEPS = 96, MAX_REQUESTS = 24, MAX_ELEMENTS = 40000 };
 
@@ -49,15 +50,17 @@ static int64_t choose_count(void)
     return counts[choose(COUNT_OF(counts))];
 }
 
-static convoy_tensor make_tensor(int slot, int64_t count)
+static convoy_tensor make_tensor(const convoy_member *member, int slot, int64_t count)
 {
     void *memory = requests[request_count].memory[slot] = calloc((size_t)count + !count, 4);
+    if (count > 0 && choose(2))
+        trio_share((int)member->card.id, memory, (size_t)count * 4);
     return convoy_vector(memory, CONVOY_FLOAT32, count);
 }
 
 static convoy_group *world_of(const convoy_member *member)
 {
-    return member->entered ? member->entered : member->world;
+    return member->groups.entered ? member->groups.entered : member->groups.world;
 }
 
 static void take_claimed(convoy_message *message, convoy_request **request)
@@ -91,7 +94,7 @@ static void start_transfer(convoy_member *member, convoy_request **request)
         return;
     }
     int64_t count = choose_count();
-    convoy_tensor tensor = make_tensor(0, count);
+    convoy_tensor tensor = make_tensor(member, 0, count);
     convoy_tensor pair[] = {tensor,
                             convoy_array(tensor.data, CONVOY_INT16, 2, (int64_t[]){2, count})};
     if (kind == 1)
@@ -114,8 +117,8 @@ static void start_collective(convoy_group *group, unsigned kind, int64_t count,
                              convoy_request **request)
 {
     int64_t size = MIN(convoy_size(group), TRIO);
-    convoy_tensor part = make_tensor(0, kind == 6 ? count * size : count);
-    convoy_tensor whole = make_tensor(1, count * size);
+    convoy_tensor part = make_tensor(group->member, 0, kind == 6 ? count * size : count);
+    convoy_tensor whole = make_tensor(group->member, 1, count * size);
     if (kind == 0)
         convoy_allreduce(group, &part, &part, CONVOY_SUM, request);
     else if (kind == 1)
@@ -167,12 +170,23 @@ static void step_commit(int index)
     }
 }
 
+static void say_goodbye(convoy_member *member)
+{
+    struct fault why = {CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "this member is leaving"};
+    messages_leave(&member->messages, &why, clock_now());
+    requests_take_events(member);
+}
+
 static void step_membership(int index)
 {
     convoy_member *member = trio.members[index];
-    unsigned kind = choose(4);
+    unsigned kind = choose(6);
     if (kind == 0)
         convoy_retire(world_of(member));
+    else if (kind == 4)
+        trio_unshare_all(index);
+    else if (kind == 5)
+        say_goodbye(member);
     else if (kind == 1)
         control_condemn(member->control, choose(TRIO), 1 + choose(STANDING_COUNT - 1));
     else
@@ -270,8 +284,8 @@ static void step_forge_message(int index)
     int from = (index + 1 + (int)choose(2)) % TRIO;
     unsigned topic = choose(8);
     struct writer message = {0};
-    put_u8(&message, topic > TOPIC_INVITATION ? TOPIC_GROUP : topic);
-    if (topic > TOPIC_INVITATION) { /* a notice's header: type, group, round and instance */
+    put_u8(&message, topic >= TOPICS ? TOPIC_GROUP : topic);
+    if (topic >= TOPICS) { /* a notice's header: type, group, round and instance */
         put_u8(&message, choose(12));
         put_u64(&message, WORLD_ID);
         put_u64(&message, choose(3));
@@ -288,7 +302,15 @@ static void step_forge_message(int index)
 static void step_observe(int index)
 {
     struct reader question = next_piece(&input);
-    observe_answer(trio.members[index], 1 + choose(2), question);
+    struct observer *observer = trio.members[index]->observer;
+    struct writer about_path = {0};
+    put_u8(&about_path, QUESTION_PATH);
+    put_u64(&about_path, choose(TRIO));
+    put_u64(&about_path, SECOND);
+    put_u8(&about_path, true);
+    observer->ask(observer, 1 + choose(2),
+                  question.left > 0 ? question : reader_of(about_path.data, about_path.size));
+    writer_free(&about_path);
 }
 
 static void check_that_all_ends(void)
@@ -308,7 +330,7 @@ static void check_that_all_ends(void)
         REQUIRE(!request || convoy_wait(request) == CONVOY_OK || is_printable(convoy_last_error()));
     }
     for (int i = 0; i < TRIO; i++)
-        list_each (convoy_group, group, &trio.members[i]->all_groups, node)
+        list_each (convoy_group, group, &trio.members[i]->groups.all, node)
             REQUIRE(!group_is_busy(&group->core));
 }
 

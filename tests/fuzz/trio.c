@@ -2,15 +2,16 @@
 #include "trio.h"
 
 #include "control/internal.h"
-#include "engine/groups.h"
 #include "fuzz.h"
+#include "member/groups.h"
+#include "observe/observe.h"
 
-enum { LINK_FRAMES = 24, SETTLE_TURNS = 12 };
+enum { RAIL_FRAMES = 24, SETTLE_TURNS = 12 };
 
 struct trio trio;
 
-struct queue_link {
-    struct link link;
+struct queue_rail {
+    struct rail rail;
     int self, peer;
     uint8_t *reserved;
 };
@@ -31,78 +32,134 @@ void trio_drop(struct letter *letter)
     free(letter);
 }
 
-static struct queue_link *link_of(struct link *link)
+static struct queue_rail *rail_of(struct rail *rail)
 {
-    return container_of(link, struct queue_link, link);
+    return container_of(rail, struct queue_rail, rail);
 }
 
-static void *reserve(struct link *base, size_t length)
+static void *reserve(struct rail *base, size_t length)
 {
-    struct queue_link *link = link_of(base);
+    struct queue_rail *rail = rail_of(base);
     int queued = 0;
     REQUIRE(length <= FRAME_MAX);
-    list_each (struct letter, letter, &trio.queues[BY_LINK][link->self][link->peer], node)
+    list_each (struct letter, letter, &trio.queues[BY_LINK][rail->self][rail->peer], node)
         queued++;
-    if (queued >= LINK_FRAMES)
+    if (queued >= RAIL_FRAMES)
         return NULL;
-    free(link->reserved);
-    return link->reserved = calloc(MAX(length, 1), 1);
+    free(rail->reserved);
+    return rail->reserved = calloc(MAX(length, 1), 1);
 }
 
-static void commit(struct link *base, const struct frame *frame)
+static void commit(struct rail *base, const struct frame *frame)
 {
-    struct queue_link *link = link_of(base);
-    trio_post(BY_LINK, link->self, link->peer, link->reserved, frame->length)->frame = *frame;
+    struct queue_rail *rail = rail_of(base);
+    trio.kinds_sent |= 1U << frame->kind;
+    trio_post(BY_LINK, rail->self, rail->peer, rail->reserved, frame->length)->frame = *frame;
 }
 
-static struct letter *oldest(const struct queue_link *link)
+static struct letter *oldest(const struct queue_rail *rail)
 {
-    return list_first(&trio.queues[BY_LINK][link->peer][link->self], struct letter, node);
+    return list_first(&trio.queues[BY_LINK][rail->peer][rail->self], struct letter, node);
 }
 
-static const void *peek(struct link *link, struct frame *frame)
+static const void *peek(struct rail *rail, struct frame *frame)
 {
-    const struct letter *letter = oldest(link_of(link));
+    const struct letter *letter = oldest(rail_of(rail));
     if (!letter)
         return NULL;
     *frame = letter->frame;
     frame->length = (uint32_t)letter->size; /* which the real links check */
+    rail->borrowed = letter->is_lent;
     return letter->bytes;
 }
 
-static void consume(struct link *link)
+static void consume(struct rail *rail)
 {
-    trio_drop(oldest(link_of(link)));
+    trio_drop(oldest(rail_of(rail)));
 }
 
-static void close_link(struct link *link)
+static struct list *sent_on(struct rail *rail)
 {
-    free(link_of(link)->reserved);
-    free(link_of(link));
+    return &trio.queues[BY_LINK][rail_of(rail)->self][rail_of(rail)->peer];
 }
 
-static struct link *prepare(struct transport *transport, const struct card *peer,
-                            struct writer *offer)
+static bool lend(struct rail *rail, const struct frame *frame, const struct region *region,
+                 const void *payload, struct lender *lender)
 {
-    (void)offer;
-    static const struct link_methods methods = {reserve, commit, peek, consume, close_link};
-    struct queue_link *link = calloc(1, sizeof *link);
-    REQUIRE(link && peer->id < TRIO);
-    link->link = (struct link){.methods = &methods, .fragment = 16 * KIB};
-    link->self = (int)(transport - trio.transports);
-    link->peer = (int)peer->id;
-    return &link->link;
-}
-
-static bool connect_link(struct link *link, struct reader offer)
-{
-    (void)link, (void)offer;
+    REQUIRE((const char *)payload + frame->length <= region->base + region->size);
+    void *room = reserve(rail, frame->length);
+    if (!room)
+        return false;
+    memcpy(room, payload, frame->length);
+    commit(rail, frame);
+    struct letter *letter = container_of(sent_on(rail)->previous, struct letter, node);
+    letter->is_lent = true;
+    letter->lender = lender;
+    lender->mark = 1;
     return true;
 }
 
-static void describe(struct link *link, convoy_path_info *info)
+static bool returned(struct rail *rail, struct lender *lender)
 {
-    (void)link, (void)info;
+    list_each (struct letter, letter, sent_on(rail), node)
+        if (letter->lender == lender)
+            return false;
+    lender->mark = 0;
+    return true;
+}
+
+static void revoke_loans(struct rail *rail, struct lender *lender)
+{
+    list_each (struct letter, letter, sent_on(rail), node)
+        if (!lender || letter->lender == lender)
+            letter->lender = NULL;
+}
+
+static bool stands(struct rail *rail)
+{
+    return oldest(rail_of(rail))->lender;
+}
+
+static bool map(struct rail *rail, uint64_t id, size_t size, struct reader key)
+{
+    (void)rail, (void)size;
+    return get_u64(&key) == id;
+}
+
+static void unmap(struct rail *rail, uint64_t id)
+{
+    (void)rail, (void)id;
+}
+
+static void close_rail(struct rail *rail)
+{
+    revoke_loans(rail, NULL);
+    free(rail_of(rail)->reserved);
+    free(rail_of(rail));
+}
+
+static struct rail *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
+{
+    (void)offer;
+    static const struct rail_methods methods = {reserve, commit, peek, consume, close_rail};
+    static const struct bulk_methods bulk = {lend, returned, revoke_loans, stands, map, unmap};
+    struct queue_rail *rail = calloc(1, sizeof *rail);
+    REQUIRE(rail && peer < TRIO);
+    rail->rail = (struct rail){.methods = &methods, .bulk = &bulk, .fragment = 16 * KIB};
+    rail->self = (int)(transport - trio.transports);
+    rail->peer = (int)peer;
+    return &rail->rail;
+}
+
+static bool connect_rail(struct rail *rail, struct reader offer)
+{
+    (void)rail, (void)offer;
+    return true;
+}
+
+static void describe(struct rail *rail, convoy_path_info *info)
+{
+    (void)rail, (void)info;
 }
 
 static bool progress(struct transport *transport)
@@ -119,7 +176,7 @@ static void destroy(struct transport *transport)
 static convoy_member *create(int index, const convoy_config *config)
 {
     static const struct transport_methods methods = {.prepare = prepare,
-                                                     .connect = connect_link,
+                                                     .connect = connect_rail,
                                                      .describe = describe,
                                                      .progress = progress,
                                                      .destroy = destroy};
@@ -128,7 +185,7 @@ static convoy_member *create(int index, const convoy_config *config)
         (struct transport){.version = CONVOY_VERSION, .methods = &methods, .path = PATH_MPI};
     list_init(&transport->node);
     convoy_member *member;
-    REQUIRE(member_create(config, transport, &member) == CONVOY_OK);
+    REQUIRE(member_create(config, transport, &member) == CONVOY_OK && observe_member(member));
     member->card.id = (convoy_id)index;
     text_copy(member->card.address, ADDRESS_SIZE, "nowhere");
     return member;
@@ -141,10 +198,10 @@ static void start(convoy_member *member)
     member->control->self = directory_contact(member->control, member->card.id);
     for (int i = 0; i < TRIO; i++)
         directory_learn(member->control, &trio.members[i]->card);
-    member->self = member->last_used = peer_get(member, member->card.id);
-    peer_take_events(member);
+    member->peers.self = member->peers.last_used = peer_get(member, member->card.id);
+    member_take_events(member);
     if (member->card.id < COUNT_OF(founders))
-        member->world = groups_found(member, WORLD_ID, WORLD_NAME, founders, hosts, 2);
+        member->groups.world = groups_found(member, WORLD_ID, WORLD_NAME, founders, hosts, 2);
 }
 
 void trio_begin(void)
@@ -163,10 +220,31 @@ void trio_begin(void)
     convoy_config_free(config);
 }
 
+void trio_share(int index, void *memory, size_t size)
+{
+    struct region *region = calloc(1, sizeof *region);
+    REQUIRE(region);
+    region->base = memory;
+    region->size = size;
+    REQUIRE(links_add_region(&trio.members[index]->links, region));
+    put_u64(&region->key, region->id);
+}
+
+void trio_unshare_all(int index)
+{
+    struct links *links = &trio.members[index]->links;
+    for (struct region *region; (region = links_find_region(links, NULL)); free(region)) {
+        links_remove_region(links, region);
+        writer_free(&region->key);
+    }
+}
+
 void trio_end(void)
 {
-    for (int i = 0; i < TRIO; i++)
+    for (int i = 0; i < TRIO; i++) {
+        trio_unshare_all(i);
         member_destroy(trio.members[i]);
+    }
     for (int i = 0; i < TRIO; i++)
         for (int j = 0; j < MEDIA * TRIO; j++)
             list_each_safe (struct letter, letter, &trio.queues[j / TRIO][i][j % TRIO], node)
@@ -228,7 +306,7 @@ void trio_tend(int index, int64_t time)
 
 void trio_wish(void)
 {
-    struct wish *wish = &trio.members[2]->wish;
+    struct wish *wish = &trio.members[2]->groups.wish;
     *wish = (struct wish){.number = wish->number + 1, .group = WORLD_NAME};
     for (int i = 0; i < 2; i++)
         control_emit(trio.members[i]->control, CONTROL_WISH, 2, 0)->wish = *wish;

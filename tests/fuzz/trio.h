@@ -3,7 +3,7 @@
 #ifndef CONVOY_TESTS_TRIO_H
 #define CONVOY_TESTS_TRIO_H
 
-#include "engine/member.h"
+#include "member/member.h"
 
 enum { TRIO = 3 };
 
@@ -13,6 +13,8 @@ struct letter {
     struct frame frame;
     uint8_t *bytes;
     size_t size;
+    bool is_lent;
+    const struct lender *lender; /* NULL once revoked */
 };
 
 enum medium { BY_LINK, BY_CONTROL, MEDIA };
@@ -21,7 +23,8 @@ struct trio {
     convoy_member *members[TRIO];
     struct list queues[MEDIA][TRIO][TRIO]; /* of letters, by sender and receiver */
     struct transport transports[TRIO];
-    int64_t skipped; /* time */
+    int64_t skipped;     /* time */
+    unsigned kinds_sent; /* of frames, by the members themselves, in all runs */
 };
 
 extern struct trio trio;
@@ -40,6 +43,10 @@ void trio_settle(void);
 
 /* Moves the clock on, and runs the member's timers. */
 void trio_tend(int index, int64_t time);
+
+/* Lets a member lend this memory, as if it came from convoy_alloc. */
+void trio_share(int index, void *memory, size_t size);
+void trio_unshare_all(int index);
 
 /* Makes member 2 ask to enter the world. */
 void trio_wish(void);

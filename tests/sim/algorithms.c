@@ -3,8 +3,8 @@
 #include "trial.h"
 
 #include "base/text.h"
+#include "shm/ring.h"
 #include "tensor/dtype.h"
-#include "wire/ring.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -114,7 +114,7 @@ void algorithms_count(int ranks)
         print_bytes(costs.bytes_sent);
         print_bytes(costs.bytes_off_host);
         printf(" %d |", costs.links);
-        print_bytes((size_t)costs.links * ring_window_size(LINK_CAPACITY) +
+        print_bytes((size_t)costs.links * ring_window_size(RAIL_CAPACITY) +
                     (costs.needs_scratch ? 2 * FRAME_MAX : 0) +
                     (size_t)ranks * (sizeof(struct seat) + 4 * sizeof(int)));
         putchar('\n');

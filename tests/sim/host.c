@@ -1,4 +1,4 @@
-/* A member's engine, reduced to hosting one group: its port, the routing of its messages, and
+/* A member, reduced to hosting one group: its port, the routing of its messages, and
  * polling. */
 #include "sim.h"
 

@@ -24,6 +24,7 @@ static const char usage[] =
     "       sim --scale MEMBERS                        count rounds and messages\n"
     "       sim --algorithms RANKS                     check collectives from 1 to RANKS ranks\n"
     "       sim --costs RANKS                          check them at RANKS, and print their costs\n"
+    "       sim --links SEEDS                          check the life of links\n"
     "--coverage fails unless every kind of fault has struck at every step of the protocol.\n";
 
 /* Sizes on both sides of each choice of algorithm, but mostly small, where quorums are tight. */
@@ -219,6 +220,9 @@ int main(int argc, char **argv)
             return 0;
         } else if (strcmp(*option, "--costs") == 0) {
             algorithms_count((int)number_after(option, 1, SCALE_MAX));
+            return 0;
+        } else if (strcmp(*option, "--links") == 0) {
+            links_check(number_after(option, 1, INT64_MAX));
             return 0;
         } else if (strcmp(*option, "--trace") == 0) {
             options.first = number_after(option++, 0, INT64_MAX);

@@ -205,7 +205,7 @@ static void fill_frame(struct exchange *exchange, int rank, void *room, const vo
     memcpy(room, bytes, length);
 }
 
-static void commit_frame(struct exchange *exchange, int rank, const struct frame *frame)
+static void commit_frame(struct exchange *exchange, int rank, struct frame *frame)
 {
     struct member *member = owner_of(exchange), *to = at_rank(exchange, rank);
     struct route *route = route_between(member, to);

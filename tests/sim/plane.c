@@ -138,7 +138,7 @@ void plane_wish(struct member *member, bool to_enter)
     control_wish(member->control, &wish);
 }
 
-/* As the engine does, it first sees its frames delivered. */
+/* As a real member does, it first sees its frames delivered. */
 static void leave_once_drained(void *subject)
 {
     struct member *member = subject;

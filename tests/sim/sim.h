@@ -2,7 +2,7 @@
  * docs/agreement.md.
  *
  *   trainer.c   the application of each member: the training loop
- *   host.c      its engine: drives the group, routes messages and implements the port
+ *   host.c      its library: drives the group, routes messages and implements the port
  *   plane.c     its control thread
  *   kernel.c    its sockets and clock
  *   wires.c     what becomes of a packet
@@ -359,5 +359,9 @@ void scale_spread_exit(struct member *member);
 
 void algorithms_check(int most_ranks);
 void algorithms_count(int ranks);
+
+/* ---- links.c ---- */
+
+void links_check(uint64_t seeds);
 
 #endif

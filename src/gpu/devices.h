@@ -1,0 +1,56 @@
+/* One member's GPUs, and the memory that it keeps for moving their tensors.
+ *
+ * A GPU is named by its ordinal plus one, as in struct layout, so that 0 is the host. It is opened
+ * when a tensor first lies on it. Memory is kept until the member goes, because allocating it is
+ * slow and freeing it waits for the whole GPU. */
+#ifndef CONVOY_GPU_DEVICES_H
+#define CONVOY_GPU_DEVICES_H
+
+#include "base/error.h"
+#include "gpu/driver.h"
+
+enum { GPU_LIMIT = 64, BLOCK_CLASSES = 32 };
+
+/* Of pinned host memory. */
+struct block {
+    struct block *next;
+    char *memory;
+    size_t size;
+};
+
+struct gpu {
+    struct context *context;
+    struct mark *spare_marks;
+};
+
+struct devices {
+    const struct driver *driver;
+    struct gpu gpus[GPU_LIMIT];                /* but the first */
+    struct block *spare_blocks[BLOCK_CLASSES]; /* by the logarithm of their size */
+    struct slab *slabs;
+    size_t pinned_in_use;
+    size_t marks_pending; /* nothing rings a bell when one is passed */
+};
+
+bool devices_have_module(void);
+
+/* Loads the module. On failure returns NULL and sets `fault`. */
+struct devices *devices_create(struct fault *fault);
+
+bool devices_open(struct devices *devices, int gpu, struct fault *fault);
+
+/* Waits for all that was queued on the library's own streams. */
+void devices_drain(struct devices *devices);
+
+/* All blocks and all fences have been given back. */
+void devices_destroy(struct devices *devices);
+
+/* Returns whether `error` is none. Otherwise describes it in `fault`, unless that is set. */
+bool devices_check(const struct devices *devices, int error, int gpu, const char *action,
+                   struct fault *fault);
+
+/* At least `size` bytes, pinned through an open GPU. NULL on failure. */
+struct block *block_take(struct devices *devices, int gpu, size_t size, struct fault *fault);
+void block_give_back(struct devices *devices, struct block *block);
+
+#endif

@@ -1,0 +1,271 @@
+/* The life of a staging, from finding its tensors to waiting out its work. */
+#include "gpu/internal.h"
+
+#include "gpu/locate.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void gpus_init(struct gpus *gpus)
+{
+    list_init(&gpus->busy);
+    list_init(&gpus->ended);
+    list_init(&gpus->spares);
+}
+
+void gpus_drain(struct gpus *gpus)
+{
+    if (gpus->devices)
+        devices_drain(gpus->devices);
+}
+
+void gpus_destroy(struct gpus *gpus)
+{
+    list_each_safe (struct staging, staging, &gpus->spares, node)
+        free(staging);
+    if (gpus->devices)
+        devices_destroy(gpus->devices);
+}
+
+bool gpus_are_awaited(const struct gpus *gpus)
+{
+    return gpus->devices && gpus->devices->marks_pending > 0;
+}
+
+const char *gpus_describe_way(void)
+{
+    return devices_have_module() ? "through pinned host memory"
+                                 : "not at all: this build has no CUDA support";
+}
+
+/* NULL, with *status set, if it fails. */
+static struct staging *create(struct gpus *gpus, const char *argument, convoy_status *status)
+{
+    struct fault fault;
+    if (!gpus->devices && !(gpus->devices = devices_create(&fault))) {
+        *status =
+            fail(fault.status, "argument `%s` is in CUDA memory, but %s", argument, fault.text);
+        return NULL;
+    }
+    struct staging *staging = list_first(&gpus->spares, struct staging, node);
+    if (staging) {
+        list_remove(&staging->node);
+    } else if (!(staging = malloc(sizeof *staging))) {
+        *status = fail_memory();
+        return NULL;
+    }
+    memset(staging, 0, sizeof *staging);
+    list_init(&staging->node);
+    staging->gpus = gpus;
+    staging->work.devices = gpus->devices;
+    return staging;
+}
+
+static convoy_status refuse_pageable(const convoy_tensor *tensor, const char *argument)
+{
+    if (!cuda_is_loaded())
+        return fail(CONVOY_ERR_UNSUPPORTED,
+                    "argument `%s` claims to be in CUDA memory, but this process has loaded no "
+                    "CUDA driver",
+                    argument);
+    return fail(CONVOY_ERR_ARGUMENT,
+                "argument `%s` claims to be in CUDA memory, but CUDA does not know %p", argument,
+                tensor->data);
+}
+
+convoy_status staging_add(struct gpus *gpus, struct staging **to, void *owner, bool sends,
+                          struct layout *layout, const convoy_tensor *tensor, const char *argument)
+{
+    int ordinal = 0;
+    if (layout->size == 0)
+        return CONVOY_OK;
+    enum memory_kind kind = locate(layout->data, &ordinal);
+    if (kind == MEMORY_PAGEABLE)
+        return tensor->memory == CONVOY_MEMORY_CUDA ? refuse_pageable(tensor, argument) : CONVOY_OK;
+    convoy_status status = CONVOY_OK;
+    struct staging *staging = *to = *to ? *to : create(gpus, argument, &status);
+    if (!staging) /* pinned memory works without the module, if not its stream */
+        return status == CONVOY_ERR_UNSUPPORTED && kind == MEMORY_PINNED ? CONVOY_OK : status;
+
+    struct work *work = &staging->work;
+    int gpu = ordinal + 1;
+    staging->owner = owner;
+    work->lane = sends ? LANE_OUT : LANE_IN;
+    if (kind == MEMORY_DEVICE && devices_open(work->devices, gpu, &work->fault)) {
+        layout->gpu = (uint8_t)gpu;
+        staging->gpu = gpu;
+    }
+    if (!work_failed(work))
+        work_fence_stream(work, &staging->streams, gpu, tensor->stream);
+    if (work_failed(work))
+        return fail(work->fault.status, "argument `%s`: %s", argument, work->fault.text);
+    return CONVOY_OK;
+}
+
+static bool is_source(const struct staging *staging)
+{
+    return staging->work.lane == LANE_OUT;
+}
+
+void staging_serve_transfer(struct staging *staging, struct transfer *transfer,
+                            const struct layout *tensors)
+{
+    struct pipeline *pipeline = &staging->pipeline;
+    staging->transfer = transfer;
+    pipeline->tensors = tensors;
+    pipeline->payload = *transfer->payload;
+    pipeline->payload.methods = is_source(staging) ? &source_methods : &sink_methods;
+    transfer->payload = &pipeline->payload;
+    pipeline_rewind(transfer->payload);
+    staging_wake(staging);
+}
+
+void staging_serve_collective(struct staging *staging, struct collective *collective)
+{
+    offload_init(&staging->offload, &staging->work, staging->gpu);
+    collective->executor = &staging->offload.executor;
+    staging_wake(staging);
+}
+
+void staging_wake(struct staging *staging)
+{
+    if (list_empty(&staging->node))
+        list_append(&staging->gpus->busy, &staging->node);
+}
+
+void pipeline_rewind(struct payload *payload)
+{
+    struct staging *staging = staging_of(payload);
+    struct pipeline *pipeline = &staging->pipeline;
+    for (struct piece *piece = pipeline->pieces; piece < pipeline->pieces + PIECES; piece++)
+        fence_merge(&staging->leftover, &piece->fence);
+    pipeline->begun = pipeline->ready = pipeline->ended = pipeline->used = 0;
+    pipeline->cursor = (struct cursor){pipeline->tensors, 0};
+    pipeline->left = payload->size;
+}
+
+char *pipeline_memory(struct staging *staging, size_t number)
+{
+    struct work *work = &staging->work;
+    if (!staging->pinned && !work_failed(work)) {
+        int gpu = 1;
+        while (!work->devices->gpus[gpu].context)
+            gpu++;
+        size_t size = MIN(staging->pipeline.payload.size, PIECES * PINNED_PIECE);
+        staging->pinned = block_take(work->devices, gpu, size, &work->fault);
+    }
+    return staging->pinned ? staging->pinned->memory + number % PIECES * PINNED_PIECE : NULL;
+}
+
+void pipeline_copy(struct staging *staging, struct piece *piece, char *packed,
+                   enum layout_access access)
+{
+    struct cursor *cursor = &staging->pipeline.cursor;
+    for (size_t done = 0, part, offset; done < piece->size; done += part) {
+        part = cursor_step(cursor, piece->size - done, &offset);
+        work_copy(&staging->work, cursor->tensor, offset, part, packed + done, access);
+    }
+    work_fence(&staging->work, &piece->fence);
+    staging_wake(staging);
+}
+
+static void abandon_work(struct staging *staging)
+{
+    work_forget(&staging->work, &staging->streams);
+    pipeline_rewind(&staging->pipeline.payload);
+    if (staging->offload.block)
+        staging->pinned = offload_abandon(&staging->offload, &staging->leftover);
+}
+
+void staging_free(struct staging *staging)
+{
+    abandon_work(staging);
+    work_forget(&staging->work, &staging->leftover);
+    block_give_back(staging->work.devices, staging->pinned);
+    list_move(&staging->gpus->spares, &staging->node);
+}
+
+bool gpus_next_event(struct gpus *gpus, struct staging_event *event)
+{
+    struct staging *staging = list_first(&gpus->ended, struct staging, node);
+    if (!staging)
+        return false;
+    list_remove(&staging->node);
+    event->owner = staging->owner;
+    event->is_final = staging->finishing;
+    event->fault.status = CONVOY_OK;
+    if (work_failed(&staging->work))
+        event->fault = staging->work.fault;
+    return true;
+}
+
+static bool is_unpacking(const struct staging *staging)
+{
+    return !is_source(staging) && staging->pipeline.ended < staging->pipeline.begun &&
+           !work_failed(&staging->work);
+}
+
+static bool try_to_end(struct staging *staging)
+{
+    if (is_unpacking(staging))
+        return false;
+    abandon_work(staging);
+    if (!work_passed(&staging->work, &staging->leftover))
+        return false;
+    list_move(&staging->gpus->ended, &staging->node);
+    return true;
+}
+
+void staging_finish(struct staging *staging, const struct fault *fault)
+{
+    if (staging->finishing)
+        return;
+    staging->finishing = true;
+    if (fault)
+        staging->work.fault = *fault;
+    list_move(&staging->gpus->busy, &staging->node);
+    try_to_end(staging);
+}
+
+bool staging_is_finishing(const struct staging *staging)
+{
+    return staging->finishing;
+}
+
+/* Returns whether it did anything. */
+static bool advance(struct staging *staging)
+{
+    bool passed = !staging->streams_passed && work_passed(&staging->work, &staging->streams);
+    staging->streams_passed |= passed;
+    if (staging->finishing) {
+        bool moved = is_unpacking(staging) && sink_advance(staging);
+        return try_to_end(staging) || moved;
+    }
+    if (!staging->streams_passed)
+        return false;
+    if (passed && staging->transfer && !is_source(staging))
+        receive_resume(staging->transfer);
+    if (!staging->gpu && !staging->pinned && !work_failed(&staging->work)) {
+        list_move(&staging->gpus->ended, &staging->node);
+        return true;
+    }
+
+    list_remove(&staging->node);
+    if (staging->transfer)
+        return (is_source(staging) ? source_advance(staging) : sink_advance(staging)) || passed;
+    staging->offload.ready = true;
+    return passed;
+}
+
+bool gpus_poll(struct gpus *gpus)
+{
+    struct list due;
+    bool moved = false;
+    list_init(&due);
+    list_splice(&due, &gpus->busy);
+    for (struct staging *staging; (staging = list_first(&due, struct staging, node));) {
+        list_move(&gpus->busy, &staging->node);
+        moved |= advance(staging);
+    }
+    return moved;
+}

@@ -1,0 +1,144 @@
+/* Gives a group's executor a channel to each rank, and decides which collective frames to keep. */
+#include "member/groups.h"
+
+#include "shm/stores.h"
+
+#include <stdlib.h>
+
+/* From one peer, for groups and rounds that this member has not come to. */
+enum { MAX_EARLY_CHANNELS = 256 };
+
+static convoy_group *group_of(struct exchange *exchange)
+{
+    return container_of(exchange, convoy_group, core.exchange);
+}
+
+__attribute__((cold)) static struct channel *attach(convoy_group *group, int rank)
+{
+    struct peer *peer = peer_get(group->member, group->core.seats[rank].id);
+    if (!group->channels)
+        group->channels = calloc((size_t)group->core.exchange.size, sizeof(struct channel *));
+    if (!peer || !group->channels) {
+        alarm_starve(&group->member->alarm);
+        return NULL;
+    }
+    link_need(&peer->link);
+    return group->channels[rank] = channel_get(&peer->mailbox, group->collective_space);
+}
+
+static struct channel *channel_to(struct exchange *exchange, int rank)
+{
+    convoy_group *group = group_of(exchange);
+    return likely(group->channels && group->channels[rank]) ? group->channels[rank]
+                                                            : attach(group, rank);
+}
+
+static void *reserve(struct exchange *exchange, int rank, size_t length)
+{
+    struct channel *channel = channel_to(exchange, rank);
+    if (unlikely(!channel))
+        return NULL;
+    /* A rank that only sent may have left with its part done. The empty frame that it is owed then
+     * goes nowhere, so that what it sent can still be received. */
+    if (unlikely(!link_is_open(channel->link)))
+        return length == 0 && peer_of_link(channel->link)->standing == STANDING_LEFT ? channel
+                                                                                     : NULL;
+    return channel_reserve(channel, length);
+}
+
+static void fill(struct exchange *exchange, int rank, void *room, const void *bytes, size_t length)
+{
+    stores_copy(link_stores(group_of(exchange)->channels[rank]->link), room, bytes, length);
+}
+
+static void commit(struct exchange *exchange, int rank, struct frame *frame)
+{
+    channel_commit(group_of(exchange)->channels[rank], frame);
+}
+
+static const void *peek(struct exchange *exchange, int rank, struct frame *frame)
+{
+    struct channel *channel = channel_to(exchange, rank);
+    return likely(channel) ? channel_peek(channel, frame, &exchange->has_borrowed) : NULL;
+}
+
+static void consume(struct exchange *exchange, int rank, size_t length)
+{
+    channel_consume(group_of(exchange)->channels[rank], length);
+}
+
+const struct exchange_methods exchange_methods = {reserve, fill, commit, peek, consume};
+
+static bool can_lend(struct exchange *exchange, int rank, const void *bytes, size_t length)
+{
+    struct channel *channel = channel_to(exchange, rank);
+    return channel && channel_can_lend(channel, bytes, length);
+}
+
+static void lend(struct exchange *exchange, int rank, struct frame *frame, const void *bytes)
+{
+    convoy_group *group = group_of(exchange);
+    channel_lend(group->channels[rank], frame, bytes);
+    group->first_borrower = MIN(group->first_borrower, rank);
+}
+
+static bool confirm(struct exchange *exchange, int rank)
+{
+    return channel_confirm(group_of(exchange)->channels[rank]);
+}
+
+static int find_borrower(struct exchange *exchange)
+{
+    convoy_group *group = group_of(exchange);
+    for (; group->first_borrower < exchange->size; group->first_borrower++) {
+        struct channel *channel = group->channels[group->first_borrower];
+        if (channel && !channel_has_all_back(channel))
+            return group->first_borrower;
+    }
+    return -1;
+}
+
+static void revoke_loans(struct exchange *exchange)
+{
+    convoy_group *group = group_of(exchange);
+    for (; group->first_borrower < exchange->size; group->first_borrower++)
+        if (group->channels[group->first_borrower])
+            channel_revoke(group->channels[group->first_borrower]);
+}
+
+const struct exchange_lending exchange_lending = {can_lend, lend, confirm, find_borrower,
+                                                  revoke_loans};
+
+static bool is_early(const convoy_member *member, uint64_t space)
+{
+    const convoy_group *group = table_get(&member->groups.by_id, space >> GROUP_ROUND_BITS);
+    return !group || (space != group->collective_space &&
+                      space != space_of(group->core.id, group->core.round + 1));
+}
+
+static bool may_stash(struct peer *peer, uint64_t space)
+{
+    if (channel_find(&peer->mailbox, space) || !is_early(peer->member, space))
+        return true;
+    size_t early = 0;
+    each_channel (channel, &peer->mailbox)
+        early += is_early(peer->member, channel->space);
+    return early < MAX_EARLY_CHANNELS;
+}
+
+bool exchange_stash(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    if (groups_round_is_past(peer->member, frame->space, frame->variant == COLLECTIVE_CREATE))
+        return true;
+    struct channel *channel =
+        may_stash(peer, frame->space) ? channel_get(&peer->mailbox, frame->space) : NULL;
+    return channel && channel_stash(channel, frame, payload);
+}
+
+void exchange_sweep(convoy_member *member)
+{
+    list_each (struct peer, peer, &member->peers.all, node)
+        each_channel (channel, &peer->mailbox)
+            if (groups_round_is_past(member, channel->space, channel->variant == COLLECTIVE_CREATE))
+                channel_free(channel);
+}

@@ -1,0 +1,116 @@
+/* A channel's life, its stash and its loans. */
+#include "message/channel.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct stashed {
+    struct list node;
+    struct frame frame;
+    char payload[];
+};
+
+struct channel *channel_find(const struct mailbox *mailbox, uint64_t space)
+{
+    return table_get(&mailbox->channels_by_space, space);
+}
+
+struct channel *channel_get(struct mailbox *mailbox, uint64_t space)
+{
+    struct channel *channel = channel_find(mailbox, space);
+    if (channel)
+        return channel;
+    channel = malloc(sizeof *channel);
+    if (!channel || !table_put(&mailbox->channels_by_space, space, channel)) {
+        free(channel);
+        alarm_starve(mailbox->messages->alarm);
+        return NULL;
+    }
+    *channel = (struct channel){
+        .link = mailbox->link, .mailbox = mailbox, .space = space, .window = CHANNEL_WINDOW};
+    list_init(&channel->stash);
+    list_append(&mailbox->channels, &channel->node);
+    return channel;
+}
+
+void channel_free(struct channel *channel)
+{
+    list_each_safe (struct stashed, stashed, &channel->stash, node)
+        free(stashed);
+    table_remove(&channel->mailbox->channels_by_space, channel->space);
+    list_remove(&channel->node);
+    free(channel);
+}
+
+bool channel_stash(struct channel *channel, const struct frame *frame, const void *payload)
+{
+    if (channel->stashed >= CHANNEL_WINDOW)
+        return false;
+    struct stashed *stashed = malloc(sizeof *stashed + frame->length);
+    if (!stashed) {
+        alarm_starve(channel->mailbox->messages->alarm);
+        return false;
+    }
+    stashed->frame = *frame;
+    memcpy(stashed->payload, payload, frame->length);
+    channel->revoked |= !link_confirm(channel->link);
+    channel->variant = channel->variant ? channel->variant : frame->variant;
+    if (unlikely(channel->revoked)) {
+        free(stashed);
+        return true;
+    }
+    list_append(&channel->stash, &stashed->node);
+    channel->stashed += FRAME_OVERHEAD + frame->length;
+    return true;
+}
+
+const void *channel_peek_stash(const struct channel *channel, struct frame *frame)
+{
+    const struct stashed *stashed = list_first(&channel->stash, struct stashed, node);
+    if (!stashed)
+        return NULL;
+    *frame = stashed->frame;
+    return stashed->payload;
+}
+
+void channel_consume_stash(struct channel *channel, size_t length)
+{
+    struct stashed *stashed = container_of(channel->stash.next, struct stashed, node);
+    list_remove(&stashed->node);
+    free(stashed);
+    channel->stashed -= FRAME_OVERHEAD + length;
+}
+
+void channel_open_window(struct channel *channel)
+{
+    link_note(channel->link, FRAME_WINDOW, channel->space, 0, channel->consumed);
+    channel->consumed = 0;
+}
+
+void channel_take_window(struct mailbox *mailbox, const struct frame *frame)
+{
+    struct channel *channel = channel_find(mailbox, frame->space);
+    if (channel)
+        channel->window += (int64_t)MIN(frame->count, CHANNEL_WINDOW);
+}
+
+bool channel_can_lend(struct channel *channel, const void *bytes, size_t length)
+{
+    return link_is_open(channel->link) &&
+           (channel->lendable = link_find_lendable(channel->link, bytes, length));
+}
+
+void channel_lend(struct channel *channel, struct frame *frame, const void *bytes)
+{
+    frame->space = channel->space;
+    channel->window -= FRAME_OVERHEAD + frame->length;
+    link_lend(channel->link, frame, channel->lendable, bytes, &channel->lender);
+}
+
+bool channel_confirm(struct channel *channel)
+{
+    if (channel->stashed || link_confirm(channel->link))
+        return true;
+    channel->revoked = true;
+    return false;
+}

@@ -1,0 +1,38 @@
+/* The bytes of one message, wherever they lie: the source of a send, or the sink of a receive. */
+#ifndef CONVOY_MESSAGE_PAYLOAD_H
+#define CONVOY_MESSAGE_PAYLOAD_H
+
+#include <convoy.h>
+
+struct payload;
+struct stores;
+
+/* Bytes are taken and given in order. No method calls back into the messages. */
+struct payload_methods {
+    /* A source's. `stores` is as in struct rail. */
+    void (*read)(struct payload *payload, void *to, size_t size, struct stores *stores);
+    /* How many bytes `read` can give at once. NULL if all. */
+    size_t (*available)(struct payload *payload);
+    /* Where the next bytes lie in host memory, or NULL; *size is cut to how many do. `skip` passes
+     * over such bytes. Both are NULL if there never are any. */
+    const char *(*look)(struct payload *payload, size_t *size);
+    void (*skip)(struct payload *payload, size_t size);
+
+    /* A sink's. It takes a message of up to EAGER_MAX bytes at any time. */
+    void (*write)(struct payload *payload, const void *from, size_t size);
+    /* Whether a larger one may be asked for; if not, its owner calls receive_resume later. And
+     * whether `write` can take another frame of that. Both are NULL if always. */
+    bool (*is_ready)(const struct payload *payload);
+    bool (*has_room)(const struct payload *payload);
+    /* Starts over, for another message. */
+    void (*rewind)(struct payload *payload);
+};
+
+struct payload {
+    const struct payload_methods *methods;
+    size_t size;
+    convoy_dtype dtype; /* of the first tensor */
+    int64_t count;
+};
+
+#endif
