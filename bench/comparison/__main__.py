@@ -123,7 +123,7 @@ def main() -> int:
     chosen = Findings(store, rows, peers, options.ways or list(WAYS), options.sizes)
     sound = options.no_run or measure(chosen, builds, options.timeout)
     print(tables.details(chosen))
-    if any(row.aims for row in rows):
+    if any(row.is_summarised for row in rows):
         print(f"\n### Speed over the best peer\n\n{tables.summary(chosen)}")
         print(f"\n### Where Convoy loses\n\n{tables.losses(chosen)}")
     print(f"\n{tables.gaps(chosen)}")

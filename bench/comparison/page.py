@@ -39,7 +39,7 @@ def panel(findings: Findings, row: Row) -> str:
 
 
 def plot(findings: Findings, path: Path) -> str:
-    panels = [text for row in findings.rows if row.aims and (text := panel(findings, row))]
+    panels = [text for row in findings.rows if row.is_summarised and (text := panel(findings, row))]
     if not panels:
         return "Not measured."
     lines = -(-len(panels) // COLUMNS)

@@ -75,7 +75,7 @@ def host_list(machine: Machine) -> str:
 def open_mpi_options(stack: str, machine: Machine) -> list[str]:
     options = ["--allow-run-as-root", "--oversubscribe"]
     options += ["--bind-to", "none" if machine.networked or machine.crowded else "core"]
-    if machine.crowded:
+    if machine.crowded or machine.busy:
         # Open MPI chooses this by itself, but only where it can see that cores are short.
         options += mca(mpi_yield_when_idle="1")
     if machine.networked:
@@ -102,6 +102,8 @@ def job_command(peer: Peer, build: Build, machine: Machine, seconds: int) -> lis
     if machine.networked and peer.uses_ucx:
         # The hosts share a kernel, so UCX is given no chance to copy from process to process.
         command += ["UCX_TLS=tcp,self"]
+    if machine.busy:
+        command += [str(HERE / "with-load")]
     if machine.crowded:
         command += ["taskset", "--cpu-list", ",".join(cores)]
     command += ["timeout", "--kill-after=5", str(seconds), build.launcher]

@@ -1,4 +1,4 @@
-"""What is measured, and the speeds that Convoy aims at."""
+"""What is measured."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,14 +7,12 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 GIGABIT = 10**9
 
 SIZES = (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
+SMALL_SIZES = (8, 256, 4 * KIB)
 
 # Halfway between powers of two, and an odd number of float32 elements.
 ODD_SIZES = tuple(3 * 2**power + 4 for power in range(3, 24))
 DENSE = tuple(sorted({*ODD_SIZES, *(2**power for power in range(4, 23))} - {*SIZES}))
-SPARSE = tuple(3 * 2**power + 4 for power in (7, 12, 16, 20))
-
-# The shares that are aimed at: of float32's rate, of a link's rate, and of an allreduce hidden.
-BFLOAT16_AIM, LINK_AIM, OVERLAP_AIM = 0.8, 0.9, 0.7
+SPARSE = (256, *(3 * 2**power + 4 for power in (7, 12, 16, 20)))
 
 # The arguments for each way of treating the send buffer.
 WAYS = {"untouched": (), "rewritten": ("--rewrite",)}
@@ -27,6 +25,7 @@ class Machine:
     ranks: int = 2
     networked: bool = False  # each rank has a host of its own
     link_rate: int = 0  # in bits per second; 0 is no limit
+    busy: bool = False  # another program computes on each core
 
     @property
     def crowded(self) -> bool:
@@ -45,9 +44,8 @@ class Row:
     name: str
     title: str
     arguments: tuple[str, ...]  # of convoy-bench
-    sizes: tuple[int, ...] = SIZES  # that count towards the aims
+    sizes: tuple[int, ...] = SIZES  # that count towards the mean
     between: tuple[int, ...] = ()  # that are searched for cliffs
-    aims: tuple[float, float] | None = None  # speed over the best peer: mean, and worst size
     machine: Machine = ONE_HOST
     ways: tuple[str, ...] = tuple(WAYS)
     form: Literal["speed", "dtype", "link", "overlap", "scale", "matching"] = "speed"
@@ -58,13 +56,17 @@ class Row:
         return self.form not in ("dtype", "scale")
 
     @property
+    def is_summarised(self) -> bool:
+        return self.form == "speed"
+
+    @property
     def takes_bytes(self) -> bool:
         """Whether any number of bytes will do as a size."""
         return self.arguments[0] not in ("barrier", "halo", "matching")
 
 
 def collective(name: str, title: str) -> Row:
-    return Row(name, f"{title}, one host", (name,), between=SPARSE, aims=(1.2, 0.85))
+    return Row(name, f"{title}, one host", (name,), between=SPARSE)
 
 
 def crowded(ranks: int) -> Row:
@@ -75,7 +77,6 @@ def crowded(ranks: int) -> Row:
         title,
         ("allreduce",),
         SIZES[:-1],
-        aims=(1.3, 0.8),
         machine=Machine(ranks),
         round_ms=8,
     )
@@ -88,15 +89,14 @@ def untouched_only(row: Row) -> Row:
 SINGLE_CALLS = ("--iterations", "1", "--warmup", "0", "--rounds", "3")
 
 ROWS = (
-    Row("allreduce", "Allreduce, one host", ("allreduce",), between=DENSE, aims=(1.5, 0.95)),
+    Row("allreduce", "Allreduce, one host", ("allreduce",), between=DENSE),
     Row(
         "allreduce-alloc",
         "Allreduce on `convoy_alloc` memory",
         ("allreduce", "--alloc"),
         SIZES[3:],
-        aims=(2.0, 1.5),
     ),
-    Row("ping-pong", "Ping-pong, one host", ("latency",), between=DENSE, aims=(1.15, 0.9)),
+    Row("ping-pong", "Ping-pong, one host", ("latency",), between=DENSE),
     collective("broadcast", "Broadcast"),
     collective("reduce", "Reduce"),
     collective("allgather", "Allgather"),
@@ -104,13 +104,12 @@ ROWS = (
     collective("alltoall", "All-to-all"),
     collective("gather", "Gather"),
     collective("scatter", "Scatter"),
-    untouched_only(Row("barrier", "Barrier, one host", ("barrier",), (0,), aims=(1.2, 0.85))),
+    untouched_only(Row("barrier", "Barrier, one host", ("barrier",), (0,))),
     Row(
         "allreduce-tcp",
         "Allreduce over TCP",
         ("allreduce",),
         between=SPARSE,
-        aims=(1.15, 0.9),
         machine=TWO_HOSTS,
     ),
     Row(
@@ -118,8 +117,17 @@ ROWS = (
         "Ping-pong over TCP",
         ("latency",),
         between=SPARSE,
-        aims=(1.0, 0.85),
         machine=TWO_HOSTS,
+    ),
+    untouched_only(
+        Row(
+            "ping-pong-busy",
+            "Ping-pong, with other programs busy on both cores",
+            ("latency",),
+            (8, 4 * KIB, 64 * KIB),
+            machine=Machine(busy=True),
+            round_ms=8,
+        )
     ),
     crowded(4),
     crowded(8),
@@ -129,7 +137,6 @@ ROWS = (
             "Halo exchange, by the bytes in a face",
             ("halo",),
             (512, 8 * KIB, 32 * KIB, 128 * KIB),
-            aims=(1.0, 1.0),
         )
     ),
     Row(

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from .findings import Findings, Point
-from .rows import BFLOAT16_AIM, GIB, KIB, LINK_AIM, MIB, OVERLAP_AIM, Row
+from .rows import GIB, KIB, MIB, SMALL_SIZES, Row
 
 
 def table(heads: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -36,40 +36,37 @@ def microseconds(point: Point, library: str) -> str:
 
 
 def ratio(value: float, least: float = 1) -> str:
-    """Rounded down, so that a miss never reads as a tie, and bold if below `least`."""
+    """Rounded down, so that a loss never reads as a tie, and bold if below `least`."""
     text = f"{math.floor(value * 100 + 1e-9) / 100:.2f}"
     return f"**{text}**" if value < least else text
 
 
-def percent(share: float, least: float = 0) -> str:
-    text = f"{math.floor(share * 100 + 1e-9)}%"
-    return f"**{text}**" if share < least else text
+def percent(share: float) -> str:
+    return f"{math.floor(share * 100 + 1e-9)}%"
+
+
+def mean_and_worst(findings: Findings, row: Row, way: str, sizes: Sequence[int]) -> list[str]:
+    points = findings.points(row, way, sizes)
+    if len(points) < len(sizes):
+        return ["", ""]
+    worst = min(points, key=lambda point: point.speed)
+    mean = geometric_mean(point.speed for point in points)
+    return [ratio(mean), f"{ratio(worst.speed)} at {size_text(worst.size)}"]
 
 
 def summary(findings: Findings) -> str:
     lines = []
-    for row in findings.rows:
-        if not row.aims:
-            continue
+    for row in (row for row in findings.rows if row.is_summarised):
         for way in findings.ways_of(row):
-            sizes = findings.main_sizes(row)
-            points = findings.points(row, way, sizes)
-            aims = f"{row.aims[0]:g}, {row.aims[1]:g}"
-            if len(points) < len(sizes):
-                lines.append([row.title, way, "", "", "", aims, "**not measured**"])
-                continue
-            mean = geometric_mean(point.speed for point in points)
-            worst = min(points, key=lambda point: point.speed)
-            met = mean >= row.aims[0] and worst.speed >= row.aims[1]
-            speeds = [ratio(mean), ratio(worst.speed), size_text(worst.size)]
-            lines.append([row.title, way, *speeds, aims, "met" if met else "**missed**"])
-    heads = ["Work", "Buffer", ">Geometric mean", ">Worst", ">At", ">Aims", "Verdict"]
-    return table(heads, lines)
+            mean, worst = mean_and_worst(findings, row, way, findings.main_sizes(row))
+            small = mean_and_worst(findings, row, way, SMALL_SIZES)
+            lines.append([row.title, way, mean or "not measured", worst, *small])
+    return table(["Work", "Buffer", ">Mean", ">Worst", ">Small calls: mean", ">Worst"], lines)
 
 
 def losses(findings: Findings) -> str:
     lines = []
-    for row in (row for row in findings.rows if row.aims):
+    for row in (row for row in findings.rows if row.is_summarised):
         for way in findings.ways_of(row):
             points = findings.points(row, way, findings.all_sizes(row))
             lost = [f"{size_text(at.size)} ({ratio(at.speed, 0)})" for at in points if at.speed < 1]
@@ -126,12 +123,12 @@ def speed_table(findings: Findings, row: Row) -> str:
 
 def dtype_table(findings: Findings, row: Row) -> str:
     def cells(at: Point) -> list[str]:
-        share = percent(at.speed, BFLOAT16_AIM)
+        share = percent(at.speed)
         return [microseconds(at, "convoy"), microseconds(at, "float32"), share]
 
     heads = [">bfloat16 (µs)", ">float32", ">Rate"]
-    aim = f"The aim is {percent(BFLOAT16_AIM)} of float32's rate in bytes."
-    return f"{aim}\n\n{side_by_side(findings, row, heads, cells)}"
+    note = "The rate is in bytes, as a share of float32's."
+    return f"{note}\n\n{side_by_side(findings, row, heads, cells)}"
 
 
 def points_of(findings: Findings, row: Row) -> list[Point]:
@@ -146,27 +143,27 @@ def link_table(findings: Findings, row: Row) -> str:
         [
             size_text(at.size),
             at.peer.title,
-            percent(share(at, "convoy"), LINK_AIM),
+            percent(share(at, "convoy")),
             percent(share(at, "mpi")),
         ]
         for at in points_of(findings, row)
     ]
-    aim = f"Bus bandwidth as a share of the link's rate. The aim is {percent(LINK_AIM)}."
-    return f"{aim}\n\n{table(['>Size', 'Beside', '>Convoy', '>The peer'], lines)}"
+    note = "Bus bandwidth as a share of the link's rate."
+    return f"{note}\n\n{table(['>Size', 'Beside', '>Convoy', '>The peer'], lines)}"
 
 
 def overlap_table(findings: Findings, row: Row) -> str:
-    def cells(at: Point, library: str, aim: float) -> list[str]:
+    def cells(at: Point, library: str) -> list[str]:
         figures = at.result[library]
-        return [figure(figures["alone_us"] / 1000), percent(figures["hidden_percent"] / 100, aim)]
+        return [figure(figures["alone_us"] / 1000), percent(figures["hidden_percent"] / 100)]
 
     lines = [
-        [size_text(at.size), at.peer.title, *cells(at, "convoy", OVERLAP_AIM), *cells(at, "mpi", 0)]
+        [size_text(at.size), at.peer.title, *cells(at, "convoy"), *cells(at, "mpi")]
         for at in points_of(findings, row)
     ]
     heads = [">Size", "Beside", ">Convoy alone (ms)", ">Hidden", ">The peer alone (ms)", ">Hidden"]
-    aim = f"How much of an allreduce hides behind arithmetic. The aim is {percent(OVERLAP_AIM)}."
-    return f"{aim}\n\n{table(heads, lines)}"
+    note = "How much of an allreduce hides behind arithmetic."
+    return f"{note}\n\n{table(heads, lines)}"
 
 
 def scale_table(findings: Findings, row: Row) -> str:

@@ -3,80 +3,10 @@
 
 #include "base/text.h"
 
-convoy_status refuse_collective(convoy_group *group, convoy_status status)
+convoy_status check_op(convoy_dtype dtype, convoy_op op)
 {
-    struct fault fault = last_fault(status); /* opening a link may overwrite it */
-    group_refuse(&group->core, status);
-    groups_run(group);
-    fault_raise(&fault);
-    return status;
-}
-
-convoy_status convoy_refuse(convoy_group *group, convoy_status status)
-{
-    if (!group || is_inherited(group->member))
-        return status;
-    member_lock(group->member);
-    return exit_member(group->member, refuse_collective(group, status));
-}
-
-convoy_status refuse_in_commit(convoy_group *group)
-{
-    return refuse_collective(
-        group, fail(CONVOY_ERR_ARGUMENT, "argument `group` is in another thread's commit"));
-}
-
-/* Runs it as far as it goes at once. */
-ALWAYS_INLINE void start(convoy_request *collective, bool is_awaited)
-{
-    convoy_group *group = collective->group;
-    if (unlikely(collective->staging))
-        staging_serve_collective(collective->staging, &collective->collective);
-    group_post(&group->core, &collective->collective);
-    group_poll(&group->core);
-    if (is_awaited && !collective->done)
-        for (int looks = member_dwell(group->member, 1); looks > 0 && !collective->done; looks--)
-            group_poll(&group->core);
-}
-
-static convoy_status refuse_described(convoy_request *collective, convoy_status status)
-{
-    convoy_group *group = collective->group;
-    return refuse_collective(group, refuse(collective, status));
-}
-
-OUT_OF_LINE static convoy_status go_on(convoy_request *collective, convoy_request **request)
-{
-    groups_note_work(collective->group);
-    return hand_out(collective, request);
-}
-
-/* A blocking one, with the member locked before and after. */
-static convoy_status run_collective(convoy_request *collective, convoy_status status)
-{
-    if (status != CONVOY_OK)
-        return refuse_described(collective, status);
-    start(collective, true);
-    return go_on(collective, NULL);
-}
-
-LINKER_INLINE convoy_status close_collective(convoy_request *collective, convoy_status status,
-                                             convoy_request **request)
-{
-    convoy_member *member = collective->member;
-    if (unlikely(status != CONVOY_OK))
-        return exit_member(member, refuse_described(collective, status));
-    start(collective, !request);
-    if (request || !collective->done || unlikely(collective->status != CONVOY_OK))
-        return exit_member(member, go_on(collective, request));
-    collective->group->moved = true;
-    request_free(collective);
-    member_unlock_after_little(member);
-    return CONVOY_OK;
-}
-
-convoy_status fail_op(convoy_dtype dtype, convoy_op op)
-{
+    if (likely(reduce_supports(dtype, op)))
+        return CONVOY_OK;
     if (!reduce_op_name(op))
         return fail(CONVOY_ERR_ARGUMENT, "argument `op` is %d, which is no convoy_op", op);
     return fail(CONVOY_ERR_ARGUMENT, "argument `op` is %s, which has no meaning for %s",
@@ -97,7 +27,7 @@ static bool are_alike(const struct layout *in, const struct layout *out)
     return in->dtype == out->dtype && in->count == out->count;
 }
 
-ALWAYS_INLINE convoy_status check_output(convoy_request *request, const convoy_tensor *out)
+static convoy_status check_output(convoy_request *request, const convoy_tensor *out)
 {
     struct layout *input = &request->tensors[0], *output = &request->tensors[1];
     convoy_status status = check_tensor(request, output, out, LAYOUT_WRITE, "out");
@@ -111,50 +41,40 @@ ALWAYS_INLINE convoy_status check_output(convoy_request *request, const convoy_t
     return CONVOY_OK;
 }
 
-/* An allreduce, or with COLLECTIVE_REDUCE a reduce. */
-ALWAYS_INLINE convoy_status describe_reduction(convoy_request *request, enum collective_kind kind,
-                                               const convoy_tensor *in, const convoy_tensor *out,
-                                               convoy_op op, int root)
+/* A reduce, or else an allreduce. */
+static convoy_status describe_reduction(convoy_request *request, const struct call *call)
 {
     struct collective *collective = &request->collective;
     struct layout *input = request->tensors;
-    bool to_all = kind != COLLECTIVE_REDUCE;
-    bool receives = to_all || root == request->group->core.exchange.rank;
-    convoy_status status = check_tensor(request, input, in, LAYOUT_READ, "in");
+    bool receives = uses_out(request->group, call);
+    convoy_status status = check_rank(request->group, call->root, "root");
+    if (likely(status == CONVOY_OK))
+        status = check_tensor(request, input, call->in, LAYOUT_READ, "in");
     if (likely(status == CONVOY_OK) && receives)
-        status = check_output(request, out);
+        status = check_output(request, call->out);
     if (unlikely(status != CONVOY_OK))
         return status;
-    collective_describe(collective, to_all ? PATTERN_ALLREDUCE : PATTERN_REDUCE, input,
+    collective_describe(collective,
+                        call->kind == COLLECTIVE_REDUCE ? PATTERN_REDUCE : PATTERN_ALLREDUCE, input,
                         receives ? input + 1 : NULL, 1);
-    collective->task.root = root;
-    collective->signature =
-        signature_make(kind, input->dtype, op, (uint64_t)input->count, (uint32_t)root);
-    return check_op(input->dtype, op);
+    collective->task.root = call->root;
+    collective->signature = signature_make(call->kind, input->dtype, call->op,
+                                           (uint64_t)input->count, (uint32_t)call->root);
+    return check_op(input->dtype, call->op);
 }
 
 convoy_status convoy_allreduce(convoy_group *group, const convoy_tensor *in,
                                const convoy_tensor *out, convoy_op op, convoy_request **request)
 {
-    convoy_status status;
-    convoy_request *collective = open_collective(group, 2, request, &status);
-    if (unlikely(!collective))
-        return status;
-    status = describe_reduction(collective, COLLECTIVE_ALLREDUCE, in, out, op, 0);
-    return close_collective(collective, status, request);
+    struct call call = {COLLECTIVE_ALLREDUCE, op, .in = in, .out = out};
+    return make_call(group, call, describe_reduction, request);
 }
 
 convoy_status convoy_reduce(convoy_group *group, const convoy_tensor *in, const convoy_tensor *out,
                             convoy_op op, int root, convoy_request **request)
 {
-    convoy_status status;
-    convoy_request *collective = open_collective(group, 2, request, &status);
-    if (unlikely(!collective))
-        return status;
-    status = check_rank(group, root, "root");
-    if (likely(status == CONVOY_OK))
-        status = describe_reduction(collective, COLLECTIVE_REDUCE, in, out, op, root);
-    return close_collective(collective, status, request);
+    struct call call = {COLLECTIVE_REDUCE, op, root, .in = in, .out = out};
+    return make_call(group, call, describe_reduction, request);
 }
 
 convoy_status run_internal_collective(convoy_group *group, enum collective_kind kind,
@@ -166,49 +86,46 @@ convoy_status run_internal_collective(convoy_group *group, enum collective_kind 
         return status;
     convoy_tensor tensor = convoy_vector(words, CONVOY_UINT64, count);
     tensor.memory = CONVOY_MEMORY_HOST;
-    status = describe_reduction(collective, kind, &tensor, &tensor, CONVOY_OR, 0);
-    return run_collective(collective, status);
+    struct call call = {kind, CONVOY_OR, .in = &tensor, .out = &tensor};
+    return run_collective(collective, describe_reduction(collective, &call), NULL);
+}
+
+static convoy_status describe_barrier(convoy_request *request, const struct call *call)
+{
+    collective_describe(&request->collective, PATTERN_ALLREDUCE, NULL, NULL, 0);
+    request->collective.signature = signature_make(call->kind, 0, 0, 0, 0);
+    return CONVOY_OK;
 }
 
 convoy_status convoy_barrier(convoy_group *group, convoy_request **request)
 {
-    convoy_status status;
-    convoy_request *barrier = open_collective(group, 0, request, &status);
-    if (unlikely(!barrier))
-        return status;
-    collective_describe(&barrier->collective, PATTERN_ALLREDUCE, NULL, NULL, 0);
-    barrier->collective.signature = signature_make(COLLECTIVE_BARRIER, 0, 0, 0, 0);
-    return close_collective(barrier, CONVOY_OK, request);
+    return make_call(group, (struct call){.kind = COLLECTIVE_BARRIER}, describe_barrier, request);
 }
 
-static convoy_status describe_broadcast(convoy_request *request, const convoy_tensor *tensor,
-                                        int root)
+static convoy_status describe_broadcast(convoy_request *request, const struct call *call)
 {
     struct collective *collective = &request->collective;
     struct layout *layout = request->tensors;
-    bool sends = root == request->group->core.exchange.rank;
-    convoy_status status = check_rank(request->group, root, "root");
+    bool sends = uses_in(request->group, call);
+    convoy_status status = check_rank(request->group, call->root, "root");
     if (likely(status == CONVOY_OK))
         status =
-            check_tensor(request, layout, tensor, sends ? LAYOUT_READ : LAYOUT_WRITE, "tensor");
+            check_tensor(request, layout, call->in, sends ? LAYOUT_READ : LAYOUT_WRITE, "tensor");
     if (unlikely(status != CONVOY_OK))
         return status;
     collective_describe(collective, PATTERN_BROADCAST, sends ? layout : NULL, sends ? NULL : layout,
                         1);
-    collective->task.root = root;
+    collective->task.root = call->root;
     collective->signature = signature_make(COLLECTIVE_BROADCAST, layout->dtype, 0,
-                                           (uint64_t)layout->count, (uint32_t)root);
+                                           (uint64_t)layout->count, (uint32_t)call->root);
     return CONVOY_OK;
 }
 
 convoy_status convoy_broadcast(convoy_group *group, const convoy_tensor *tensor, int root,
                                convoy_request **request)
 {
-    convoy_status status;
-    convoy_request *collective = open_collective(group, 1, request, &status);
-    if (unlikely(!collective))
-        return status;
-    return close_collective(collective, describe_broadcast(collective, tensor, root), request);
+    struct call call = {COLLECTIVE_BROADCAST, .root = root, .in = tensor, .out = tensor};
+    return make_call(group, call, describe_broadcast, request);
 }
 
 /* ---- Lists of tensors ---- */
@@ -275,10 +192,13 @@ convoy_status convoy_allreduce_list(convoy_group *group, const convoy_tensor *in
         status = check_tensor_count(out, count, "out");
     if (status != CONVOY_OK)
         return convoy_refuse(group, status);
-    convoy_request *collective = open_collective(group, 2 * count, request, &status);
-    if (!collective)
+    if ((status = enter_group(group)) != CONVOY_OK)
         return status;
-    return close_collective(collective, describe_list(collective, in, out, count, op), request);
+    convoy_member *member = group->member;
+    convoy_request *collective = create_collective(group, 2 * count, &status);
+    if (collective)
+        status = run_collective(collective, describe_list(collective, in, out, count, op), request);
+    return exit_member(member, status);
 }
 
 /* It sends nothing, and so has no place in the sequence that a refusal would have to take. */
@@ -316,7 +236,7 @@ static convoy_status sync_state(convoy_group *group, const convoy_tensor *state,
     if (status != CONVOY_OK)
         return refuse_collective(group, status);
     convoy_request *sync = create_collective(group, count, &status);
-    return sync ? run_collective(sync, describe_sync(sync, state, count)) : status;
+    return sync ? run_collective(sync, describe_sync(sync, state, count), NULL) : status;
 }
 
 convoy_status convoy_sync_state(convoy_group *group, const convoy_tensor *state, size_t count)

@@ -116,7 +116,7 @@ convoy_status check_tensors(convoy_request *request, struct layout *layouts,
                             const char *argument);
 convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, const char *argument);
 
-/* ---- collectives.c ---- */
+/* ---- calls.c and collectives.c ---- */
 
 /* As convoy_refuse, with the member locked. */
 convoy_status refuse_collective(convoy_group *group, convoy_status status);

@@ -6,16 +6,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* A call with a `whole` and a `part`. */
-struct call {
-    enum collective_kind kind;
-    enum pattern pattern;
-    const convoy_tensor *whole, *part;
-    const int64_t *counts;
-    convoy_op op;
-    int root;
-};
-
 static int size_of(const convoy_request *request)
 {
     return request->group->core.exchange.size;
@@ -96,12 +86,12 @@ static convoy_status cut_whole(convoy_request *request, const struct layout *par
     return CONVOY_OK;
 }
 
-static convoy_status check_whole(convoy_request *request, const struct call *call,
+static convoy_status check_whole(convoy_request *request, const convoy_tensor *tensor,
                                  enum layout_access access)
 {
     const struct task *task = &request->collective.task;
     struct layout *part = &request->tensors[0], *whole = &request->tensors[1];
-    convoy_status status = check_tensor(request, whole, call->whole, access, "whole");
+    convoy_status status = check_tensor(request, whole, tensor, access, "whole");
     if (likely(status == CONVOY_OK))
         status = check_total(whole, "whole", part->dtype, task->count, size_of(request));
     if (unlikely(status != CONVOY_OK) || likely(!layout_overlap(whole, part)))
@@ -127,73 +117,67 @@ static struct frame parts_signature(const convoy_request *request, const struct 
                           (uint32_t)detail);
 }
 
+/* The counts of the parts are `in_counts`. */
 static convoy_status describe_parts(convoy_request *request, const struct call *call)
 {
+    static const enum pattern patterns[] = {[COLLECTIVE_ALLGATHER] = PATTERN_ALLGATHER,
+                                            [COLLECTIVE_REDUCE_SCATTER] = PATTERN_REDUCE_SCATTER,
+                                            [COLLECTIVE_GATHER] = PATTERN_GATHER,
+                                            [COLLECTIVE_SCATTER] = PATTERN_SCATTER};
     struct collective *collective = &request->collective;
-    bool gathers = call->pattern == PATTERN_ALLGATHER || call->pattern == PATTERN_GATHER;
-    bool rooted = call->pattern == PATTERN_GATHER || call->pattern == PATTERN_SCATTER;
-    struct layout *part = request->tensors;
-    bool has_whole = !rooted || call->root == request->group->core.exchange.rank;
-    struct layout *whole = has_whole ? part + 1 : NULL;
-    collective_describe(collective, call->pattern, gathers ? part : whole, gathers ? whole : part,
-                        1);
+    bool gathers = call->kind == COLLECTIVE_ALLGATHER || call->kind == COLLECTIVE_GATHER;
+    bool has_whole = gathers ? uses_out(request->group, call) : uses_in(request->group, call);
+    struct layout *part = request->tensors, *whole = has_whole ? part + 1 : NULL;
+    collective_describe(collective, patterns[call->kind], gathers ? part : whole,
+                        gathers ? whole : part, 1);
     collective->task.root = call->root;
 
     convoy_status status = check_rank(request->group, call->root, "root");
     if (likely(status == CONVOY_OK))
-        status =
-            check_tensor(request, part, call->part, gathers ? LAYOUT_READ : LAYOUT_WRITE, "part");
+        status = check_tensor(request, part, gathers ? call->in : call->out,
+                              gathers ? LAYOUT_READ : LAYOUT_WRITE, "part");
     if (likely(status == CONVOY_OK))
-        status = cut_whole(request, part, call->counts);
+        status = cut_whole(request, part, call->in_counts);
     if (likely(status == CONVOY_OK) && has_whole)
-        status = check_whole(request, call, gathers ? LAYOUT_WRITE : LAYOUT_READ);
-    if (likely(status == CONVOY_OK) && call->pattern == PATTERN_REDUCE_SCATTER)
+        status = check_whole(request, gathers ? call->out : call->in,
+                             gathers ? LAYOUT_WRITE : LAYOUT_READ);
+    if (likely(status == CONVOY_OK) && call->kind == COLLECTIVE_REDUCE_SCATTER)
         status = check_op(part->dtype, call->op);
     if (likely(status == CONVOY_OK))
         collective->signature = parts_signature(request, call);
     return status;
 }
 
-static convoy_status run(convoy_group *group, const struct call *call, convoy_request **request)
-{
-    convoy_status status;
-    convoy_request *collective = open_collective(group, 2, request, &status);
-    if (unlikely(!collective))
-        return status;
-    return close_collective(collective, describe_parts(collective, call), request);
-}
-
 convoy_status convoy_allgather(convoy_group *group, const convoy_tensor *part,
                                const convoy_tensor *whole, const int64_t *counts,
                                convoy_request **request)
 {
-    struct call call = {COLLECTIVE_ALLGATHER, PATTERN_ALLGATHER, whole, part, counts, 0, 0};
-    return run(group, &call, request);
+    struct call call = {COLLECTIVE_ALLGATHER, 0, 0, part, whole, counts, NULL};
+    return make_call(group, call, describe_parts, request);
 }
 
 convoy_status convoy_reduce_scatter(convoy_group *group, const convoy_tensor *whole,
                                     const convoy_tensor *part, const int64_t *counts, convoy_op op,
                                     convoy_request **request)
 {
-    struct call call = {
-        COLLECTIVE_REDUCE_SCATTER, PATTERN_REDUCE_SCATTER, whole, part, counts, op, 0};
-    return run(group, &call, request);
+    struct call call = {COLLECTIVE_REDUCE_SCATTER, op, 0, whole, part, counts, NULL};
+    return make_call(group, call, describe_parts, request);
 }
 
 convoy_status convoy_gather(convoy_group *group, const convoy_tensor *part,
                             const convoy_tensor *whole, const int64_t *counts, int root,
                             convoy_request **request)
 {
-    struct call call = {COLLECTIVE_GATHER, PATTERN_GATHER, whole, part, counts, 0, root};
-    return run(group, &call, request);
+    struct call call = {COLLECTIVE_GATHER, 0, root, part, whole, counts, NULL};
+    return make_call(group, call, describe_parts, request);
 }
 
 convoy_status convoy_scatter(convoy_group *group, const convoy_tensor *whole,
                              const convoy_tensor *part, const int64_t *counts, int root,
                              convoy_request **request)
 {
-    struct call call = {COLLECTIVE_SCATTER, PATTERN_SCATTER, whole, part, counts, 0, root};
-    return run(group, &call, request);
+    struct call call = {COLLECTIVE_SCATTER, 0, root, whole, part, counts, NULL};
+    return make_call(group, call, describe_parts, request);
 }
 
 /* ---- Alltoall ---- */
@@ -240,24 +224,27 @@ static convoy_status cut_unevenly(convoy_request *request, const int64_t *in_cou
                                : status;
 }
 
+static convoy_status describe_alltoall(convoy_request *request, const struct call *call)
+{
+    struct layout *input = &request->tensors[0], *output = &request->tensors[1];
+    collective_describe(&request->collective, PATTERN_ALLTOALL, input, output, 1);
+    convoy_status status = check_tensor(request, input, call->in, LAYOUT_READ, "in");
+    if (likely(status == CONVOY_OK))
+        status = check_tensor(request, output, call->out, LAYOUT_WRITE, "out");
+    if (likely(status == CONVOY_OK))
+        status = call->in_counts || call->out_counts
+                     ? cut_unevenly(request, call->in_counts, call->out_counts)
+                     : cut_evenly(request);
+    if (likely(status == CONVOY_OK) && unlikely(layout_overlap(input, output)))
+        status =
+            fail(CONVOY_ERR_ARGUMENT, "argument `out` %s `in`", layout_overlap_verb(input, output));
+    return status;
+}
+
 convoy_status convoy_alltoall(convoy_group *group, const convoy_tensor *in,
                               const int64_t *in_counts, const convoy_tensor *out,
                               const int64_t *out_counts, convoy_request **request)
 {
-    convoy_status status;
-    convoy_request *collective = open_collective(group, 2, request, &status);
-    if (unlikely(!collective))
-        return status;
-    struct layout *input = &collective->tensors[0], *output = &collective->tensors[1];
-    collective_describe(&collective->collective, PATTERN_ALLTOALL, input, output, 1);
-    status = check_tensor(collective, input, in, LAYOUT_READ, "in");
-    if (likely(status == CONVOY_OK))
-        status = check_tensor(collective, output, out, LAYOUT_WRITE, "out");
-    if (likely(status == CONVOY_OK))
-        status = in_counts || out_counts ? cut_unevenly(collective, in_counts, out_counts)
-                                         : cut_evenly(collective);
-    if (likely(status == CONVOY_OK) && unlikely(layout_overlap(input, output)))
-        status =
-            fail(CONVOY_ERR_ARGUMENT, "argument `out` %s `in`", layout_overlap_verb(input, output));
-    return close_collective(collective, status, request);
+    struct call call = {COLLECTIVE_ALLTOALL, 0, 0, in, out, in_counts, out_counts};
+    return make_call(group, call, describe_alltoall, request);
 }

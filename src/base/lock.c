@@ -1,6 +1,8 @@
 /* The lock's futex calls. */
 #include "base/lock.h"
 
+#include "base/clock.h"
+
 #include <errno.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -8,8 +10,9 @@
 
 static void futex(struct lock *lock, int operation, uint32_t value)
 {
+    static const struct timespec longest_sleep = {.tv_nsec = MILLISECOND};
     int saved = errno;
-    syscall(SYS_futex, &lock->state, operation, value, NULL, NULL, 0);
+    syscall(SYS_futex, &lock->state, operation, value, &longest_sleep, NULL, 0);
     errno = saved;
 }
 

@@ -1,4 +1,4 @@
-/* A mutex that is two instructions while nobody else wants it, where the C library's takes sixty.
+/* A mutex that is a few instructions while nobody else wants it, where the C library's takes sixty.
  * Zeros are an open one. */
 #ifndef CONVOY_BASE_LOCK_H
 #define CONVOY_BASE_LOCK_H
@@ -26,10 +26,14 @@ static inline void lock_take(struct lock *lock)
         lock_await(lock);
 }
 
-/* The next holder may free the lock at once: waking reads nothing of it. */
+/* An atomic exchange would wait until the holder's last frame has reached the cache, and so double
+ * the time of a small send. Without one, a thread that goes to sleep just then is missed, so none
+ * sleeps for long. The next holder may free the lock at once: waking reads nothing of it. */
 static inline void lock_release(struct lock *lock)
 {
-    if (unlikely(atomic_exchange(&lock->state, LOCK_OPEN) == LOCK_SLEPT_ON))
+    bool is_slept_on = atomic_load_explicit(&lock->state, memory_order_relaxed) == LOCK_SLEPT_ON;
+    atomic_store_explicit(&lock->state, LOCK_OPEN, memory_order_release);
+    if (unlikely(is_slept_on))
         lock_wake(lock);
 }
 

@@ -3,8 +3,8 @@
  * it lends a part of a tensor instead of writing a frame.
  *
  * It is compiled several times. With `plain`, for a collective that `is_plain`, all that concerns
- * strides, loans, streaming and scratch buffers falls away. So do the loops, for the commonest
- * numbers of sources and targets. */
+ * strides, loans, streaming and scratch buffers falls away. For the commonest forms of step, so do
+ * the loops and all choices. */
 #include "coll/collective.h"
 
 #include "reduce/reduce.h"
@@ -23,6 +23,7 @@ struct run {
     struct exchange *exchange;
     const struct step *step;
     bool plain;
+    enum step_form form;            /* FORM_OTHER unless it is a constant */
     int source_count, target_count; /* the step's */
     struct reduction *reduction;    /* its inputs are the sources, also if they are only copied */
     void **targets;                 /* NULL for one that is lent to */
@@ -30,6 +31,35 @@ struct run {
 };
 
 _Static_assert((int)STEP_MAX_PEERS <= REDUCE_MAX_INPUTS, "a step reduces all its sources at once");
+
+/* These are the step's fields, or constants where its form settles them. */
+
+ALWAYS_INLINE bool is_remote(const struct run *run, int source)
+{
+    return run->form == FORM_OTHER ? run->step->sources[source] >= 0
+           : source == 0           ? run->form == FORM_RECEIVE || run->form == FORM_REDUCE_ITS
+                                   : run->form == FORM_REDUCE_MINE;
+}
+
+ALWAYS_INLINE size_t source_size(const struct run *run, int source)
+{
+    return run->form == FORM_OTHER ? step_source_size(run->step, source) : run->step->bytes.size;
+}
+
+ALWAYS_INLINE size_t result_size(const struct run *run)
+{
+    return run->form == FORM_OTHER ? run->step->bytes.result_size : run->step->bytes.size;
+}
+
+ALWAYS_INLINE bool reduces(const struct run *run)
+{
+    return run->form == FORM_OTHER ? run->step->reduce : run->form >= FORM_REDUCE_MINE;
+}
+
+ALWAYS_INLINE bool stores(const struct run *run)
+{
+    return run->form == FORM_OTHER ? run->step->store != PLACE_NONE : run->form != FORM_SEND;
+}
 
 static char *work_chunk(const struct exchange *exchange, size_t chunk)
 {
@@ -61,14 +91,12 @@ ALWAYS_INLINE enum collective_state acquire_sources(struct run *run)
     const void **sources = run->reduction->inputs;
 #pragma GCC unroll 2
     for (int i = 0; i < run->source_count; i++) {
-        if (step->sources[i] >= 0) {
-            struct frame expected = collective_frame(collective, step_source_size(step, i));
+        if (is_remote(run, i)) {
+            struct frame expected = collective_frame(collective, source_size(run, i));
             enum collective_state state = collective_peek(collective, run->exchange,
                                                           step->sources[i], &expected, &sources[i]);
             if (state != COLLECTIVE_MOVED)
                 return state;
-        } else if (run->plain && step->bytes.size > 0) {
-            sources[i] = collective->input.data + step->bytes.from;
         }
     }
     return COLLECTIVE_MOVED;
@@ -81,7 +109,7 @@ ALWAYS_INLINE bool acquire_targets(struct run *run)
     char *lendable = !run->plain && exchange->lending ? find_lendable(run->collective) : NULL;
     for (int i = 0; i < run->target_count; i++) {
         int rank = step->targets[i];
-        size_t size = step->bytes.result_size;
+        size_t size = result_size(run);
         bool lends = lendable && exchange->lending->can_lend(exchange, rank, lendable, size);
         void *room = exchange->methods->reserve(exchange, rank, lends ? 0 : size);
         if (unlikely(!room)) {
@@ -99,7 +127,7 @@ ALWAYS_INLINE void release(const struct run *run)
     struct exchange *exchange = run->exchange;
     const struct step *step = run->step;
     for (int i = 0; i < run->target_count; i++) {
-        struct frame frame = collective_frame(run->collective, step->bytes.result_size);
+        struct frame frame = collective_frame(run->collective, result_size(run));
         if (run->plain || run->targets[i])
             exchange->methods->commit(exchange, step->targets[i], &frame);
         else
@@ -109,8 +137,16 @@ ALWAYS_INLINE void release(const struct run *run)
         exchange->has_lent = true;
 #pragma GCC unroll 2
     for (int i = 0; i < run->source_count; i++)
-        if (step->sources[i] >= 0)
-            exchange->methods->consume(exchange, step->sources[i], step_source_size(step, i));
+        if (is_remote(run, i))
+            exchange->methods->consume(exchange, step->sources[i], source_size(run, i));
+}
+
+ALWAYS_INLINE void find_plain_sources(const struct run *run)
+{
+#pragma GCC unroll 2
+    for (int i = 0; i < run->source_count; i++)
+        if (!is_remote(run, i))
+            run->reduction->inputs[i] = run->collective->input.data + run->step->bytes.from;
 }
 
 /* A strided or fused input is packed, into the frame that will carry it if it is only copied. */
@@ -147,8 +183,8 @@ ALWAYS_INLINE const void *reduce_sources(const struct run *run)
     reduction->dtype = collective->schedule->task.dtype;
     reduction->op = collective->signature.op;
     reduction->input_count = run->source_count;
-    reduction->partial_inputs = step->partial_sources;
-    reduction->partial_output = step->partial_result;
+    reduction->partial_inputs = run->form == FORM_OTHER ? step->partial_sources : 0;
+    reduction->partial_output = run->form == FORM_OTHER && step->partial_result;
     reduction->streaming = false;
     reduction->divisor = run->exchange->size;
     reduction->count = (size_t)step->count;
@@ -184,7 +220,7 @@ ALWAYS_INLINE void store(const struct run *run, const char *result)
     if (!run->plain && !output->data) {
         each_slice (slice, output, to, size)
             layout_write(slice.tensor, slice.offset, slice.size, result + slice.done);
-    } else if (result != output->data + to) {
+    } else if (!(run->plain && reduces(run)) && result != output->data + to) {
         reduce_copy(output->data + to, result, size, !run->plain && run->collective->streams);
     }
 }
@@ -193,20 +229,21 @@ ALWAYS_INLINE void compute(const struct run *run)
 {
     struct exchange *exchange = run->exchange;
     const struct step *step = run->step;
-    if (!run->plain)
+    if (run->plain)
+        find_plain_sources(run);
+    else
         find_local_sources(run);
-    const void *result = step->reduce ? reduce_sources(run) : run->reduction->inputs[0];
+    const void *result = reduces(run) ? reduce_sources(run) : run->reduction->inputs[0];
     for (int i = 0; i < run->target_count; i++) {
         void *room = run->targets[i];
         if ((!run->plain && !room) || room == result)
             continue;
-        if (step->bytes.result_size < BULK_COPY_MIN)
-            reduce_copy(room, result, step->bytes.result_size, false);
+        if (result_size(run) < BULK_COPY_MIN)
+            reduce_copy(room, result, result_size(run), false);
         else
-            exchange->methods->fill(exchange, step->targets[i], room, result,
-                                    step->bytes.result_size);
+            exchange->methods->fill(exchange, step->targets[i], room, result, result_size(run));
     }
-    if (step->store != PLACE_NONE)
+    if (stores(run))
         store(run, result);
 }
 
@@ -217,15 +254,17 @@ static bool needs_workspace(const struct collective *collective)
            (collective->output.tensors && !collective->output.data);
 }
 
-ALWAYS_INLINE enum collective_state run_step(struct collective *collective,
-                                             struct exchange *exchange, bool plain,
-                                             int source_count, int target_count)
+ALWAYS_INLINE enum collective_state
+run_step(struct collective *collective, struct exchange *exchange, bool plain, enum step_form form)
 {
+    const struct step *step = collective->step;
+    int source_count = form == FORM_OTHER ? step->source_count : 1 + (form >= FORM_REDUCE_MINE);
+    int target_count = form == FORM_OTHER ? step->target_count : form == FORM_SEND;
     struct reduction reduction;
     reduction.inputs[0] = ""; /* every step has a source, but compilers cannot tell */
     void *targets[STEP_MAX_PEERS];
-    struct run run = {collective,   exchange,   collective->step, plain, source_count,
-                      target_count, &reduction, targets,          NULL};
+    struct run run = {collective,   exchange,     step,       plain,   form,
+                      source_count, target_count, &reduction, targets, NULL};
     if (!plain && !exchange->workspace && run.step->bytes.size > 0 && needs_workspace(collective)) {
         exchange->workspace = aligned_alloc(CACHE_LINE, WORK_CHUNKS * FRAME_MAX);
         if (!exchange->workspace)
@@ -248,30 +287,32 @@ ALWAYS_INLINE enum collective_state run_step(struct collective *collective,
 OUT_OF_LINE static enum collective_state run_any_step(struct collective *collective,
                                                       struct exchange *exchange)
 {
-    const struct step *step = collective->step;
-    return run_step(collective, exchange, false, step->source_count, step->target_count);
+    return run_step(collective, exchange, false, FORM_OTHER);
 }
 
-OUT_OF_LINE static enum collective_state run_wide_step(struct collective *collective,
-                                                       struct exchange *exchange)
+OUT_OF_LINE static enum collective_state run_plain_step(struct collective *collective,
+                                                        struct exchange *exchange)
 {
-    const struct step *step = collective->step;
-    return run_step(collective, exchange, true, step->source_count, step->target_count);
+    return run_step(collective, exchange, true, FORM_OTHER);
 }
 
 ALWAYS_INLINE enum collective_state run_next(struct collective *collective,
                                              struct exchange *exchange)
 {
-    int sources = collective->step->source_count, targets = collective->step->target_count;
+    enum step_form form = collective->step->form;
     if (unlikely(!collective->is_plain))
         return run_any_step(collective, exchange);
-    if (sources == 1 && targets == 1)
-        return run_step(collective, exchange, true, 1, 1);
-    if (sources == 2 && targets == 0)
-        return run_step(collective, exchange, true, 2, 0);
-    if (sources == 1 && targets == 0)
-        return run_step(collective, exchange, true, 1, 0);
-    return run_wide_step(collective, exchange);
+    if (form == FORM_SEND)
+        return run_step(collective, exchange, true, FORM_SEND);
+    if (form == FORM_REDUCE_MINE)
+        return run_step(collective, exchange, true, FORM_REDUCE_MINE);
+    if (form == FORM_REDUCE_ITS)
+        return run_step(collective, exchange, true, FORM_REDUCE_ITS);
+    if (form == FORM_RECEIVE)
+        return run_step(collective, exchange, true, FORM_RECEIVE);
+    if (form == FORM_COPY)
+        return run_step(collective, exchange, true, FORM_COPY);
+    return run_plain_step(collective, exchange);
 }
 
 static bool loans_are_back(struct collective *collective, struct exchange *exchange)

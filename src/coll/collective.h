@@ -8,6 +8,8 @@
 #include "coll/schedule.h"
 #include "coll/signature.h"
 
+#include <string.h>
+
 /* An output this large has left the cache before anyone reads it. Bypassing the cache then spares
  * reading each line that is about to be overwritten. */
 #define STREAMING_MIN_BYTES (8 * MIB)
@@ -64,6 +66,7 @@ struct exchange {
     int rank, size;
     struct kept_program kept[KEPT_PROGRAMS];
     unsigned kept_count;
+    uint64_t programs_dropped;
     struct atlas atlas;
     char *workspace; /* allocated on first need */
 };
@@ -107,6 +110,8 @@ struct collective {
     const struct schedule *schedule;
     const struct step *step;       /* NULL once only loans are left */
     const struct step *next, *end; /* of a program that the exchange keeps */
+    const struct step *first;      /* of that, if the collective is no more than it and plain */
+    uint64_t programs_dropped;     /* the exchange's count at the start */
     int64_t unprepared;            /* or else, steps of the schedule that are still to come */
     bool wrote;                    /* some output has been overwritten */
     int awaited;                   /* the rank that blocks it, or that disagrees */
@@ -148,6 +153,21 @@ static inline void collective_describe(struct collective *collective, enum patte
 }
 
 void collective_start(struct collective *collective, struct exchange *exchange);
+
+/* Whether one that is done can start again, on other tensors that differ only in where they lie. */
+static inline bool collective_can_restart(const struct collective *collective,
+                                          const struct exchange *exchange)
+{
+    return collective->first && collective->programs_dropped == exchange->programs_dropped;
+}
+
+static inline void collective_restart(struct collective *collective, char *input, char *output)
+{
+    collective->input.data = input;
+    collective->output.data = output;
+    collective->step = collective->first;
+    collective->next = collective->first + 1;
+}
 
 /* Runs a bounded number of steps. */
 enum collective_state collective_advance(struct collective *collective, struct exchange *exchange);
@@ -222,7 +242,10 @@ ALWAYS_INLINE enum collective_state collective_peek(struct collective *collectiv
     *payload = exchange->methods->peek(exchange, rank, frame);
     if (!*payload)
         return COLLECTIVE_BLOCKED;
-    return likely(signature_equal(frame, expected) && frame->length == expected->length)
+    bool is_same = memcmp(frame, expected, offsetof(struct frame, space)) == 0 &&
+                   frame->tag == expected->tag && frame->count == expected->count;
+    return likely(is_same) ||
+                   (signature_equal(frame, expected) && frame->length == expected->length)
                ? COLLECTIVE_MOVED
                : COLLECTIVE_MISMATCHED;
 }

@@ -51,6 +51,16 @@ enum {
     PLACE_NONE = -5
 };
 
+/* The commonest steps, for which the executor is compiled apart. All their results are whole. */
+enum step_form {
+    FORM_OTHER,
+    FORM_SEND,        /* from the input to one rank */
+    FORM_RECEIVE,     /* from one rank to the output */
+    FORM_COPY,        /* from the input to the output */
+    FORM_REDUCE_MINE, /* the input and then one rank's, to the output */
+    FORM_REDUCE_ITS,  /* one rank's and then the input, to the output */
+};
+
 struct step_bytes {
     size_t from, to, size, partial_size, result_size;
 };
@@ -69,7 +79,10 @@ struct step {
     int store;
     int source_count, target_count;
     int sources[STEP_MAX_PEERS], targets[STEP_MAX_PEERS];
-    struct step_bytes bytes; /* the same in bytes, which the executor works out */
+
+    /* What the executor works out. */
+    enum step_form form;
+    struct step_bytes bytes;
 };
 
 static inline size_t step_source_size(const struct step *step, int source)

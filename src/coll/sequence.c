@@ -17,6 +17,25 @@ struct program {
     struct step steps[]; /* none is idle */
 };
 
+static enum step_form form_of(const struct step *step)
+{
+    const int *sources = step->sources;
+    bool is_empty = step->count == 0;
+    if (step->partial_sources || step->partial_result)
+        return FORM_OTHER;
+    if (step->target_count == 1 && step->source_count == 1 && sources[0] == PLACE_INPUT)
+        return is_empty || (!step->reduce && step->store == PLACE_NONE) ? FORM_SEND : FORM_OTHER;
+    if (step->target_count > 0 || (!is_empty && step->store != PLACE_OUTPUT))
+        return FORM_OTHER;
+    if (step->source_count == 1 && (is_empty || !step->reduce))
+        return sources[0] >= 0 ? FORM_RECEIVE : sources[0] == PLACE_INPUT ? FORM_COPY : FORM_OTHER;
+    if (step->source_count != 2)
+        return FORM_OTHER;
+    return sources[0] == PLACE_INPUT && sources[1] >= 0   ? FORM_REDUCE_MINE
+           : sources[1] == PLACE_INPUT && sources[0] >= 0 ? FORM_REDUCE_ITS
+                                                          : FORM_OTHER;
+}
+
 /* False if the step is idle. */
 static bool prepare_step(const struct schedule *schedule, int64_t index, struct step *step)
 {
@@ -30,6 +49,7 @@ static bool prepare_step(const struct schedule *schedule, int64_t index, struct 
     bytes->size = count * element;
     bytes->partial_size = count * dtype_partial_size(schedule->task.dtype, schedule->task.op);
     bytes->result_size = step->partial_result ? bytes->partial_size : bytes->size;
+    step->form = form_of(step);
     return true;
 }
 
@@ -42,6 +62,7 @@ static const struct program *keep(struct exchange *exchange, struct program_key 
         realloc(slot->program, sizeof *program + (size_t)schedule->steps * sizeof(struct step));
     if (!program)
         return NULL;
+    exchange->programs_dropped += slot->key.shape != 0;
     *slot = (struct kept_program){key, program};
     program->schedule = *schedule;
     struct step *step = program->steps;
@@ -56,6 +77,7 @@ void exchange_forget_programs(struct exchange *exchange)
     for (int i = 0; i < KEPT_PROGRAMS; i++)
         exchange->kept[i].key = (struct program_key){0};
     exchange->kept_count = 0;
+    exchange->programs_dropped++;
 }
 
 void exchange_destroy(struct exchange *exchange)
@@ -206,7 +228,7 @@ bool collective_prepare_step(struct collective *collective, struct exchange *exc
     }
 }
 
-LINKER_INLINE void collective_start(struct collective *collective, struct exchange *exchange)
+static void find_first_step(struct collective *collective, struct exchange *exchange)
 {
     collective->closes = collective->wrote = false;
     collective->awaited = exchange->rank;
@@ -226,6 +248,14 @@ LINKER_INLINE void collective_start(struct collective *collective, struct exchan
     /* A lone rank may have nothing to do, but always has a step in a barrier. */
     plan_barrier(collective, exchange);
     collective_next_step(collective, exchange);
+}
+
+void collective_start(struct collective *collective, struct exchange *exchange)
+{
+    find_first_step(collective, exchange);
+    bool is_one_program = collective->end && !collective->tensors_left && !collective->closes;
+    collective->first = is_one_program && collective->is_plain ? collective->step : NULL;
+    collective->programs_dropped = exchange->programs_dropped;
 }
 
 enum collective_state collective_collect_debt(struct collective *next, struct exchange *exchange,

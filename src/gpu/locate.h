@@ -22,6 +22,13 @@ ALWAYS_INLINE bool may_be_cuda(const convoy_tensor *tensor)
                : tensor->memory == CONVOY_MEMORY_CUDA;
 }
 
+/* Also false if its `memory` is no kind of memory. */
+ALWAYS_INLINE bool is_surely_on_host(const convoy_tensor *tensor)
+{
+    return tensor->memory == CONVOY_MEMORY_AUTO ? !may_be_cuda(tensor)
+                                                : tensor->memory == CONVOY_MEMORY_HOST;
+}
+
 /* Whether the process has loaded the driver. If not, it has no CUDA memory. */
 bool cuda_is_loaded(void);
 

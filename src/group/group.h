@@ -212,6 +212,17 @@ void group_note_peer(struct group *group, convoy_id id);
  * this call or a later one. */
 void group_post(struct group *group, struct collective *collective);
 
+/* Whether a collective would begin at once, and could succeed. */
+static inline bool group_is_ready(const struct group *group)
+{
+    return list_empty(&group->queue) && group->commit.phase == COMMIT_IDLE &&
+           group->exchange.rank >= 0 && group->next_sequence < group->broken_from;
+}
+
+/* As group_post and group_poll, for a ready group and a collective that has been restarted. If that
+ * succeeds within so many looks for its frames, this returns true, and the port hears nothing. */
+bool group_repeat(struct group *group, struct collective *collective, int looks);
+
 /* Takes the place of a call that failed with `cause` before it could be posted. Unless all members
  * refuse that call, the group breaks there. Needs no memory. */
 void group_refuse(struct group *group, convoy_status cause);

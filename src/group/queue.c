@@ -173,7 +173,7 @@ ALWAYS_INLINE void finish(struct group *group, struct collective *collective,
         agreement_advance(group);
 }
 
-LINKER_INLINE void group_post(struct group *group, struct collective *collective)
+void group_post(struct group *group, struct collective *collective)
 {
     collective->wrote = false;
     if (unlikely(group_is_out(group))) {
@@ -254,6 +254,21 @@ bool group_poll(struct group *group)
             break_on(group, collective, state);
     }
     return moved;
+}
+
+LINKER_INLINE bool group_repeat(struct group *group, struct collective *collective, int looks)
+{
+    collective->sequence = group->next_sequence++;
+    collective->signature.tag =
+        (collective->signature.tag & ~(uint64_t)UINT32_MAX) | (uint32_t)collective->sequence;
+    for (enum collective_state state; (state = advance(group, collective)) != COLLECTIVE_DONE;) {
+        if (state > COLLECTIVE_DONE || looks-- == 0) {
+            list_append(&group->queue, &collective->node);
+            return false;
+        }
+    }
+    collective_leave_debt(collective, &group->debt);
+    return true;
 }
 
 void group_cancel(struct group *group, const struct collective *collective)

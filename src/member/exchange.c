@@ -22,6 +22,7 @@ __attribute__((cold)) static struct channel *attach(convoy_group *group, int ran
         alarm_starve(&group->member->alarm);
         return NULL;
     }
+    group->channel_count = group->core.exchange.size;
     link_need(&peer->link);
     return group->channels[rank] = channel_get(&peer->mailbox, group->collective_space);
 }
@@ -120,6 +121,8 @@ static bool may_stash(struct peer *peer, uint64_t space)
 {
     if (channel_find(&peer->mailbox, space) || !is_early(peer->member, space))
         return true;
+    if (peer->member->groups.sweep_is_due)
+        exchange_sweep(peer->member);
     size_t early = 0;
     each_channel (channel, &peer->mailbox)
         early += is_early(peer->member, channel->space);
@@ -135,8 +138,22 @@ bool exchange_stash(struct peer *peer, const struct frame *frame, const void *pa
     return channel && channel_stash(channel, frame, payload);
 }
 
+/* Frames may have been kept on other channels too. Looking for those now would take time for every
+ * group, so that waits for a tick. */
+void exchange_detach(convoy_group *group)
+{
+    for (int rank = 0; rank < group->channel_count; rank++)
+        if (group->channels[rank])
+            channel_free(group->channels[rank]);
+    free(group->channels);
+    group->channels = NULL;
+    group->channel_count = 0;
+    group->member->groups.sweep_is_due = true;
+}
+
 void exchange_sweep(convoy_member *member)
 {
+    member->groups.sweep_is_due = false;
     list_each (struct peer, peer, &member->peers.all, node)
         each_channel (channel, &peer->mailbox)
             if (groups_round_is_past(member, channel->space, channel->variant == COLLECTIVE_CREATE))

@@ -75,9 +75,7 @@ static void port_renewed(struct group *core)
         keeper_note_quorum(member);
     if (old_space != group->message_space || groups_is_out(group))
         drop_messages(group, old_space);
-    free(group->channels);
-    group->channels = NULL;
-    exchange_sweep(member);
+    exchange_detach(group);
 }
 
 static const char *port_name_of(struct group *core, convoy_id id)
@@ -124,6 +122,8 @@ void groups_discard(convoy_group *group)
 {
     list_remove(&group->node);
     group_destroy(&group->core);
+    for (int i = 0; i < PREPARED_CALLS; i++)
+        free(group->prepared[i].request);
     free(group->channels);
     free(group);
 }

@@ -11,11 +11,28 @@
 
 #define WARN_AFTER (60 * SECOND) /* of waiting for a live member */
 
+enum { PREPARED_CALLS = 4 };
+
+/* A blocking collective that has succeeded, with its request kept for the next call that differs
+ * only in where its tensors lie. See api/collective.h. */
+struct prepared_call {
+    uint64_t kind_and_op; /* 0 if there is none */
+    int root;
+    struct vector_shape {
+        convoy_dtype dtype;
+        int64_t count;
+        size_t size;
+    } in, out;
+    uintptr_t distance; /* from `in` to `out`; or APART */
+    convoy_request *request;
+};
+
 struct convoy_group {
     struct group core;
     convoy_member *member;
     struct channel **channels; /* by rank; each is found on first use */
-    int first_borrower;        /* no lower rank has a loan of the present collective */
+    int channel_count;
+    int first_borrower; /* no lower rank has a loan of the present collective */
     uint64_t collective_space, message_space;
     struct list node, busy_node;
     unsigned holds; /* see reclaim.c */
@@ -27,6 +44,9 @@ struct convoy_group {
     int64_t roll_called; /* for the coming warning or timeout; 0 if it has not been */
     int64_t roll_heard;  /* when call number `roll_number` was noticed */
     uint64_t roll_number;
+
+    struct prepared_call prepared[PREPARED_CALLS];
+    unsigned prepared_count; /* so far */
 };
 
 /* A space keeps one group's traffic apart from another's, and from its own earlier traffic. */
@@ -176,6 +196,9 @@ extern const struct exchange_lending exchange_lending;
 /* Takes a collective frame out of the way of those behind it. False if memory ran out, or if
  * the peer had no right to send it. */
 bool exchange_stash(struct peer *peer, const struct frame *frame, const void *payload);
+
+/* For a group whose round has changed, or that this member is out of. */
+void exchange_detach(convoy_group *group);
 
 /* Frees the channels whose round is past. */
 void exchange_sweep(convoy_member *member);

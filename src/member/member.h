@@ -65,8 +65,9 @@ struct absent {
 
 /* See groups.h. */
 struct groups {
-    struct list busy; /* with a collective or commit under way */
-    bool take_turns;  /* too many are busy for one poll */
+    struct list busy;  /* with a collective or commit under way */
+    bool take_turns;   /* too many are busy for one poll */
+    bool sweep_is_due; /* see exchange.c */
     convoy_group *_Atomic world;
     struct table by_id; /* until they are freed */
     struct list all, freed;
@@ -197,16 +198,19 @@ void member_wait_in_background(convoy_member *member, wait_condition *done, cons
 /* Whether anything would move if somebody polled long enough. */
 bool member_has_work(const convoy_member *member);
 
-/* How often a blocking call may look for the one frame that it needs, before it polls everything.
- * That is only while nothing else is known to need a poll, and not always, since something else may
- * have arrived. `own` is its number of requests. */
-static inline int member_dwell(convoy_member *member, size_t own)
+/* Each takes a few microseconds: a round trip between cores that are far apart. */
+enum { LOOKS_AT_A_LINK = 1024, LOOKS_FOR_A_STEP = 192 };
+
+/* How many of so many looks a blocking call may take for the one frame that it needs, before it
+ * polls everything. That is only while nothing else is known to need a poll, and not always, since
+ * something else may have arrived. `own` is its number of requests. */
+static inline int member_dwell(convoy_member *member, size_t own, int looks)
 {
-    enum { LOOKS = 48, POLL_EVERY = 64 };
+    enum { POLL_EVERY = 64 };
     if (member->requests.running > own || !links_need_no_help(&member->links) ||
         ++member->waiting.dwellings % POLL_EVERY == 0)
         return 0;
-    return member->waiting.crowded ? 1 : LOOKS;
+    return member->waiting.crowded ? 1 : looks;
 }
 
 /* For a call that must not block. */

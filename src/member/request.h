@@ -63,6 +63,21 @@ convoy_request *request_allocate(size_t tensor_count);
 void request_finish_unusually(convoy_request *request, const struct fault *fault);
 void request_free_extras(convoy_request *request);
 
+/* Begins a new one, or one that was set aside. */
+ALWAYS_INLINE void request_begin(convoy_request *request)
+{
+    request->done = false;
+    list_append(&request->member->requests.all, &request->node);
+    request->member->requests.running++;
+}
+
+/* Takes one that has succeeded, and has no extras, from its member. It is then a mere allocation.
+ */
+static inline void request_set_aside(convoy_request *request)
+{
+    list_remove(&request->node);
+}
+
 /* With room for `tensor_count` layouts. NULL if memory ran out. */
 ALWAYS_INLINE convoy_request *request_create(convoy_member *member, enum request_kind kind,
                                              size_t tensor_count)
@@ -76,7 +91,6 @@ ALWAYS_INLINE convoy_request *request_create(convoy_member *member, enum request
     }
     request->member = member;
     request->kind = kind;
-    request->done = false;
     request->group = NULL;
     request->tensor_count = tensor_count;
     if (kind != REQUEST_COLLECTIVE) {
@@ -84,8 +98,7 @@ ALWAYS_INLINE convoy_request *request_create(convoy_member *member, enum request
         request->errand.envelope = NULL;
         request->errand.doomed = 0;
     }
-    list_append(&member->requests.all, &request->node);
-    member->requests.running++;
+    request_begin(request);
     return request;
 }
 

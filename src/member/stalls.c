@@ -85,6 +85,8 @@ static void tend_receive(convoy_request *request, int64_t now)
 
 void groups_tend(convoy_member *member, int64_t now)
 {
+    if (member->groups.sweep_is_due)
+        exchange_sweep(member);
     list_each (convoy_group, group, &member->groups.busy, busy_node)
         if (group_is_busy(&group->core))
             tend_group(group, now);

@@ -42,7 +42,10 @@ void member_unlock(convoy_member *member)
 {
     links_flush(&member->links);
     bool work = has_work(member), sleepers = member->waiting.sleepers > 0;
-    store(member->waiting.has_work, work);
+    if (work && !load(member->waiting.has_work))
+        member->waiting.has_work = true; /* with a fence, before the look at `parked` */
+    else
+        store(member->waiting.has_work, work);
     work |= member->keeper.stale;
     member->waiting.calls++;
     lock_release(&member->lock);

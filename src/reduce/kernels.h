@@ -134,7 +134,7 @@ static inline size_t bytes_to_cache_line(const void *address)
 INLINE void reduce_all(convoy_dtype dtype, convoy_op op, const struct reduction *reduction,
                        bool paired)
 {
-    size_t count = reduction->count * dtype_size(reduction->dtype) / dtype_size(dtype);
+    size_t count = reduction->count * dtype_sizes[reduction->dtype] / dtype_size(dtype);
     size_t width = dtype_size(dtype_accumulator(dtype));
     size_t block = BLOCK_VECTORS * (VECTOR_SIZE / width);
 
@@ -145,6 +145,7 @@ INLINE void reduce_all(convoy_dtype dtype, convoy_op op, const struct reduction 
         count >= ALIGN_FROM_BLOCKS * block && (uintptr_t)reduction->output % output_width == 0;
     bool streaming = aligning && reduction->streaming;
     size_t done = 0, end = aligning ? bytes_to_cache_line(reduction->output) / output_width : 0;
+    end = count < block ? count : end;
     for (;;) {
         while (done < end) {
             size_t piece = VECTOR_SIZE / width;

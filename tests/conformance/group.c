@@ -315,6 +315,75 @@ static void repeats_calls(struct job *job)
     }
 }
 
+/* A call that has just succeeded is made again, with one thing about it wrong. */
+static void checks_repeated_calls(struct job *job)
+{
+    for (int fault = 0; fault < 18; fault++) {
+        int32_t words[6] = {1, 2};
+        convoy_tensor tensors[] = {convoy_vector(words, CONVOY_INT32, 2),
+                                   convoy_vector(words + 2, CONVOY_INT32, 2)};
+        convoy_tensor *spoilt = &tensors[fault % 2];
+        int kind = fault / 2;
+        describe_trial("fault %d", fault);
+        for (int call = 0; call < 2; call++)
+            EXPECT_OK(convoy_allreduce(job->world, tensors, tensors + 1, CONVOY_SUM, NULL));
+        spoilt->reserved[3] = kind == 0;
+        spoilt->ndim = kind == 1 ? -1 : 1;
+        spoilt->memory = kind == 2 ? (convoy_memory)77 : spoilt->memory;
+        spoilt->data = kind == 3 ? NULL : kind == 4 ? words + 1 : spoilt->data;
+        spoilt->dtype = kind == 5 ? CONVOY_UINT32 : CONVOY_INT32;
+        spoilt->shape[0] = kind == 6 ? 1 : 2;
+        tensors[1].strides[0] = kind == 7 ? 0 : 1;
+        convoy_op op = kind == 8 ? (convoy_op)(CONVOY_SUM + (1 << 16)) : CONVOY_SUM;
+        EXPECT_STATUS(convoy_allreduce(job->world, tensors, tensors + 1, op, NULL),
+                      CONVOY_ERR_ARGUMENT);
+    }
+    EXPECT_OK(convoy_barrier(job->world, NULL));
+}
+
+/* Each call finds its tensors elsewhere than the last, and at times its part within its whole. */
+static void repeats_moving_parts(struct job *job)
+{
+    enum { PLACES = 4 };
+    size_t stride = (size_t)job->size + 1;
+    int32_t *memory = allocate(PLACES * stride * sizeof *memory);
+    for (int call = 0; call < 300; call++) {
+        int kind = call / 20 % 3, root = draw_below(&job->common, 2) % job->size;
+        int32_t *whole = memory + (size_t)draw_below(&job->own, PLACES) * stride;
+        int32_t *part = whole + (draw_below(&job->own, 2) ? job->rank : job->size);
+        convoy_tensor all = convoy_vector(whole, CONVOY_INT32, job->size);
+        convoy_tensor own = convoy_vector(part, CONVOY_INT32, 1);
+        for (int rank = 0; rank < job->size; rank++)
+            whole[rank] = kind == 2 && job->rank == root ? call + rank : -1;
+        if (kind < 2)
+            *part = call + job->rank;
+        EXPECT_OK(kind == 0   ? convoy_allgather(job->world, &own, &all, NULL, NULL)
+                  : kind == 1 ? convoy_gather(job->world, &own, &all, NULL, root, NULL)
+                              : convoy_scatter(job->world, &all, &own, NULL, root, NULL));
+        EXPECT_EQUAL(*part, call + job->rank);
+        for (int rank = 0; rank < job->size && (kind == 0 || job->rank == root); rank++)
+            EXPECT_EQUAL(whole[rank], call + rank);
+    }
+    free(memory);
+}
+
+/* Both calls have succeeded before, when all ranks made them. */
+static void repeated_calls_differ(struct job *job)
+{
+    int32_t words[2] = {0};
+    convoy_tensor one = convoy_vector(words, CONVOY_INT32, 1),
+                  two = convoy_vector(words, CONVOY_INT32, 2);
+    const convoy_tensor *own = job->rank == 0 ? &one : &two;
+    convoy_group *group;
+    EXPECT_OK(convoy_group_split(job->world, NULL, 0, 0, &group));
+    EXPECT_OK(convoy_allreduce(group, &one, &one, CONVOY_SUM, NULL));
+    EXPECT_OK(convoy_allreduce(group, &two, &two, CONVOY_SUM, NULL));
+    EXPECT_STATUS(convoy_allreduce(group, own, own, CONVOY_SUM, NULL), CONVOY_ERR_MISMATCH);
+    EXPECT_STATUS(convoy_allreduce(group, &two, &two, CONVOY_SUM, NULL), CONVOY_ERR_MISMATCH);
+    EXPECT_OK(convoy_barrier(job->world, NULL));
+    convoy_group_free(group);
+}
+
 const struct test_case group_cases[] = {
     {"group.world", world, 1, MANY},
     {"group.split", split, 1, MANY},
@@ -326,6 +395,9 @@ const struct test_case group_cases[] = {
     {"group.beside_collectives", beside_collectives, 1, MANY},
     {"group.many_busy", many_busy, 1, 3},
     {"group.repeats_calls", repeats_calls, 1, MANY},
+    {"group.checks_repeated_calls", checks_repeated_calls, 1, 3},
+    {"group.repeats_moving_parts", repeats_moving_parts, 1, MANY},
+    {"group.repeated_calls_differ", repeated_calls_differ, 2, 4},
     {"group.to_mpi", to_mpi, 1, 4},
     {0},
 };

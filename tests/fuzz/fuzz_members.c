@@ -11,6 +11,8 @@
 #include "member/request.h"
 #include "observe/observe.h"
 
+#include <stdio.h>
+
 enum { MAX_STEPS = 96, MAX_REQUESTS = 24, MAX_ELEMENTS = 40000 };
 
 static struct reader input;
@@ -193,6 +195,43 @@ static void step_membership(int index)
         trio_wish();
 }
 
+/* Uses up a sender's credit, which a script has too few requests for. */
+static void flood(convoy_member *member, convoy_id to)
+{
+    static const char bytes[16 * KIB];
+    struct address address = {&peer_get(member, to)->mailbox, 0, 2};
+    struct vector vector = {(char *)bytes, sizeof bytes, CONVOY_UINT8, sizeof bytes};
+    for (int sent = 0; sent < 100 && send_at_once(&address, &vector); sent++)
+        trio_settle();
+}
+
+/* A send with its receive, which separate steps would seldom make. */
+static void step_pair(int index)
+{
+    convoy_member *sender = trio.members[index], *receiver = trio.members[choose(TRIO)];
+    int64_t count = choose(2) ? MAX_ELEMENTS : choose_count();
+    if (request_count + 2 > MAX_REQUESTS)
+        return;
+    if (choose(4) == 3)
+        flood(sender, receiver->card.id);
+    convoy_tensor out = make_tensor(sender, 0, count);
+    convoy_send(sender, receiver->card.id, 0, &out, &requests[request_count++].request);
+    unsigned sequel = choose(4);
+    convoy_message *message;
+    if (sequel > 0)
+        trio_settle();
+    if (sequel == 1)
+        convoy_cancel(requests[request_count - 1].request);
+    if (sequel == 2 && convoy_probe(receiver, sender->card.id, 0, 0, &message) == CONVOY_OK)
+        convoy_message_discard(message);
+    convoy_tensor in = make_tensor(receiver, 0, count);
+    convoy_recv(receiver, sender->card.id, 0, &in, NULL, &requests[request_count++].request);
+    if (sequel == 3) {
+        trio_settle();
+        trio_unshare_all(index);
+    }
+}
+
 static void step_cancel(int index)
 {
     (void)index;
@@ -334,12 +373,19 @@ static void check_that_all_ends(void)
             REQUIRE(!group_is_busy(&group->core));
 }
 
+/* tests/fuzz/run fails on a kind that was never sent. */
+__attribute__((destructor)) static void print_frame_counts(void)
+{
+    for (int kind = FRAME_PROBE; kind < FRAME_KINDS; kind++)
+        printf("members sent %lu frames of kind %d\n", trio.sent[kind], kind);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static void (*const steps[])(int index) = {
-        step_settle, step_poll,        step_transfer,      step_collective,
-        step_commit, step_membership,  step_cancel,        step_tend,
-        step_alter,  step_forge_frame, step_forge_message, step_observe};
+        step_settle,        step_poll,    step_transfer, step_collective, step_commit,
+        step_membership,    step_cancel,  step_tend,     step_alter,      step_forge_frame,
+        step_forge_message, step_observe, step_pair};
     input = reader_of(data, size);
     trio_begin();
     for (int i = 0; i < MAX_STEPS && input.left > 0; i++) {

@@ -53,7 +53,7 @@ static void *reserve(struct rail *base, size_t length)
 static void commit(struct rail *base, const struct frame *frame)
 {
     struct queue_rail *rail = rail_of(base);
-    trio.kinds_sent |= 1U << frame->kind;
+    trio.sent[frame->kind]++;
     trio_post(BY_LINK, rail->self, rail->peer, rail->reserved, frame->length)->frame = *frame;
 }
 

@@ -23,8 +23,8 @@ struct trio {
     convoy_member *members[TRIO];
     struct list queues[MEDIA][TRIO][TRIO]; /* of letters, by sender and receiver */
     struct transport transports[TRIO];
-    int64_t skipped;     /* time */
-    unsigned kinds_sent; /* of frames, by the members themselves, in all runs */
+    int64_t skipped;                 /* time */
+    unsigned long sent[FRAME_KINDS]; /* frames, by the members themselves, in all runs */
 };
 
 extern struct trio trio;
