@@ -55,9 +55,9 @@ struct staging_event {
 /* The queue of events. The host frees the owner's staging. False if there is none. */
 bool gpus_next_event(struct gpus *gpus, struct staging_event *event);
 
-/* Finds where a checked tensor lies, and notes its stream. Sets *staging if that is NULL and one is
+/* Finds where a checked tensor lies, and notes its stream. Sets *to if that is NULL and one is
  * needed, also on failure. */
-convoy_status staging_add(struct gpus *gpus, struct staging **staging, void *owner, bool sends,
+convoy_status staging_add(struct gpus *gpus, struct staging **to, void *owner, bool sends,
                           struct layout *layout, const convoy_tensor *tensor, const char *argument);
 
 /* After the last tensor has been added, one of these. The first replaces the transfer's payload. */

@@ -106,7 +106,8 @@ struct speed {
     uint64_t bandwidth; /* bytes a second */
 };
 
-/* What each end allows the other. Links only carry the numbers, which are there on opening. */
+/* What each of two members allows the other. Links only carry the numbers, which are there on
+ * opening. */
 struct allowances {
     size_t given, got;
 };
@@ -413,7 +414,7 @@ static inline void link_revoke(struct link *link, struct lender *lender)
 /* Measures an open link, unless that is under way. */
 void link_measure(struct link *link, int64_t deadline);
 
-/* Zeros unless the latest measurement has succeeded. */
+/* What the latest measurement has found so far, which is the latency first; and else zeros. */
 static inline struct speed link_speed(const struct link *link)
 {
     return link->speed;

@@ -187,7 +187,6 @@ static void fail_attempt(struct link *link, const char *reason)
 static void open_loop(struct link *link)
 {
     struct rail *rail = host_of(link)->port->open_loop(link->links);
-    link->allowances.given = link->allowances.got = link->links->allowance;
     if (rail)
         link_open(link, rail);
     else

@@ -19,7 +19,6 @@ struct measurement {
     uint64_t number; /* the tag of its pings */
     int64_t deadline, stage_began, last_sent, last_answer;
     int sent, answered; /* in this stage */
-    int64_t latency;    /* 0 in the first stage */
     int64_t trips[MAX_TRIPS];
 };
 
@@ -69,7 +68,7 @@ void speed_take_pong(struct link *link, const struct frame *frame)
         measurement->answered == measurement->sent)
         return;
     measurement->last_answer = now_of(link);
-    if (!measurement->latency)
+    if (!link->speed.latency)
         measurement->trips[measurement->answered] =
             measurement->last_answer - measurement->last_sent;
     measurement->answered++;
@@ -114,7 +113,7 @@ static bool time_trips(struct link *link)
     if (measurement->sent < MAX_TRIPS && !stage_has_run(measurement, MIN_TRIPS))
         return send_ping(link, SMALL_FRAME);
     qsort(measurement->trips, (size_t)measurement->sent, sizeof *measurement->trips, compare_trips);
-    measurement->latency = MAX(measurement->trips[measurement->sent / 2] / 2, 1);
+    link->speed.latency = MAX(measurement->trips[measurement->sent / 2] / 2, 1);
     measurement->stage_began = measurement->last_answer = now_of(link);
     measurement->sent = measurement->answered = 0;
     return true;
@@ -129,15 +128,14 @@ static bool time_stream(struct link *link)
     if (unanswered > 0)
         return false;
     double seconds = clock_seconds(measurement->last_answer - measurement->stage_began);
-    link->speed = (struct speed){measurement->latency,
-                                 (uint64_t)((double)measurement->sent * FRAME_MAX / seconds)};
+    link->speed.bandwidth = (uint64_t)((double)measurement->sent * FRAME_MAX / seconds);
     speed_stop(link);
     return true;
 }
 
 bool speed_poll(struct link *link)
 {
-    return link->measurement->latency ? time_stream(link) : time_trips(link);
+    return link->speed.latency ? time_stream(link) : time_trips(link);
 }
 
 void speed_tend(struct link *link)

@@ -94,13 +94,14 @@ void request_take_claimed(convoy_request *request, convoy_message *message)
 
 OUT_OF_LINE static void take_failure(convoy_request *request)
 {
-    const struct transfer *transfer = &request->errand.transfer;
+    struct transfer *transfer = &request->errand.transfer;
     convoy_group *group = request->group;
     if (request->kind == REQUEST_SEND && group && transfer->address.space == group->message_space)
         group->core.messages.sent--;
     struct fault untold = {transfer->status, CONVOY_ANY_PEER, UNTOLD_FAULT};
     request_finish(request, transfer->fault ? transfer->fault : &untold);
     free(transfer->fault);
+    transfer->fault = NULL;
 }
 
 void requests_take_ended_transfers(convoy_member *member)

@@ -23,7 +23,8 @@ struct waiting {
     _Atomic int waiters;
     int sleepers;
     _Atomic unsigned polls;
-    unsigned calls, dwellings;
+    unsigned calls;
+    uint64_t dwellings; /* since the last poll */
     _Atomic bool has_work, parked, stopping;
     bool crowded; /* this host has more members than processors */
     int64_t shuns_yield_until;
@@ -208,7 +209,7 @@ static inline int member_dwell(convoy_member *member, size_t own, int looks)
 {
     enum { POLL_EVERY = 64 };
     if (member->requests.running > own || !links_need_no_help(&member->links) ||
-        ++member->waiting.dwellings % POLL_EVERY == 0)
+        ++member->waiting.dwellings >= POLL_EVERY)
         return 0;
     return member->waiting.crowded ? 1 : looks;
 }

@@ -151,6 +151,7 @@ bool member_poll(convoy_member *member, bool thorough)
 {
     struct links *links = &member->links;
     bool moved = atomic_load_explicit(&member->alarm.raised, memory_order_relaxed);
+    member->waiting.dwellings = 0;
     if (unlikely(moved))
         heed_alarm(member);
     moved |= links_progress(links);

@@ -9,6 +9,7 @@ enum { POLLS_PER_TURN = 256 };
 struct shift {
     const convoy_member *member;
     unsigned calls;
+    bool measures; /* which decides how it waits */
 };
 
 static bool shift_is_over(const void *argument)
@@ -16,7 +17,8 @@ static bool shift_is_over(const void *argument)
     const struct shift *shift = argument;
     const convoy_member *member = shift->member;
     return !member_has_work(member) || member->waiting.calls != shift->calls ||
-           member->waiting.waiters > 0 || member->keeper.stale || member->waiting.stopping;
+           member->waiting.waiters > 0 || member->keeper.stale || member->waiting.stopping ||
+           links_are_measuring(&member->links) != shift->measures;
 }
 
 /* Returns whether the address file needs a look. */
@@ -33,7 +35,7 @@ static bool take_turn(convoy_member *member, bool drives, int64_t *next_tend)
         member_tend(member, now);
         *next_tend = now + TEND_INTERVAL;
     }
-    struct shift shift = {member, member->waiting.calls};
+    struct shift shift = {member, member->waiting.calls, links_are_measuring(&member->links)};
     if (drives)
         member_wait_in_background(member, shift_is_over, &shift, *next_tend);
     member->waiting.has_work = member_has_work(member);

@@ -187,7 +187,7 @@ enum wait_result member_wait(convoy_member *member, wait_condition *done, const 
     store(member->waiting.waiters, load(member->waiting.waiters) + 1);
     store(member->waiting.polls, load(member->waiting.polls) + 1);
     enum wait_result result = run_waiter(member, &waiter);
-    store(member->waiting.waiters, load(member->waiting.waiters) - 1);
+    member->waiting.waiters--; /* with a fence, before member_unlock looks whom to wake */
     return result;
 }
 

@@ -98,7 +98,8 @@ void mailbox_destroy(struct mailbox *mailbox)
 void mailbox_note_link(struct mailbox *mailbox)
 {
     struct link *link = mailbox->link;
-    struct allowances credit = link_allowances(link);
+    struct allowances credit =
+        link_is_loop(link) ? (struct allowances){CREDIT_MAX, CREDIT_MAX} : link_allowances(link);
     bool is_open = link_is_open(link);
     if (is_open && !mailbox->is_open) {
         mailbox->in.grant = credit.given;

@@ -114,7 +114,7 @@ static void start(size_t size)
     static struct alarm alarm;
     peer_fault.status = CONVOY_OK;
     links_init(&links, &(struct link_host){&port, &settings, &card, .alarm = &alarm});
-    links_set_allowance(&links, messages_allowance(1));
+    links_set_allowance(&links, messages_allowance(1000));
     link_init(&loop, &links, card.id, &card);
     messages_init(&messages, &settings, &alarm);
     mailbox_init(&mailbox, &messages, &loop, card.id, "self", &peer_fault);
@@ -149,6 +149,14 @@ TEST(an_eager_message_follows_its_source_byte_by_byte)
         assert_int_equal(sink.done, source.allowed++);
         assert_false(source.ended || sink.ended);
     }
+    expect_delivery();
+}
+
+TEST(the_eager_limit_to_oneself_does_not_shrink_with_the_job)
+{
+    start(EAGER_MAX);
+    source.allowed = sink.allowed = EAGER_MAX; /* a rendezvous would wait for receive_resume */
+    run();
     expect_delivery();
 }
 
@@ -192,11 +200,12 @@ TEST(the_end_of_a_link_ends_each_transfer_with_its_cause)
     fault_set(&peer_fault, CONVOY_ERR_PEER_LOST, 0, "gone");
     link_end(&loop);
     mailbox_end(&mailbox);
-    for (int i = 0; i < 2; i++) {
-        struct transfer *transfer = messages_next_ended(&messages);
-        assert_string_equal(transfer->fault->text, "gone");
-        free(transfer->fault);
-    }
+    assert_ptr_equal(messages_next_ended(&messages), &source.transfer);
+    assert_ptr_equal(messages_next_ended(&messages), &sink.transfer);
+    assert_string_equal(source.transfer.fault->text, "gone");
+    assert_string_equal(sink.transfer.fault->text, "gone");
+    free(source.transfer.fault);
+    free(sink.transfer.fault);
     assert_null(messages_next_ended(&messages));
     stop();
 }
@@ -205,6 +214,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_eager_message_follows_its_source_byte_by_byte),
+        cmocka_unit_test(the_eager_limit_to_oneself_does_not_shrink_with_the_job),
         cmocka_unit_test(a_large_message_waits_for_its_sink),
         cmocka_unit_test(a_receive_starts_over_when_its_message_is_withdrawn),
         cmocka_unit_test(the_end_of_a_link_ends_each_transfer_with_its_cause),
