@@ -50,7 +50,7 @@ static void start(convoy_request *collective, bool is_awaited)
     group_post(&group->core, &collective->collective);
     group_poll(&group->core);
     if (is_awaited && !collective->done)
-        for (int looks = member_dwell(group->member, 1, LOOKS_FOR_A_STEP);
+        for (int looks = member_dwell(group->member, LOOKS_FOR_A_STEP);
              looks > 0 && !collective->done; looks--)
             group_poll(&group->core);
     groups_note_work(group);
@@ -137,7 +137,7 @@ convoy_status run_prepared(convoy_group *group, struct prepared_call *prepared, 
 {
     struct collective *collective = &prepared->request->collective;
     collective_restart(collective, in, out);
-    if (!group_repeat(&group->core, collective, member_dwell(group->member, 0, LOOKS_FOR_A_STEP)))
+    if (!group_repeat(&group->core, collective, member_dwell(group->member, LOOKS_FOR_A_STEP)))
         return wait_for_prepared(group, prepared);
     convoy_member *member = group->member;
     struct operation *operation = activity_note(&member->activity);

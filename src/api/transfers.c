@@ -105,7 +105,7 @@ ALWAYS_INLINE convoy_status receive_tensor(const struct route *route, const conv
     struct vector vector;
     struct address sender = route->address;
     if (!sender.mailbox || !needs_no_request(tensor, request, &vector) ||
-        !receive_at_once(&sender, &vector, member_dwell(route->member, 0, LOOKS_AT_A_LINK)))
+        !receive_at_once(&sender, &vector, member_dwell(route->member, LOOKS_AT_A_LINK)))
         return exit_member(route->member, request_receive(*route, tensor, envelope, request));
     if (envelope)
         *envelope = envelope_of(route->group, &sender);

@@ -204,12 +204,12 @@ enum { LOOKS_AT_A_LINK = 1024, LOOKS_FOR_A_STEP = 192 };
 
 /* How many of so many looks a blocking call may take for the one frame that it needs, before it
  * polls everything. That is only while nothing else is known to need a poll, and not always, since
- * something else may have arrived. `own` is its number of requests. */
-static inline int member_dwell(convoy_member *member, size_t own, int looks)
+ * something else may have arrived. */
+static inline int member_dwell(convoy_member *member, int looks)
 {
     enum { POLL_EVERY = 64 };
-    if (member->requests.running > own || !links_need_no_help(&member->links) ||
-        ++member->waiting.dwellings >= POLL_EVERY)
+    if (!list_empty(&member->groups.busy) || gpus_are_busy(&member->gpus) ||
+        !links_need_no_help(&member->links) || ++member->waiting.dwellings >= POLL_EVERY)
         return 0;
     return member->waiting.crowded ? 1 : looks;
 }

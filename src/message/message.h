@@ -287,8 +287,8 @@ void receive_start(struct messages *messages, struct transfer *receive);
 /* Starts a receive for a message that a probe has claimed. */
 void receive_claimed(struct transfer *receive, convoy_message *message);
 
-/* For a member that has no other receive: takes a small vector straight from the link, if that is
- * there within so many looks. That needs no transfer. Sets the address's tag. */
+/* Takes a small vector straight from the link, if that is there within so many looks, and no
+ * older receive wants it. That needs no transfer. Sets the address's tag. */
 bool receive_at_once(struct address *address, const struct vector *vector, int looks);
 
 /* Does nothing once it has matched, unless the message is then withdrawn. */

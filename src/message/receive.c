@@ -239,11 +239,21 @@ static bool deliver_whole(struct mailbox *mailbox, const struct frame *frame, co
     return true;
 }
 
+/* Whether a receive that is posted might take a message for this one. */
+ALWAYS_INLINE bool has_rival(const struct address *address)
+{
+    struct mailbox *mailbox = address->mailbox;
+    if (likely(queue_empty(&mailbox->in.posted) && queue_empty(&mailbox->messages->posted)))
+        return false;
+    return address->tag == CONVOY_ANY_TAG || match_posted(mailbox, address->space, address->tag);
+}
+
 LINKER_INLINE bool receive_at_once(struct address *address, const struct vector *vector, int looks)
 {
     struct mailbox *mailbox = address->mailbox;
     struct link *link = mailbox->link;
-    if (!link_is_open(link) || mailbox->in.opening || !queue_empty(&mailbox->in.unexpected))
+    if (!link_is_open(link) || mailbox->in.opening || !queue_empty(&mailbox->in.unexpected) ||
+        has_rival(address))
         return false;
     struct frame frame;
     const void *payload;

@@ -223,8 +223,11 @@ const void *ring_peek(struct rail *rail, struct frame *frame)
 {
     struct ring *ring = container_of(rail, struct ring, rail);
     struct cell *cell = next_cell(&ring->in);
-    if (atomic_load_explicit(&cell->number, memory_order_acquire) != ring->in.cells + 1)
+    if (atomic_load_explicit(&cell->number, memory_order_acquire) != ring->in.cells + 1) {
+        /* So that the first line of a payload comes along with its cell, and not after it. */
+        __builtin_prefetch(ring->in.window->bulk + (ring->in.bytes & (ring->in.bulk_size - 1)));
         return NULL;
+    }
     *frame = cell->frame;
     rail->borrowed = frame->length > FRAME_MAX;
     if (unlikely(rail->borrowed))
