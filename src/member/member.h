@@ -200,7 +200,7 @@ void member_wait_in_background(convoy_member *member, wait_condition *done, cons
 bool member_has_work(const convoy_member *member);
 
 /* Each takes a few microseconds: a round trip between cores that are far apart. */
-enum { LOOKS_AT_A_LINK = 1024, LOOKS_FOR_A_STEP = 192 };
+enum { LOOKS_AT_A_LINK = 768, LOOKS_FOR_A_STEP = 192 };
 
 /* How many of so many looks a blocking call may take for the one frame that it needs, before it
  * polls everything. That is only while nothing else is known to need a poll, and not always, since

@@ -25,6 +25,7 @@ void messages_init(struct messages *messages, const struct settings *settings, s
 void messages_destroy(struct messages *messages)
 {
     queue_destroy(&messages->posted);
+    spares_free(&messages->spares);
 }
 
 size_t messages_allowance(size_t members)
@@ -49,6 +50,7 @@ void messages_tend(struct messages *messages, int64_t now)
         receipts_tend(mailbox);
     }
     receipts_warn_of_discards(messages);
+    spares_free(&messages->spares);
 }
 
 void messages_end_space(struct messages *messages, uint64_t space, const struct fault *fault,

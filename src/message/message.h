@@ -12,6 +12,7 @@
 #include "base/queue.h"
 #include "link/link.h"
 #include "message/payload.h"
+#include "message/spares.h"
 
 /* What a frame costs in credit beyond its payload: about what its receiver spends to keep it. */
 enum { FRAME_OVERHEAD = 256 };
@@ -43,6 +44,7 @@ struct messages {
     const struct fault *fault; /* with which every receive fails from now on; or NULL */
 
     struct list mailboxes;
+    struct spares spares;
     const struct settings *settings;
     struct alarm *alarm;
     bool leaving;

@@ -37,7 +37,7 @@ static void free_message(convoy_message *message)
     return_credit(mailbox, message->cost);
     free(message->preamble);
     free(message->descriptors);
-    free(message->buffer);
+    spares_give(&mailbox->messages->spares, message->buffer, message->size);
     free(message);
 }
 
@@ -147,7 +147,8 @@ static bool take_tensor_bytes(convoy_message *message, const void *payload, size
     if (message->receive) {
         deliver(message->receive, payload, length);
     } else if (!message->unwanted && length > 0) {
-        if (!message->buffer && !(message->buffer = malloc(message->size))) {
+        if (!message->buffer &&
+            !(message->buffer = spares_take(&message->mailbox->messages->spares, message->size))) {
             alarm_starve(message->mailbox->messages->alarm);
             return false;
         }

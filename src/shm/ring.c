@@ -219,13 +219,23 @@ static const void *peek_loan(struct ring *ring, const struct cell *cell, struct 
     return mapping->base + offset;
 }
 
+/* So that a short payload comes along with its cell, and not one cache miss after it. GCC would
+ * drop a call of this as having no effect. */
+ALWAYS_INLINE void fetch_ahead(const struct ring_end *in)
+{
+    enum { AHEAD = 4 * CACHE_LINE };
+    size_t offset = MIN(in->bytes & (in->bulk_size - 1), in->bulk_size - AHEAD);
+#pragma GCC unroll 4
+    for (size_t line = 0; line < AHEAD; line += CACHE_LINE)
+        __builtin_prefetch(in->window->bulk + offset + line);
+}
+
 const void *ring_peek(struct rail *rail, struct frame *frame)
 {
     struct ring *ring = container_of(rail, struct ring, rail);
     struct cell *cell = next_cell(&ring->in);
     if (atomic_load_explicit(&cell->number, memory_order_acquire) != ring->in.cells + 1) {
-        /* So that the first line of a payload comes along with its cell, and not after it. */
-        __builtin_prefetch(ring->in.window->bulk + (ring->in.bytes & (ring->in.bulk_size - 1)));
+        fetch_ahead(&ring->in);
         return NULL;
     }
     *frame = cell->frame;

@@ -10,7 +10,7 @@ enum { TILE_ROWS = 64, TILE_COLUMNS = 16 };
 
 /* A position in the tensor, which moves in units: elements, or whole rows if they are contiguous.
  * The dimensions are innermost first, and at least two. */
-struct cursor {
+struct walk {
     char *address;
     int64_t unit; /* in bytes */
     int ndim;
@@ -24,32 +24,32 @@ struct plane {
 };
 
 /* Moves on by `steps` units, from the last one back to the first. */
-static void cursor_advance(struct cursor *cursor, int64_t steps)
+static void walk_advance(struct walk *walk, int64_t steps)
 {
-    for (int i = 0; steps && i < cursor->ndim; i++) {
-        int64_t index = cursor->index[i] + steps;
+    for (int i = 0; steps && i < walk->ndim; i++) {
+        int64_t index = walk->index[i] + steps;
         steps = 0;
-        if (index >= cursor->shape[i]) {
-            steps = index / cursor->shape[i];
-            index %= cursor->shape[i];
+        if (index >= walk->shape[i]) {
+            steps = index / walk->shape[i];
+            index %= walk->shape[i];
         }
-        cursor->address += (index - cursor->index[i]) * cursor->strides[i];
-        cursor->index[i] = index;
+        walk->address += (index - walk->index[i]) * walk->strides[i];
+        walk->index[i] = index;
     }
 }
 
-static void cursor_init(struct cursor *cursor, const struct layout *layout)
+static void walk_init(struct walk *walk, const struct layout *layout)
 {
     int ndim = layout->ndim;
-    cursor->address = layout->data;
-    cursor->unit = (int64_t)layout->size / layout->count;
-    if (layout->strides[ndim - 1] == cursor->unit)
-        cursor->unit *= layout->shape[--ndim];
-    cursor->ndim = ndim < 2 ? 2 : ndim;
-    for (int i = 0; i < cursor->ndim; i++) {
-        cursor->shape[i] = i < ndim ? layout->shape[ndim - 1 - i] : 1;
-        cursor->strides[i] = i < ndim ? layout->strides[ndim - 1 - i] : 0;
-        cursor->index[i] = 0;
+    walk->address = layout->data;
+    walk->unit = (int64_t)layout->size / layout->count;
+    if (layout->strides[ndim - 1] == walk->unit)
+        walk->unit *= layout->shape[--ndim];
+    walk->ndim = ndim < 2 ? 2 : ndim;
+    for (int i = 0; i < walk->ndim; i++) {
+        walk->shape[i] = i < ndim ? layout->shape[ndim - 1 - i] : 1;
+        walk->strides[i] = i < ndim ? layout->strides[ndim - 1 - i] : 0;
+        walk->index[i] = 0;
     }
 }
 
@@ -86,15 +86,15 @@ static void copy_tile(struct plane to, struct plane from, int64_t rows, int64_t 
         copy_units(to, from, rows, columns, (size_t)unit);
 }
 
-/* Copies whole units, as many as form a rectangle at the cursor, and returns how many. */
-static int64_t copy_rectangle(const struct cursor *cursor, char *packed, int64_t units,
+/* Copies whole units, as many as form a rectangle at the walk, and returns how many. */
+static int64_t copy_rectangle(const struct walk *walk, char *packed, int64_t units,
                               enum layout_access access)
 {
-    int64_t columns = MIN(units, cursor->shape[0] - cursor->index[0]), rows = 1;
-    if (columns == cursor->shape[0])
-        rows = MIN(units / columns, cursor->shape[1] - cursor->index[1]);
-    struct plane tensor = {cursor->address, cursor->strides[1], cursor->strides[0]};
-    struct plane sequence = {packed, columns * cursor->unit, cursor->unit};
+    int64_t columns = MIN(units, walk->shape[0] - walk->index[0]), rows = 1;
+    if (columns == walk->shape[0])
+        rows = MIN(units / columns, walk->shape[1] - walk->index[1]);
+    struct plane tensor = {walk->address, walk->strides[1], walk->strides[0]};
+    struct plane sequence = {packed, columns * walk->unit, walk->unit};
     struct plane to = access == LAYOUT_WRITE ? tensor : sequence;
     struct plane from = access == LAYOUT_WRITE ? sequence : tensor;
 
@@ -103,27 +103,27 @@ static int64_t copy_rectangle(const struct cursor *cursor, char *packed, int64_t
     for (int64_t row = 0; row < rows; row += height)
         for (int64_t column = 0; column < columns; column += width)
             copy_tile(plane_at(to, row, column), plane_at(from, row, column),
-                      MIN(height, rows - row), MIN(width, columns - column), cursor->unit);
+                      MIN(height, rows - row), MIN(width, columns - column), walk->unit);
     return rows * columns;
 }
 
 static void copy_strided(const struct layout *layout, int64_t offset, int64_t size, char *packed,
                          enum layout_access access)
 {
-    struct cursor cursor;
-    cursor_init(&cursor, layout);
-    cursor_advance(&cursor, offset / cursor.unit);
-    for (int64_t skip = offset % cursor.unit; size > 0; skip = 0) {
-        int64_t units = 1, done = MIN(size, cursor.unit - skip);
-        if (done == cursor.unit) {
-            units = copy_rectangle(&cursor, packed, size / cursor.unit, access);
+    struct walk walk;
+    walk_init(&walk, layout);
+    walk_advance(&walk, offset / walk.unit);
+    for (int64_t skip = offset % walk.unit; size > 0; skip = 0) {
+        int64_t units = 1, done = MIN(size, walk.unit - skip);
+        if (done == walk.unit) {
+            units = copy_rectangle(&walk, packed, size / walk.unit, access);
             done *= units;
         } else if (access == LAYOUT_WRITE) {
-            memcpy(cursor.address + skip, packed, (size_t)done);
+            memcpy(walk.address + skip, packed, (size_t)done);
         } else {
-            memcpy(packed, cursor.address + skip, (size_t)done);
+            memcpy(packed, walk.address + skip, (size_t)done);
         }
-        cursor_advance(&cursor, units);
+        walk_advance(&walk, units);
         packed += done;
         size -= done;
     }
