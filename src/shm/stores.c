@@ -10,6 +10,9 @@
 
 #define SAMPLE (2 * KIB)
 
+/* The way through memory costs a shorter payload more in delay than it gains in rate. */
+#define STREAM_MIN (16 * KIB)
+
 /* One sample that an interrupt has spoilt changes nothing, and two that agree do. */
 enum { MOST_VOTES = 2, LEAST_VOTES = -1 };
 
@@ -50,7 +53,7 @@ void stores_copy(struct stores *stores, void *to, const void *from, size_t size)
         return;
     }
     size_t done = 0;
-    if (size >= 2 * SAMPLE) {
+    if (size >= STREAM_MIN) {
         if (begins_lap(stores, to)) {
             take_sample(stores, to, from);
             done = 2 * SAMPLE;
@@ -58,7 +61,7 @@ void stores_copy(struct stores *stores, void *to, const void *from, size_t size)
         stores->last = (uintptr_t)to;
     }
     reduce_copy((char *)to + done, (const char *)from + done, size - done,
-                size >= 2 * SAMPLE && stores_stream(stores));
+                size >= STREAM_MIN && stores_stream(stores));
 }
 
 /* Scattered elements cannot be streamed, so they are packed in the cache first. */
@@ -66,7 +69,7 @@ __attribute__((noinline)) static void pack_and_copy(struct stores *stores,
                                                     const struct layout *layout, size_t offset,
                                                     size_t size, char *to)
 {
-    _Alignas(CACHE_LINE) char packed[8 * SAMPLE];
+    _Alignas(CACHE_LINE) char packed[STREAM_MIN];
     for (size_t done = 0, part; done < size; done += part) {
         part = MIN(size - done, sizeof packed);
         layout_read(layout, offset + done, part, packed);
@@ -77,7 +80,7 @@ __attribute__((noinline)) static void pack_and_copy(struct stores *stores,
 void stores_read(struct stores *stores, const struct layout *layout, size_t offset, size_t size,
                  void *to)
 {
-    if (!stores || size < 2 * SAMPLE) {
+    if (!stores || size < STREAM_MIN) {
         layout_read(layout, offset, size, to);
     } else if (layout->contiguous) {
         stores_copy(stores, to, layout->data + offset, size);
