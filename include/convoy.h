@@ -301,9 +301,9 @@ int convoy_event_fd(convoy_member *member);
 /* ---- Shared memory ---- */
 
 /* Allocates zeroed host memory, aligned to a cache line, that members on this host read in place.
- * Large sends and collectives to them skip a copy; it is otherwise like any memory.
- * Nobody else takes part. It lasts until convoy_free or convoy_leave. A forked
- * child gets a copy of the first 64 MiB of such memory, and can only read the rest. */
+ * Large sends and collectives to them skip a copy; it is otherwise like any memory. Nobody else
+ * takes part. It lasts until convoy_free or convoy_leave. A forked child gets a copy of the first
+ * 64 MiB of such memory, and can only read the rest. */
 convoy_status convoy_alloc(convoy_member *member, size_t size, void **memory);
 
 /* `memory` is NULL, or from convoy_alloc on this member and in no unfinished operation. */
