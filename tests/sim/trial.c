@@ -425,6 +425,9 @@ static void clear_away(struct costs *costs)
         free(player->linked);
         free(player->buffers[0]);
         free(player->buffers[1]);
+        /* The players share one atlas. */
+        player->exchange.atlas = (struct atlas){0};
+        exchange_destroy(&player->exchange);
     }
     free(players);
     free(ready);
