@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { LOSSES_SHOWN = 8, ABSENTEES_SHOWN = 16 };
@@ -68,6 +69,78 @@ static void print_members(const struct survey *survey)
                known ? format_bytes((double)subject->received).text : "?", paths_width,
                known ? count_paths(subject).text : "?");
         print_doing(subject);
+    }
+}
+
+static const char *const rail_states[RAIL_STATES] = {[RAIL_IN_USE] = "in use",
+                                                     [RAIL_IN_RESERVE] = "in reserve",
+                                                     [RAIL_OPENING] = "opening",
+                                                     [RAIL_DOWN] = "down",
+                                                     [RAIL_HELD_OFF] = "held off"};
+
+/* A member's rails that have a device and a state in common. */
+struct bundle {
+    struct rail_record first;
+    convoy_id peer;
+    size_t count;
+    uint64_t slowest, fastest; /* of those that have been measured */
+};
+
+static size_t gather_bundles(const struct subject *subject, struct bundle **bundles)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < subject->link_count; i++) {
+        for (struct reader rails = subject->links[i].rails; rails.left > 0 && !rails.failed;) {
+            struct rail_record rail;
+            size_t at = 0;
+            rail_record_get(&rails, &rail);
+            while (at < count && ((*bundles)[at].first.state != rail.state ||
+                                  (*bundles)[at].first.path != rail.path ||
+                                  strcmp((*bundles)[at].first.device, rail.device) != 0))
+                at++;
+            if (at == count) {
+                *bundles = grow(*bundles, count++, sizeof **bundles);
+                (*bundles)[at] = (struct bundle){rail, subject->links[i].peer, 0, UINT64_MAX, 0};
+            }
+            struct bundle *bundle = &(*bundles)[at];
+            bundle->count++;
+            bundle->slowest = rail.speed ? MIN(bundle->slowest, rail.speed) : bundle->slowest;
+            bundle->fastest = MAX(bundle->fastest, rail.speed);
+        }
+    }
+    return count;
+}
+
+static void print_bundle(convoy_id member, const struct bundle *bundle)
+{
+    const struct rail_record *rail = &bundle->first;
+    struct words peers = format_count(bundle->count, "member"), speed = {""};
+    if (bundle->count == 1)
+        text_format(peers.text, sizeof peers.text, "member %" PRIu64, bundle->peer);
+    if (bundle->slowest < bundle->fastest)
+        text_format(speed.text, sizeof speed.text, "%s to ",
+                    format_bytes((double)bundle->slowest).text);
+    text_append(speed.text, sizeof speed.text, "%s",
+                bundle->fastest ? format_bytes((double)bundle->fastest).text : "-");
+    text_append(speed.text, sizeof speed.text, "%s", bundle->fastest ? "/s" : "");
+    printf("%6" PRIu64 "  %-4s  %-12s  %-11s  %-10s  %s\n", member, path_names[rail->path],
+           rail->device[0] ? rail->device : "-", peers.text, rail_states[rail->state],
+           rail->remark[0] ? rail->remark : speed.text);
+}
+
+static void print_rails(const struct survey *survey)
+{
+    bool has_heading = false;
+    for (size_t i = 0; i < survey->count; i++) {
+        struct bundle *bundles = NULL;
+        size_t count = gather_bundles(&survey->subjects[i], &bundles);
+        if (count > 0 && !has_heading)
+            printf("\n%6s  %-4s  %-12s  %-11s  %-10s  %s\n", "MEMBER", "RAIL", "DEVICE", "TO",
+                   "STATE", "SPEED");
+        has_heading |= count > 0;
+        for (size_t j = 0; j < count; j++)
+            print_bundle(survey->subjects[i].card.id, &bundles[j]);
+        free(bundles);
     }
 }
 
@@ -150,12 +223,31 @@ void status_print(const struct status *status)
         printf(", and %zu gone", survey->count - survey->live_count);
     putchar('\n');
     print_members(survey);
+    print_rails(survey);
     print_losses(survey);
     if (status->group_count > 0)
         print_groups(status);
     for (size_t i = 0; i < status->group_count; i++)
         if (status->groups[i].stuck)
             print_stall(survey, &status->groups[i]);
+}
+
+static void print_rails_json(struct reader rails)
+{
+    json_open_array("rails");
+    while (rails.left > 0 && !rails.failed) {
+        struct rail_record rail;
+        rail_record_get(&rails, &rail);
+        json_open_object(NULL);
+        json_text("path", path_names[rail.path]);
+        json_text("device", rail.device);
+        json_text("state", rail_states[rail.state]);
+        json_number("bytes_per_second", (double)rail.speed);
+        json_number("round_trip_seconds", clock_seconds(rail.round_trip));
+        json_text("remark", rail.remark);
+        json_close();
+    }
+    json_close();
 }
 
 static void print_member_json(const struct subject *subject)
@@ -179,6 +271,7 @@ static void print_member_json(const struct subject *subject)
             json_text("path", subject->links[i].path);
             json_count("bytes_sent", subject->links[i].sent);
             json_count("bytes_received", subject->links[i].received);
+            print_rails_json(subject->links[i].rails);
             json_close();
         }
         json_close();

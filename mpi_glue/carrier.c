@@ -1,8 +1,8 @@
-/* The mpi path: each frame is one MPI message.
+/* The mpi path: each batch is one MPI message.
  *
  * MPI cannot take back a send, or a receive that has matched. So it only ever sees the rail's own
  * buffers, and a rail that closes abandons those that are still in use. A thread that may not call
- * MPI only queues frames, for the next call of one that may. */
+ * MPI only queues batches, for the next call of one that may. */
 #include "carrier.h"
 
 #include "base/clock.h"
@@ -13,18 +13,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FRAME_TAG = 1, RECEIVES = 4, SENDS = RAIL_CAPACITY / FRAME_MAX };
+enum { BATCH_TAG = 1, RECEIVES = 2, SENDS = 8 };
 
 struct slot {
     struct list node; /* once abandoned */
     MPI_Request request;
-    struct frame frame; /* with the payload, this is the message */
-    char payload[FRAME_MAX];
+    size_t size;
+    _Alignas(max_align_t) char bytes[BATCH_MAX];
 };
-
-_Static_assert(offsetof(struct slot, payload) ==
-                   offsetof(struct slot, frame) + sizeof(struct frame),
-               "a message is contiguous");
 
 /* Slots are used in turn. Each counter trails the one before it. */
 struct carrier_rail {
@@ -35,7 +31,7 @@ struct carrier_rail {
     bool connected;
     struct slot *sends[SENDS], *receives[RECEIVES];
     uint64_t committed, started, sent;
-    uint64_t posted, arrived, consumed;
+    uint64_t posted, arrived;
 };
 
 struct carrier {
@@ -68,8 +64,8 @@ static struct carrier_rail *rail_of(struct rail *rail)
 
 static bool succeeded(struct carrier_rail *rail, int error)
 {
-    if (error != MPI_SUCCESS && !rail->rail.error)
-        rail->rail.error = "MPI reports an error";
+    if (error != MPI_SUCCESS)
+        rail_fail(&rail->rail, "MPI reports an error");
     return error == MPI_SUCCESS;
 }
 
@@ -80,7 +76,7 @@ static struct slot *get_slot(struct carrier_rail *rail, struct slot **slot)
     if (!*slot && (*slot = malloc(sizeof **slot)))
         (*slot)->request = MPI_REQUEST_NULL;
     if (!*slot)
-        rail->rail.error = "out of memory";
+        rail_fail(&rail->rail, "out of memory");
     return *slot;
 }
 
@@ -89,9 +85,8 @@ static bool advance_sends(struct carrier_rail *rail)
     uint64_t before = rail->sent;
     for (; rail->started < rail->committed && !rail->rail.error; rail->started++) {
         struct slot *slot = rail->sends[rail->started % SENDS];
-        succeeded(rail,
-                  MPI_Isend(&slot->frame, (int)(sizeof slot->frame + slot->frame.length), MPI_BYTE,
-                            rail->rank, FRAME_TAG, rail->carrier->comm, &slot->request));
+        succeeded(rail, MPI_Isend(slot->bytes, (int)slot->size, MPI_BYTE, rail->rank, BATCH_TAG,
+                                  rail->carrier->comm, &slot->request));
     }
     for (int done; rail->sent < rail->started; rail->sent++) {
         MPI_Request *request = &rail->sends[rail->sent % SENDS]->request;
@@ -104,11 +99,11 @@ static bool advance_sends(struct carrier_rail *rail)
 
 static bool advance_receives(struct carrier_rail *rail)
 {
-    for (; rail->posted < rail->consumed + RECEIVES && !rail->rail.error; rail->posted++) {
+    for (; rail->posted < rail->arrived + RECEIVES && !rail->rail.error; rail->posted++) {
         struct slot *slot = get_slot(rail, &rail->receives[rail->posted % RECEIVES]);
         if (!slot ||
-            !succeeded(rail, MPI_Irecv(&slot->frame, sizeof slot->frame + FRAME_MAX, MPI_BYTE,
-                                       rail->rank, FRAME_TAG, rail->carrier->comm, &slot->request)))
+            !succeeded(rail, MPI_Irecv(slot->bytes, sizeof slot->bytes, MPI_BYTE, rail->rank,
+                                       BATCH_TAG, rail->carrier->comm, &slot->request)))
             return false;
     }
     if (rail->arrived == rail->posted || rail->rail.error)
@@ -119,47 +114,31 @@ static bool advance_receives(struct carrier_rail *rail)
     if (!succeeded(rail, MPI_Test(&slot->request, &done, &status)) || !done)
         return false;
     MPI_Get_count(&status, MPI_BYTE, &size);
-    if (size < (int)sizeof slot->frame || (size_t)size - sizeof slot->frame != slot->frame.length)
-        rail->rail.error = "a frame arrived with a wrong length";
-    else
-        rail->arrived++;
+    rail->arrived++;
+    rail->rail.user->arrive(rail->rail.user, slot->bytes, (size_t)size);
     return true;
 }
 
 /* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
-static void *reserve(struct rail *base, size_t length)
+static bool send_batch(struct rail *base, const void *head, size_t head_size, const void *body,
+                       size_t size)
 {
     struct carrier_rail *rail = rail_of(base);
-    (void)length;
-    if (base->error || rail->committed - rail->sent == SENDS)
-        return NULL;
-    struct slot *slot = get_slot(rail, &rail->sends[rail->committed % SENDS]);
-    return slot ? slot->payload : NULL;
-}
-
-static void commit(struct rail *base, const struct frame *frame)
-{
-    struct carrier_rail *rail = rail_of(base);
-    rail->sends[rail->committed++ % SENDS]->frame = *frame;
+    struct slot *slot = rail->committed - rail->sent < SENDS
+                            ? get_slot(rail, &rail->sends[rail->committed % SENDS])
+                            : NULL;
+    if (!slot)
+        return false;
+    memcpy(slot->bytes, head, head_size);
+    if (size > 0)
+        memcpy(slot->bytes + head_size, body, size);
+    slot->size = head_size + size;
+    rail->committed++;
     rail->carrier->transport.unfinished++;
     if (may_call_mpi(rail->carrier))
         advance_sends(rail);
-}
-
-static const void *peek(struct rail *base, struct frame *frame)
-{
-    const struct carrier_rail *rail = rail_of(base);
-    if (rail->consumed == rail->arrived)
-        return NULL;
-    const struct slot *slot = rail->receives[rail->consumed % RECEIVES];
-    *frame = slot->frame;
-    return slot->payload;
-}
-
-static void consume(struct rail *base)
-{
-    rail_of(base)->consumed++;
+    return true;
 }
 
 static void retire_slots(struct slot **slots, size_t count, struct list *in_use)
@@ -184,7 +163,8 @@ static void close_rail(struct rail *base)
 
 static struct rail *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
 {
-    static const struct rail_methods methods = {reserve, commit, peek, consume, close_rail};
+    static const struct rail_methods methods = {.close = close_rail};
+    static const struct network_methods network = {.send = send_batch};
     struct carrier *carrier = container_of(transport, struct carrier, transport);
     struct carrier_rail *rail = calloc(1, sizeof *rail);
     (void)offer;
@@ -192,7 +172,7 @@ static struct rail *prepare(struct transport *transport, convoy_id peer, struct 
         convoy_set_error(CONVOY_ERR_RESOURCE, "out of memory");
         return NULL;
     }
-    rail->rail = (struct rail){.methods = &methods, .fragment = FRAME_MAX};
+    rail->rail = (struct rail){.methods = &methods, .network = &network};
     rail->carrier = carrier;
     rail->rank = (int)peer;
     carrier->used = true;

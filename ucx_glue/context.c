@@ -3,7 +3,6 @@
 
 #include "base/process.h"
 #include "base/text.h"
-#include "topo/interfaces.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -71,12 +70,21 @@ static void hold_traps(bool hold)
         (void)feholdexcept(&environment);
 }
 
-void ucx_capture(const struct log *log)
+void ucx_forget_complaint(void)
 {
-    hold_traps(log != NULL);
-    capturing = log;
     complaint[0] = '\0';
     complaint_is_error = false;
+}
+
+void ucx_capture(const struct log *log)
+{
+    static _Thread_local int depth;
+    depth += log ? 1 : -1;
+    if (depth == (log != NULL)) {
+        hold_traps(log != NULL);
+        capturing = log;
+    }
+    ucx_forget_complaint();
 }
 
 bool ucx_fail(const char *action, ucs_status_t status)
@@ -141,7 +149,7 @@ static bool open_context(struct ucx *ucx, const struct ucx_option *options, size
     for (size_t i = 0; i < count && status == UCS_OK; i++)
         status = apply_option(config, &options[i]);
     ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES,
-                               .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
+                               .features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP};
     if (status == UCS_OK)
         status = ucp_init(&parameters, config, &ucx->context);
     ucp_config_release(config);
@@ -252,13 +260,10 @@ ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader offer, ucp_err_handler
 }
 
 /* This must be known beforehand: UCX retries for ever if it cannot pin its receive buffers. */
-static bool can_pin_buffers(const char *ports)
+static bool can_pin_buffers(void)
 {
-    size_t count = 1;
-    for (; *ports; ports++)
-        count += *ports == ',';
     struct rlimit limit;
-    if (process_can_pin(count * PINNED_FOR_PORT) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0)
+    if (process_can_pin(PINNED_FOR_PORT) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0)
         return true;
     error_record(CONVOY_ANY_PEER,
                  "the locked-memory limit (ulimit -l) of %ju KiB does not leave the %zu MiB that "
@@ -267,32 +272,27 @@ static bool can_pin_buffers(const char *ports)
     return false;
 }
 
-/* A site that sets both variables for its MPI may name an interface and allow TCP. UCX would listen
- * there, with no gate. So only the ports count, unless there are none and `paths` insists. */
-static const char *choose_devices(const char *ports, const struct settings *settings,
-                                  char named[DEVICE_LIST_SIZE])
+/* The ports that UCX_NET_DEVICES names have been taken into the plan. If it names none, and UCX_TLS
+ * allows TCP, UCX would listen on an interface with no gate; so that needs `paths` to insist. */
+static const char *choose_device(const char *port, const struct settings *settings)
 {
-    const char *chosen = getenv("UCX_NET_DEVICES"), *rest = chosen;
-    if (!chosen || !getenv("UCX_TLS"))
-        return chosen ? chosen : ports;
-    if (chosen[0] == '^' || strcmp(chosen, "all") == 0)
-        return ports;
-    named[0] = '\0';
-    for (char entry[ENTRY_SIZE]; list_next_entry(&rest, entry);)
-        if (strchr(entry, ':'))
-            text_append(named, DEVICE_LIST_SIZE, "%s%s", named[0] ? "," : "", entry);
-    return named[0] ? named : settings->paths_given ? chosen : ports;
+    const char *chosen = getenv("UCX_NET_DEVICES");
+    if (!chosen || chosen[0] == '^' || strcmp(chosen, "all") == 0 || strchr(chosen, ':'))
+        return port;
+    return settings->paths_given || !getenv("UCX_TLS") ? chosen : port;
 }
 
-bool ucx_open_ports(struct ucx *ucx, const char *ports, const struct settings *settings)
+bool ucx_open_port(struct ucx *ucx, const char *port, const struct settings *settings, int peers)
 {
-    char named[DEVICE_LIST_SIZE];
+    char endpoints[16];
+    text_format(endpoints, sizeof endpoints, "%d", peers);
     const struct ucx_option options[] = {
         {"TLS", "ib", false},
-        {"NET_DEVICES", choose_devices(ports, settings, named), true},
+        {"NET_DEVICES", choose_device(port, settings), true},
         {"MAX_EAGER_RAILS", "1", true}, /* several would reorder messages */
+        {"NUM_EPS", endpoints, false},  /* with many, dc spares the card a queue for each */
     };
-    return can_pin_buffers(ports) && ucx_open(ucx, options, COUNT_OF(options), &settings->log);
+    return can_pin_buffers() && ucx_open(ucx, options, COUNT_OF(options), &settings->log);
 }
 
 bool ucx_has_cuda_memory(const struct ucx *ucx)
@@ -344,8 +344,8 @@ void ucx_describe(const struct ucx *ucx, ucp_ep_h endpoint, convoy_path_info *in
 }
 
 struct transport *transport_open(enum path path, const char *device, int family,
-                                 const struct settings *settings)
+                                 const struct settings *settings, int peers)
 {
-    return path == PATH_RDMA ? ucx_open_rdma(device, settings)
+    return path == PATH_RDMA ? ucx_open_rdma(device, settings, peers)
                              : ucx_open_tcp(device, family, settings);
 }

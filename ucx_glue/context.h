@@ -25,7 +25,7 @@ struct ucx {
 /* All of these leave the reason for a failure as the thread's last error. */
 bool ucx_open(struct ucx *ucx, const struct ucx_option *options, size_t count,
               const struct log *log);
-bool ucx_open_ports(struct ucx *ucx, const char *ports, const struct settings *settings);
+bool ucx_open_port(struct ucx *ucx, const char *port, const struct settings *settings, int peers);
 void ucx_close(struct ucx *ucx);
 
 void ucx_put_address(const struct ucx *ucx, struct writer *offer);
@@ -42,12 +42,15 @@ bool ucx_has_cuda_memory(const struct ucx *ucx);
 bool ucx_fail(const char *action, ucs_status_t status);
 
 /* Goes round each call of UCX: first with a log, for UCX's lines on this thread, and then with
- * NULL. In between no floating-point exception traps, since UCX raises some. Pairs do not nest. */
+ * NULL. In between no floating-point exception traps, since UCX raises some. Pairs may nest. */
 void ucx_capture(const struct log *log);
+
+/* Of what UCX has logged so far, ucx_fail will say nothing. */
+void ucx_forget_complaint(void);
 
 void ucx_describe(const struct ucx *ucx, ucp_ep_h endpoint, convoy_path_info *info);
 
-struct transport *ucx_open_rdma(const char *ports, const struct settings *settings);
+struct transport *ucx_open_rdma(const char *port, const struct settings *settings, int peers);
 struct transport *ucx_open_tcp(const char *interface, int family, const struct settings *settings);
 
 #endif

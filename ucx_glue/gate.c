@@ -50,6 +50,16 @@ static void turn_away(struct gate *gate, struct caller caller)
     gate->turned_away++;
 }
 
+static void admit(struct gate *gate, struct caller caller, const char *said, size_t size)
+{
+    uint64_t name = 0;
+    if (size >= sizeof name)
+        memcpy(&name, said + size - sizeof name, sizeof name);
+    if (gate->note_admission)
+        gate->note_admission(gate, caller.fd, name);
+    show(gate, caller);
+}
+
 /* False if it has yet to say enough. */
 static bool judge(struct gate *gate, struct caller caller)
 {
@@ -57,7 +67,7 @@ static bool judge(struct gate *gate, struct caller caller)
     ssize_t size = recv(caller.fd, said, sizeof said, MSG_PEEK | MSG_DONTWAIT);
     if (size >= (ssize_t)sizeof gate->key &&
         memcmp(said + size - sizeof gate->key, &gate->key, sizeof gate->key) == 0)
-        show(gate, caller);
+        admit(gate, caller, said, (size_t)size - sizeof gate->key);
     else if (size == 0 || size == sizeof said || (size < 0 && errno != EAGAIN))
         turn_away(gate, caller);
     else

@@ -24,6 +24,8 @@ struct gate {
     struct caller held[MAX_CALLERS]; /* that have yet to show the key, oldest first */
     int held_count;
     unsigned turned_away; /* since the owner last reset this */
+    /* Is told of each that is let in, and of what it said just before the key. May be NULL. */
+    void (*note_admission)(struct gate *gate, int fd, uint64_t name);
 };
 
 /* Those that can fail leave the reason as the thread's last error. */

@@ -4,8 +4,6 @@
  * descriptors before, and to set up the sockets after. */
 #include "port.h"
 
-#include "network.h"
-
 #include "base/clock.h"
 #include "base/process.h"
 #include "base/text.h"
@@ -19,6 +17,9 @@
 #include <string.h>
 #include <ucs/sys/sock.h>
 #include <unistd.h>
+
+#define TCP_SEGMENT "260k"
+_Static_assert(BATCH_MAX + KIB <= 260 * KIB, "a segment holds a batch");
 
 enum { DESCRIPTORS_FOR_PORT = 6 };
 
@@ -249,7 +250,7 @@ static ucs_status_t listen_in_range(struct port *port, const uct_iface_params_t 
          number--) {
         char only[16];
         text_format(only, sizeof only, "%d-%d", number, number);
-        ucx_capture(&settings->log); /* forgets the last port's failure */
+        ucx_forget_complaint();
         status = set_option(config, "PORT_RANGE", only);
         if (status == UCS_OK)
             status =

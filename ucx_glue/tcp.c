@@ -5,46 +5,55 @@
  * socket is full.
  *
  * Each end begins with a greeting, and sends nothing more until it has the other's. */
-#include "network.h"
 #include "port.h"
+#include "rails.h"
 
 #include "base/process.h"
 #include "base/text.h"
 
-#include <netinet/tcp.h>
+#include <linux/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { GREETING_ID, BATCH_ID, RUN_ID };
+enum { GREETING_ID, BATCH_ID };
 
 struct greeting {
     uint64_t token;
     uint64_t key; /* of the receiver's gate */
 };
 
+/* With the 5 bytes that UCX puts before it, this leaves a batch aligned in UCX's buffer. */
+struct __attribute__((packed)) prefix {
+    char unused[3];
+    uint64_t token;
+};
+
 struct tcp {
-    struct network network;
+    struct transport transport;
     struct port port;
+    struct rails rails;
     struct list opening; /* rails that lack a greeting, either way */
-    struct list refused; /* rails with batches that UCX had no room for */
 };
 
 struct tcp_rail {
-    struct network_rail rail;
+    struct rail rail;
+    struct tcp *tcp;
     uct_ep_h endpoint;
-    struct list opening_node, refused_node;
-    uint64_t their_key;
-    int dialled; /* see port_connect */
-    bool pass;   /* of the gate */
-    bool connected, greeted, heard;
+    uct_pending_req_t drained;
+    struct list opening_node;
+    uint64_t token, their_token, their_key;
+    int socket; /* -1 until it is known */
+    bool pass;  /* of the gate */
+    bool has_dialled, connected, greeted, heard;
+    bool is_full; /* UCX holds the end of a batch, which needs progress to leave */
 };
 
 static struct tcp *tcp_of(struct transport *transport)
 {
-    return container_of(transport, struct tcp, network.transport);
+    return container_of(transport, struct tcp, transport);
 }
 
-static struct tcp_rail *tcp_rail_of(struct network_rail *rail)
+static struct tcp_rail *rail_of(struct rail *rail)
 {
     return container_of(rail, struct tcp_rail, rail);
 }
@@ -54,58 +63,79 @@ static void capture(const struct tcp *tcp)
     ucx_capture(&tcp->port.settings->log);
 }
 
-/* ---- Frames ---- */
-
-static ucs_status_t send_message(struct network_rail *base, const void *header, size_t header_size,
-                                 const void *bytes, size_t size, struct packet *packet)
+static void note_failure(struct tcp_rail *rail)
 {
-    struct tcp *tcp = tcp_of(&base->network->transport);
-    struct tcp_rail *rail = tcp_rail_of(base);
-    ucs_status_t status = UCS_ERR_NO_RESOURCE;
-    if (likely(list_empty(&rail->opening_node))) {
-        uct_iov_t parts[] = {{.buffer = (void *)header, .length = header_size, .count = 1},
-                             {.buffer = (void *)bytes, .length = size, .count = 1}};
-        capture(tcp);
-        status =
-            uct_ep_am_short_iov(rail->endpoint, packet ? BATCH_ID : RUN_ID, parts, COUNT_OF(parts));
-        ucx_capture(NULL);
-    }
-    if (status == UCS_ERR_NO_RESOURCE && packet && list_empty(&rail->refused_node))
-        list_append(&tcp->refused, &rail->refused_node);
-    return status;
+    rail_fail(&rail->rail, rail->heard ? "the connection was closed or reset"
+                                       : "the connection was refused, or no route leads there");
 }
 
-static ucs_status_t arrive(struct tcp *tcp, size_t header_size, const char *bytes, size_t size)
+/* ---- Batches ---- */
+
+static void set_full(struct tcp_rail *rail, bool is_full)
 {
-    if (size >= header_size)
-        batches_arrive(&tcp->network, bytes, header_size, bytes + header_size, size - header_size);
+    rail->tcp->transport.unfinished += (size_t)is_full - rail->is_full;
+    rail->is_full = is_full;
+}
+
+static ucs_status_t note_drained(uct_pending_req_t *request)
+{
+    set_full(container_of(request, struct tcp_rail, drained), false);
     return UCS_OK;
 }
 
-static ucs_status_t take_batch(void *tcp, void *bytes, size_t size, unsigned flags)
+static void forget_request(uct_pending_req_t *request, void *argument)
 {
-    (void)flags;
-    return arrive(tcp, sizeof(struct header), bytes, size);
+    (void)request, (void)argument;
 }
 
-static ucs_status_t take_run(void *tcp, void *bytes, size_t size, unsigned flags)
+/* UCX writes from the caller's memory to the socket, and copies only what that does not take. */
+static bool send_batch(struct rail *base, const void *head, size_t head_size, const void *body,
+                       size_t size)
+{
+    struct tcp_rail *rail = rail_of(base);
+    if (rail->is_full || !list_empty(&rail->opening_node))
+        return false;
+    char start[sizeof(struct prefix) + sizeof(struct run_header)];
+    memcpy(start, &(struct prefix){.token = rail->their_token}, sizeof(struct prefix));
+    memcpy(start + sizeof(struct prefix), head, head_size);
+    uct_iov_t parts[] = {{.buffer = start, .length = sizeof(struct prefix) + head_size, .count = 1},
+                         {.buffer = (void *)body, .length = size, .count = 1}};
+    capture(rail->tcp);
+    ucs_status_t status = uct_ep_am_short_iov(rail->endpoint, BATCH_ID, parts, size ? 2 : 1);
+    if (status != UCS_OK && status != UCS_ERR_NO_RESOURCE)
+        note_failure(rail);
+    else if (!base->error)
+        set_full(rail, uct_ep_pending_add(rail->endpoint, &rail->drained, 0) == UCS_OK);
+    ucx_capture(NULL);
+    return status == UCS_OK;
+}
+
+static uint64_t count_traffic(struct rail *rail)
+{
+    struct tcp_info info = {0};
+    getsockopt(rail_of(rail)->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return info.tcpi_bytes_acked + info.tcpi_bytes_received;
+}
+
+static ucs_status_t take_batch(void *argument, void *bytes, size_t size, unsigned flags)
 {
     (void)flags;
-    return arrive(tcp, sizeof(struct run_header), bytes, size);
+    const struct tcp *tcp = argument;
+    struct prefix prefix;
+    if (size < sizeof prefix)
+        return UCS_OK;
+    memcpy(&prefix, bytes, sizeof prefix);
+    rails_deliver(&tcp->rails, prefix.token, (char *)bytes + sizeof prefix, size - sizeof prefix);
+    return UCS_OK;
 }
 
 static ucs_status_t endpoint_failed(void *port, uct_ep_h endpoint, ucs_status_t status)
 {
     (void)status; /* 1.13 calls every failure a timeout */
-    const struct table *rails = &container_of(port, struct tcp, port)->network.rails;
-    for (size_t i = 0; i < rails->capacity; i++) {
-        struct network_rail *rail = rails->slots[i].value;
-        if (!rail || tcp_rail_of(rail)->endpoint != endpoint || rail->rail.error)
-            continue;
-        rail->rail.error = tcp_rail_of(rail)->heard
-                               ? "the connection was closed or reset"
-                               : "the connection was refused, or no route leads there";
-    }
+    const struct table *rails = &container_of(port, struct tcp, port)->rails.by_token;
+    for (size_t i = 0; i < rails->capacity; i++)
+        if (rails->slots[i].value && rail_of(rails->slots[i].value)->endpoint == endpoint)
+            note_failure(rail_of(rails->slots[i].value));
     return UCS_OK;
 }
 
@@ -119,30 +149,38 @@ static ucs_status_t take_greeting(void *argument, void *bytes, size_t size, unsi
     if (size != sizeof greeting)
         return UCS_OK;
     memcpy(&greeting, bytes, size);
-    struct network_rail *rail = table_get(&tcp->network.rails, greeting.token);
+    struct rail *rail = table_get(&tcp->rails.by_token, greeting.token);
     if (rail)
-        tcp_rail_of(rail)->heard = true;
+        rail_of(rail)->heard = true;
     return UCS_OK;
+}
+
+static void note_admission(struct gate *gate, int socket, uint64_t token)
+{
+    struct rail *rail =
+        table_get(&container_of(gate, struct tcp, port.gate)->rails.by_token, token);
+    if (rail && !rail_of(rail)->has_dialled)
+        rail_of(rail)->socket = socket;
 }
 
 /* The gate holds only a few connections that have yet to show the key. So what UCX writes on
  * connecting is held back for the greeting. */
 static void cork(const struct tcp_rail *rail, int corked)
 {
-    if (rail->dialled >= 0)
-        setsockopt(rail->dialled, IPPROTO_TCP, TCP_CORK, &corked, sizeof corked);
+    if (rail->has_dialled)
+        setsockopt(rail->socket, IPPROTO_TCP, TCP_CORK, &corked, sizeof corked);
 }
 
 static void greet(struct tcp_rail *rail)
 {
-    struct greeting greeting = {rail->rail.their_token, rail->their_key};
+    struct greeting greeting = {rail->their_token, rail->their_key};
     uct_iov_t part = {.buffer = &greeting, .length = sizeof greeting, .count = 1};
     ucs_status_t status = uct_ep_am_short_iov(rail->endpoint, GREETING_ID, &part, 1);
     rail->greeted = status == UCS_OK;
     if (rail->greeted)
         cork(rail, false);
     else if (status != UCS_ERR_NO_RESOURCE)
-        note_error(&rail->rail, status);
+        note_failure(rail);
 }
 
 static void end_opening(struct tcp *tcp, struct tcp_rail *rail)
@@ -158,23 +196,23 @@ static void accept_connections(struct tcp *tcp)
         return;
     log_line(&tcp->port.settings->log, LOG_WARNING, "cannot accept a link: %s",
              convoy_last_error());
-    tcp->network.transport.spent = tcp->port.gate.listener < 0;
+    tcp->transport.spent = tcp->port.gate.listener < 0;
     list_each (struct tcp_rail, rail, &tcp->opening, opening_node)
-        if (rail->dialled < 0 && !rail->heard)
-            rail->rail.rail.error =
-                "no file descriptor is left to accept the connection (ulimit -n)";
+        if (!rail->has_dialled && !rail->heard)
+            rail_fail(&rail->rail,
+                      "no file descriptor is left to accept the connection (ulimit -n)");
 }
 
 static bool advance_openings(struct tcp *tcp)
 {
     bool moved = false;
     list_each_safe (struct tcp_rail, rail, &tcp->opening, opening_node) {
-        if (rail->connected && !rail->greeted && !rail->rail.rail.error)
+        if (rail->connected && !rail->greeted && !rail->rail.error)
             greet(rail);
         if (rail->greeted && rail->heard) {
             end_opening(tcp, rail);
             moved = true;
-        } else if (rail->rail.rail.error || rail->dialled >= 0) {
+        } else if (rail->rail.error || rail->has_dialled) {
             gate_withdraw(&tcp->port.gate, &rail->pass);
         }
     }
@@ -183,15 +221,16 @@ static bool advance_openings(struct tcp *tcp)
 
 static void close_rail(struct rail *base)
 {
-    struct tcp_rail *rail = tcp_rail_of(rail_of(base));
-    struct tcp *tcp = tcp_of(&rail->rail.network->transport);
-    batches_close(&rail->rail);
-    batches_abandon(&rail->rail);
-    list_remove(&rail->refused_node);
+    struct tcp_rail *rail = rail_of(base);
+    struct tcp *tcp = rail->tcp;
+    table_remove(&tcp->rails.by_token, rail->token);
+    set_full(rail, false);
     end_opening(tcp, rail);
     capture(tcp);
-    if (rail->endpoint)
+    if (rail->endpoint) {
+        uct_ep_pending_purge(rail->endpoint, forget_request, NULL);
         uct_ep_destroy(rail->endpoint);
+    }
     ucx_capture(NULL);
     free(rail);
 }
@@ -207,7 +246,7 @@ static bool make_offer(struct tcp *tcp, struct tcp_rail *rail, struct writer *of
         status = uct_ep_get_address(rail->endpoint, (void *)address);
     bool made = status == UCS_OK || ucx_fail("create an endpoint", status);
     ucx_capture(NULL);
-    put_u64(offer, rail->rail.token);
+    put_u64(offer, rail->token);
     put_u64(offer, port->gate.key);
     put_block(offer, port->address.bytes, port->address.size);
     put_u32(offer, (uint32_t)port->number);
@@ -219,20 +258,22 @@ static bool make_offer(struct tcp *tcp, struct tcp_rail *rail, struct writer *of
 static struct rail *prepare(struct transport *transport, convoy_id peer, struct writer *offer)
 {
     (void)peer;
-    static const struct rail_methods methods = {batches_reserve, batches_commit, batches_peek,
-                                                batches_consume, close_rail};
+    static const struct rail_methods methods = {.close = close_rail};
+    static const struct network_methods network = {.send = send_batch,
+                                                   .count_traffic = count_traffic};
     struct tcp *tcp = tcp_of(transport);
     struct tcp_rail *rail = calloc(1, sizeof *rail);
-    if (!rail || !batches_open(&rail->rail, &tcp->network)) {
+    if (!rail || !(rail->token = rails_add(&tcp->rails, &rail->rail))) {
         free(rail);
         error_record(CONVOY_ANY_PEER, "out of memory");
         return NULL;
     }
-    struct rail *base = &rail->rail.rail;
+    struct rail *base = &rail->rail;
     base->methods = &methods;
-    base->send_run = batches_send_run;
-    rail->dialled = -1;
-    list_init(&rail->refused_node);
+    base->network = &network;
+    rail->tcp = tcp;
+    rail->drained.func = note_drained;
+    rail->socket = -1;
     list_append(&tcp->opening, &rail->opening_node);
     if (make_offer(tcp, rail, offer) && gate_admit(&tcp->port.gate, &rail->pass))
         return base;
@@ -255,9 +296,9 @@ static const char *check_address(const struct port *port, struct reader ip, int 
 
 static bool connect_rail(struct rail *base, struct reader offer)
 {
-    struct tcp_rail *rail = tcp_rail_of(rail_of(base));
-    struct tcp *tcp = tcp_of(&rail->rail.network->transport);
-    rail->rail.their_token = get_u64(&offer);
+    struct tcp_rail *rail = rail_of(base);
+    struct tcp *tcp = rail->tcp;
+    rail->their_token = get_u64(&offer);
     rail->their_key = get_u64(&offer);
     struct reader ip = get_block(&offer);
     int number = (int)get_u32(&offer);
@@ -269,9 +310,11 @@ static bool connect_rail(struct rail *base, struct reader offer)
         return false;
     }
     capture(tcp);
-    bool connected =
-        port_connect(&tcp->port, rail->endpoint, device.data, endpoint.data, &rail->dialled);
+    int dialled;
+    bool connected = port_connect(&tcp->port, rail->endpoint, device.data, endpoint.data, &dialled);
     ucx_capture(NULL);
+    rail->has_dialled = dialled >= 0;
+    rail->socket = rail->has_dialled ? dialled : rail->socket;
     cork(rail, true);
     rail->connected = connected;
     return connected;
@@ -288,7 +331,6 @@ static void describe(struct rail *rail, convoy_path_info *info)
 static bool progress(struct transport *transport)
 {
     struct tcp *tcp = tcp_of(transport);
-    batches_flush(transport);
     capture(tcp);
     if (unlikely(tcp->port.gate.passes > 0))
         accept_connections(tcp);
@@ -296,11 +338,6 @@ static bool progress(struct transport *transport)
     if (unlikely(!list_empty(&tcp->opening)))
         moved |= advance_openings(tcp);
     ucx_capture(NULL);
-    list_each_safe (struct tcp_rail, rail, &tcp->refused, refused_node) {
-        moved |= batches_resend(&rail->rail);
-        if (list_empty(&rail->rail.in_flight))
-            list_remove(&rail->refused_node);
-    }
     return moved;
 }
 
@@ -308,7 +345,6 @@ static bool progress(struct transport *transport)
 static int arm(struct transport *transport)
 {
     struct tcp *tcp = tcp_of(transport);
-    batches_settle(&tcp->network);
     return tcp->port.gate.passes > 0 || tcp->port.is_unscreened ? ARM_BLIND : tcp->port.event_fd;
 }
 
@@ -318,14 +354,14 @@ static void destroy(struct transport *transport)
     capture(tcp);
     port_close(&tcp->port);
     ucx_capture(NULL);
-    batches_destroy(&tcp->network);
+    table_free(&tcp->rails.by_token);
     free(tcp);
 }
 
 static bool set_handlers(struct tcp *tcp)
 {
     static const uct_am_callback_t handlers[] = {
-        [GREETING_ID] = take_greeting, [BATCH_ID] = take_batch, [RUN_ID] = take_run};
+        [GREETING_ID] = take_greeting, [BATCH_ID] = take_batch};
     ucs_status_t status = UCS_OK;
     for (size_t id = 0; id < COUNT_OF(handlers) && status == UCS_OK; id++)
         status = uct_iface_set_am_handler(tcp->port.interface, (uint8_t)id, handlers[id], tcp, 0);
@@ -338,7 +374,6 @@ struct transport *ucx_open_tcp(const char *interface, int family, const struct s
                                                      .connect = connect_rail,
                                                      .describe = describe,
                                                      .progress = progress,
-                                                     .flush = batches_flush,
                                                      .arm = arm,
                                                      .destroy = destroy};
     struct tcp *tcp = calloc(1, sizeof *tcp);
@@ -346,12 +381,8 @@ struct transport *ucx_open_tcp(const char *interface, int family, const struct s
         error_record(CONVOY_ANY_PEER, "out of memory");
         return NULL;
     }
-    tcp->network.transport.methods = &methods;
-    tcp->network.is_tcp = true;
-    tcp->network.send = send_message;
+    tcp->transport.methods = &methods;
     list_init(&tcp->opening);
-    list_init(&tcp->refused);
-    batches_init(&tcp->network);
     /* Loading its modules may start a thread, which must not take the application's signals. */
     sigset_t previous;
     process_block_signals(&previous);
@@ -360,8 +391,9 @@ struct transport *ucx_open_tcp(const char *interface, int family, const struct s
         port_open(&tcp->port, interface, family, settings, endpoint_failed) && set_handlers(tcp);
     ucx_capture(NULL);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    tcp->port.gate.note_admission = note_admission;
     if (opened)
-        return &tcp->network.transport;
-    destroy(&tcp->network.transport);
+        return &tcp->transport;
+    destroy(&tcp->transport);
     return NULL;
 }

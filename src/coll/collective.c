@@ -8,6 +8,7 @@
 #include "coll/collective.h"
 
 #include "reduce/reduce.h"
+#include "tensor/dtype.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -71,17 +72,39 @@ static char *buffer_at(const struct exchange *exchange, int place, size_t offset
     return work_chunk(exchange, place == PLACE_SCRATCH ? WORK_SCRATCH : WORK_PACKET) + offset;
 }
 
+static const struct operand *lending_operand(const struct collective *collective)
+{
+    const struct step *step = collective->step;
+    return !step->reduce && step->sources[0] == PLACE_INPUT ? &collective->input
+                                                            : &collective->output;
+}
+
 /* Where in a tensor the step's result lies or will lie, if it may be lent from there. */
 static char *find_lendable(const struct collective *collective)
 {
     const struct step *step = collective->step;
-    const struct operand *operand = step->reduce ? &collective->output : &collective->input;
-    if (!operand->data || operand->tensors->size < LENDING_MIN_BYTES || !step->lendable)
+    const struct operand *operand = lending_operand(collective);
+    if (!operand->tensors || !operand->data || operand->tensors->size < LENDING_MIN_BYTES ||
+        !step->lendable)
         return NULL;
-    if (!step->reduce)
-        return step->sources[0] == PLACE_INPUT ? operand->data + step->bytes.from : NULL;
+    if (operand == &collective->input)
+        return operand->data + step->bytes.from;
     return step->store == PLACE_OUTPUT && !step->partial_result ? operand->data + step->bytes.to
                                                                 : NULL;
+}
+
+static void lend(const struct run *run, int rank, struct frame *frame)
+{
+    const struct collective *collective = run->collective;
+    const struct operand *operand = lending_operand(collective);
+    struct loan loan = {
+        .bytes = run->lent,
+        .region = &(struct region){.base = operand->data, .size = operand->tensors->size}};
+    if (run->step->lands_at >= 0)
+        loan.place =
+            (struct place){collective->key, (uint64_t)run->step->lands_at *
+                                                dtype_size(collective->schedule->task.dtype)};
+    run->exchange->lending->lend(run->exchange, rank, frame, loan);
 }
 
 ALWAYS_INLINE enum collective_state acquire_sources(struct run *run)
@@ -128,10 +151,14 @@ ALWAYS_INLINE void release(const struct run *run)
     const struct step *step = run->step;
     for (int i = 0; i < run->target_count; i++) {
         struct frame frame = collective_frame(run->collective, result_size(run));
-        if (run->plain || run->targets[i])
-            exchange->methods->commit(exchange, step->targets[i], &frame);
-        else
-            exchange->lending->lend(exchange, step->targets[i], &frame, run->lent);
+        if (!run->plain && !run->targets[i]) {
+            lend(run, step->targets[i], &frame);
+            continue;
+        }
+        if (!run->plain && exchange->lending &&
+            exchange->lending->escort(exchange, step->targets[i], frame.length))
+            exchange->has_lent = true;
+        exchange->methods->commit(exchange, step->targets[i], &frame);
     }
     if (run->lent)
         exchange->has_lent = true;
@@ -181,7 +208,7 @@ ALWAYS_INLINE const void *reduce_sources(const struct run *run)
     const struct step *step = run->step;
     struct reduction *reduction = run->reduction;
     reduction->dtype = collective->schedule->task.dtype;
-    reduction->op = collective->signature.op;
+    reduction->op = collective->schedule->task.op;
     reduction->input_count = run->source_count;
     reduction->partial_inputs = run->form == FORM_OTHER ? step->partial_sources : 0;
     reduction->partial_output = run->form == FORM_OTHER && step->partial_result;
@@ -221,7 +248,8 @@ ALWAYS_INLINE void store(const struct run *run, const char *result)
         each_slice (slice, output, to, size)
             layout_write(slice.tensor, slice.offset, slice.size, result + slice.done);
     } else if (!(run->plain && reduces(run)) && result != output->data + to) {
-        reduce_copy(output->data + to, result, size, !run->plain && run->collective->streams);
+        reduce_copy(output->data + to, result, size,
+                    !run->plain && run->collective->streams && !run->lent);
     }
 }
 
@@ -319,6 +347,7 @@ static bool loans_are_back(struct collective *collective, struct exchange *excha
 {
     if (likely(!exchange->has_lent))
         return true;
+    collective_end_landing(collective, exchange);
     int rank = exchange->lending->find_borrower(exchange);
     exchange->has_lent = rank >= 0;
     if (rank >= 0)
@@ -326,11 +355,24 @@ static bool loans_are_back(struct collective *collective, struct exchange *excha
     return rank < 0;
 }
 
+/* An agreement is the host's work in any case. */
+OUT_OF_LINE static enum collective_state offload(struct collective *collective,
+                                                 struct exchange *exchange)
+{
+    for (bool moved = false; collective->is_agreeing; moved = true) {
+        enum collective_state state = run_any_step(collective, exchange);
+        if (state != COLLECTIVE_MOVED)
+            return state == COLLECTIVE_BLOCKED && moved ? COLLECTIVE_MOVED : state;
+        collective_next_step(collective, exchange);
+    }
+    return collective->executor->advance(collective, exchange);
+}
+
 LINKER_INLINE enum collective_state collective_advance(struct collective *collective,
                                                        struct exchange *exchange)
 {
     if (unlikely(collective->executor))
-        return collective->executor->advance(collective, exchange);
+        return offload(collective, exchange);
     if (unlikely(!collective->step))
         return loans_are_back(collective, exchange) ? COLLECTIVE_DONE : COLLECTIVE_BLOCKED;
     for (int done = 0; done < STEPS_PER_CALL; done++) {

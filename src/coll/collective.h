@@ -7,6 +7,7 @@
 #include "coll/operand.h"
 #include "coll/schedule.h"
 #include "coll/signature.h"
+#include "wire/rail.h"
 
 #include <string.h>
 
@@ -33,18 +34,27 @@ struct exchange_methods {
     void (*consume)(struct exchange *exchange, int rank, size_t length);
 };
 
-/* As struct bulk_methods, for an exchange that can send parts of tensors without copying them.
- */
+/* For large tensors. As struct bulk_methods and the links' functions of these names. */
 struct exchange_lending {
     bool (*can_lend)(struct exchange *exchange, int rank, const void *bytes, size_t length);
     /* In place of the commit of an empty reservation, and only if `can_lend` has just said so. */
-    void (*lend)(struct exchange *exchange, int rank, struct frame *frame, const void *bytes);
+    void (*lend)(struct exchange *exchange, int rank, struct frame *frame, struct loan loan);
+    bool (*escort)(struct exchange *exchange, int rank, size_t length);
     /* Whether what was read of that rank's frame can be used. If not, its collective has failed,
      * which the group is about to hear, and no more frames come from it. */
     bool (*confirm)(struct exchange *exchange, int rank);
     /* A rank that has not yet returned all its loans, or -1. */
     int (*find_borrower)(struct exchange *exchange);
     void (*revoke)(struct exchange *exchange);
+
+    /* The key of a landing, from what tells it from all others of this group. */
+    uint64_t (*name_landing)(struct exchange *exchange, uint64_t fingerprint);
+    void (*expect)(struct exchange *exchange, uint64_t key, void *base, size_t size);
+    bool (*withdraw)(struct exchange *exchange, uint64_t key);
+
+    /* The depth that this rank's links want; and making room for one. See struct task. */
+    int (*find_depth)(struct exchange *exchange);
+    void (*deepen)(struct exchange *exchange, int depth);
 };
 
 enum { KEPT_PROGRAMS = 8 };
@@ -61,9 +71,11 @@ struct kept_program {
 struct exchange {
     const struct exchange_methods *methods;
     const struct exchange_lending *lending; /* or NULL */
-    bool has_lent;                          /* the present collective has */
+    bool has_lent;                          /* the present collective has, or has a landing */
     bool has_borrowed;                      /* a frame that was peeked is yet to be confirmed */
     int rank, size;
+    int depth;        /* for all large tensors, if there is no `lending` to say */
+    uint64_t landing; /* the key of the present one, or 0 */
     struct kept_program kept[KEPT_PROGRAMS];
     unsigned kept_count;
     uint64_t programs_dropped;
@@ -104,6 +116,7 @@ struct collective {
     /* The executor's. */
     size_t tensors_left; /* for later schedules */
     bool closes;         /* a barrier is still to come */
+    bool is_agreeing;    /* its first schedule finds the deepest wish */
     bool streams;        /* the output bypasses the cache */
     bool is_plain;       /* its operands are small and contiguous, and it needs no scratch buffer */
     struct operand input, output;
@@ -121,7 +134,9 @@ struct collective {
     struct list node;
     uint64_t sequence;
 
-    /* Unless it follows a program. They come last, since few collectives touch them. */
+    /* For large tensors. These come last, since few collectives touch them. */
+    uint8_t wish, agreement; /* depths, as powers of two */
+    uint64_t key;            /* of the landings for the present tensors */
     struct step own_step;
     struct schedule own_schedule;
 };
@@ -172,11 +187,20 @@ static inline void collective_restart(struct collective *collective, char *input
 /* Runs a bounded number of steps. */
 enum collective_state collective_advance(struct collective *collective, struct exchange *exchange);
 
-/* For the present collective, when it fails: its tensors are the caller's again. */
-static inline void collective_revoke(struct exchange *exchange)
+static inline void collective_end_landing(struct collective *collective, struct exchange *exchange)
 {
-    if (exchange->has_lent)
+    if (exchange->landing)
+        collective->wrote |= exchange->lending->withdraw(exchange, exchange->landing);
+    exchange->landing = 0;
+}
+
+/* For the present collective, when it fails: its tensors are the caller's again. */
+static inline void collective_revoke(struct collective *collective, struct exchange *exchange)
+{
+    if (exchange->has_lent) {
         exchange->lending->revoke(exchange);
+        collective_end_landing(collective, exchange);
+    }
     exchange->has_lent = false;
 }
 

@@ -24,11 +24,12 @@ void plan_direct(struct schedule *schedule)
 }
 
 /* Of each segment of `size` chunks, rank r reduces chunk r. A turn scatters one segment, reduces
- * the one before, and gathers the one before that. */
+ * the one that lies `lead` before it, and gathers the one as far before that. */
 static void describe_split(const struct schedule *schedule, int64_t index, struct step *step)
 {
     int size = schedule->size, move = (int)(index % (2 * size - 1)) + 1;
-    int64_t segment = index / (2 * size - 1) - (move >= size) - (move > size);
+    int64_t segment =
+        index / (2 * size - 1) - (int64_t)schedule->lead * ((move >= size) + (move > size));
     int owner = rank_after(schedule, move <= size ? move : size - move);
     if (!select_chunk(schedule, whole_of(schedule), segment * size + owner, step))
         return;
@@ -37,6 +38,7 @@ static void describe_split(const struct schedule *schedule, int64_t index, struc
     } else if (move == size) {
         reduce_all_inputs(schedule, step);
         target_all_others(schedule, step);
+        step->lands_at = step->to;
     } else {
         add_copy(step, owner, PLACE_OUTPUT);
     }
@@ -44,6 +46,8 @@ static void describe_split(const struct schedule *schedule, int64_t index, struc
 
 void plan_split(struct schedule *schedule)
 {
+    int64_t segments = balance_chunks(schedule, schedule->size);
     schedule->describe = describe_split;
-    schedule->steps = (balance_chunks(schedule, schedule->size) + 2) * (2 * schedule->size - 1);
+    schedule->lead = (int)CLAMP(schedule->task.depth / 2, 1, segments);
+    schedule->steps = (segments + 2 * (int64_t)schedule->lead) * (2 * schedule->size - 1);
 }

@@ -94,12 +94,23 @@ static int64_t claim_for(const struct schedule *schedule, struct range range)
     return schedule->proof == PROOF_BARRIER_LAST ? range.count + 1 : 0;
 }
 
+/* Where what this rank sends begins in the outputs of others, or -1 if they reduce it or if only
+ * they know. */
+static int64_t landing_of(const struct schedule *schedule)
+{
+    if (reduces(schedule) || schedule->task.output_starts || schedule->proof == PROOF_BARRIER_LAST)
+        return -1;
+    return leaves_root(schedule) ? 0 : part_of(schedule, schedule->task.rank).start;
+}
+
 static void send_chunk(const struct schedule *schedule, int to, int64_t chunk, struct step *step)
 {
     struct range range = outgoing(schedule, to);
     if (!select_chunk(schedule, range, chunk, step))
         return;
     step->claim = claim_for(schedule, range);
+    if (landing_of(schedule) >= 0)
+        step->lands_at = landing_of(schedule) + chunk * schedule->chunk;
     add_source(step, PLACE_INPUT, false);
     if (multicasts(schedule))
         target_all_others(schedule, step);

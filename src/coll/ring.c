@@ -2,7 +2,7 @@
  * and only one link of the ring enters and leaves each host. */
 #include "coll/algorithm.h"
 
-enum { RING_DEPTH = 2 }; /* chunks that each rank has under way */
+enum { RING_DEPTH = 2 }; /* the chunks that each rank has under way, at least */
 
 /* A chunk gathers inputs in hops 0 to size - 1, and from that hop on leaves the result. An
  * allreduce makes all hops, a reduce-scatter the first half, and an allgather the second. */
@@ -32,8 +32,9 @@ static void describe_ring(const struct schedule *schedule, int64_t index, struct
 {
     const struct task *task = &schedule->task;
     int turning = schedule->size - 1, first = first_hop(schedule), hops = hop_count(schedule);
-    int64_t hop = first + index / RING_DEPTH % hops;
-    int64_t chunk = index / RING_DEPTH / hops * RING_DEPTH + index % RING_DEPTH;
+    int depth = schedule->lead;
+    int64_t hop = first + index / depth % hops;
+    int64_t chunk = index / depth / hops * depth + index % depth;
     if (!select_owned(schedule, atlas_neighbour(task->atlas, task->rank, -hop - 1), chunk, step))
         return;
     if (hop > first)
@@ -42,8 +43,10 @@ static void describe_ring(const struct schedule *schedule, int64_t index, struct
         add_source(step, PLACE_INPUT, false);
     step->reduce = step->source_count == 2;
     step->partial_result = step->reduce && hop < turning;
-    if (hop >= turning)
+    if (hop >= turning) {
         step->store = PLACE_OUTPUT;
+        step->lands_at = step->to;
+    }
     if (hop < first + hops - 1)
         add_target(step, atlas_neighbour(task->atlas, task->rank, 1));
 }
@@ -52,11 +55,12 @@ void plan_ring(struct schedule *schedule)
 {
     if (schedule->task.pattern != PATTERN_ALLGATHER)
         chunk_for_partials(schedule);
-    int64_t laps =
+    /* The size of a chunk decides the order of a sum, so it does not depend on the depth. */
+    int64_t chunks =
         schedule->task.pattern == PATTERN_ALLREDUCE
-            ? balance_chunks(schedule, (int64_t)schedule->size * RING_DEPTH)
-            : DIVIDE_UP(chunks_in(schedule, largest_part(schedule, schedule->task.starts)),
-                        RING_DEPTH);
+            ? RING_DEPTH * balance_chunks(schedule, (int64_t)schedule->size * RING_DEPTH)
+            : chunks_in(schedule, largest_part(schedule, schedule->task.starts));
     schedule->describe = describe_ring;
-    schedule->steps = laps * hop_count(schedule) * RING_DEPTH;
+    schedule->lead = (int)MAX(MIN(schedule->task.depth, chunks), RING_DEPTH);
+    schedule->steps = ROUND_UP(chunks, schedule->lead) * hop_count(schedule);
 }

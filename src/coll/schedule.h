@@ -30,12 +30,21 @@ struct task {
     uint8_t op;     /* a convoy_op, if it reduces */
     int64_t count;  /* elements in the tensor, or in the whole */
     const struct atlas *atlas;
+    /* Frames to keep on their way to each peer, if that is more than usual. It changes no result.
+     * Where a rank passes on what it gets, all must have the same: see task_shares_depth. */
+    int depth;
 
     /* Where each part begins, and the last one ends. NULL if the parts are equal. */
     const int64_t *starts;        /* in the whole; for an alltoall, in the input */
     const int64_t *output_starts; /* an alltoall's */
     const int64_t *seat_starts;   /* the others', were the parts in the order of the root's seats */
 };
+
+static inline bool task_shares_depth(enum pattern pattern, int size)
+{
+    return size > 2 && (pattern == PATTERN_ALLREDUCE || pattern == PATTERN_ALLGATHER ||
+                        pattern == PATTERN_REDUCE_SCATTER);
+}
 
 enum { STEP_MAX_PEERS = TREE_MAX_CHILDREN + 1 };
 
@@ -72,6 +81,7 @@ struct step {
     int64_t count;    /* a step of none still exchanges frames */
     int64_t from, to; /* the first element, in local sources and in the store */
     int64_t claim;    /* added to the signature's count in the step's frames */
+    int64_t lands_at; /* where its targets only store the result, in their outputs; or -1 */
     bool reduce;
     bool lendable; /* what it sends of a tensor stays as it is until the targets have consumed it */
     bool partial_result;
@@ -123,6 +133,7 @@ const char *schedule_plan(struct schedule *schedule);
 static inline void schedule_step(const struct schedule *schedule, int64_t index, struct step *step)
 {
     step->from = step->to = step->claim = 0;
+    step->lands_at = -1;
     step->reduce = step->partial_result = false;
     step->lendable = true;
     step->partial_sources = 0;

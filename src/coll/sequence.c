@@ -1,15 +1,19 @@
-/* The schedules that make up one collective, in order: perhaps a barrier, one for each tensor or
- * run of fused tensors, and perhaps another barrier.
+/* The schedules that make up one collective, in order: perhaps a barrier or an agreement on the
+ * depth, one for each tensor or run of fused tensors, and perhaps another barrier.
  *
  * A schedule depends only on its task, and programs repeat their calls. So the exchange keeps the
  * steps of its latest short ones, ready to run. */
 #include "coll/collective.h"
 
+#include "base/table.h"
 #include "tensor/dtype.h"
 
 #include <stdlib.h>
 
 enum { MOST_KEPT_STEPS = 32 };
+
+/* For each rank. With less, an agreement on the depth would cost more than it gains. */
+#define AGREEING_MIN_BYTES (8 * FRAME_MAX)
 
 struct program {
     struct schedule schedule;
@@ -110,12 +114,14 @@ struct load {
     int64_t count;
     uint8_t dtype, op;
     bool in_place;
+    uint8_t depth; /* as a power of two */
 };
 
 static struct program_key key_of(const struct task *outline, struct load load)
 {
     return (struct program_key){(uint64_t)outline->root << 32 | outline->pattern << 24 |
-                                    load.dtype << 16 | load.op << 8 | load.in_place,
+                                    load.dtype << 16 | load.op << 8 | load.depth << 1 |
+                                    load.in_place,
                                 load.count};
 }
 
@@ -130,6 +136,7 @@ OUT_OF_LINE static void plan_anew(struct collective *collective, struct exchange
     task->dtype = load.dtype;
     task->op = load.op;
     task->in_place = load.in_place;
+    task->depth = 1 << load.depth;
     if (!task->atlas)
         task->atlas = &exchange->atlas;
     schedule_plan(schedule);
@@ -166,6 +173,73 @@ static void plan_barrier(struct collective *collective, struct exchange *exchang
     collective->is_plain = true;
 }
 
+/* ---- Large tensors ---- */
+
+static uint8_t find_wish(struct exchange *exchange)
+{
+    int depth = exchange->lending ? exchange->lending->find_depth(exchange) : exchange->depth;
+    return (uint8_t)(31 - __builtin_clz((unsigned)MAX(depth, 1)));
+}
+
+/* From what the signature covers, so all ranks find alike. */
+static bool needs_agreement(const struct collective *collective, const struct exchange *exchange)
+{
+    const struct task *task = &collective->task;
+    const struct layout *tensors = collective->inputs;
+    size_t largest = 0;
+    if (!exchange->lending || !task_shares_depth(task->pattern, exchange->size))
+        return false;
+    for (size_t i = 0; i < collective->tensor_count; i++)
+        largest = MAX(largest, task->pattern == PATTERN_ALLREDUCE
+                                   ? tensors[i].size
+                                   : (size_t)task->count * dtype_size(tensors[i].dtype));
+    return largest >= (size_t)exchange->size * AGREEING_MIN_BYTES;
+}
+
+OUT_OF_LINE static bool plan_agreement(struct collective *collective, struct exchange *exchange)
+{
+    static const struct task maximum = {.pattern = PATTERN_ALLREDUCE};
+    if (!needs_agreement(collective, exchange))
+        return false;
+    collective->wish = find_wish(exchange);
+    plan(collective, exchange, &maximum,
+         (struct load){.count = 1, .dtype = CONVOY_UINT8, .op = CONVOY_MAX});
+    collective->input = (struct operand){.data = (char *)&collective->wish};
+    collective->output = (struct operand){.data = (char *)&collective->agreement};
+    collective->is_plain = collective->streams = false;
+    return collective->is_agreeing = true;
+}
+
+/* Returns the depth. */
+OUT_OF_LINE static uint8_t prepare_large(struct collective *collective, struct exchange *exchange)
+{
+    const struct exchange_lending *lending = exchange->lending;
+    const struct operand *output = &collective->output;
+    const struct layout *inputs = collective->input.tensors, *outputs = output->tensors;
+    if (MAX(inputs ? inputs->size : 0, outputs ? outputs->size : 0) < LENDING_MIN_BYTES)
+        return 0; /* as on a rank where it is not strided */
+    if (!lending)
+        return find_wish(exchange);
+    uint8_t depth = task_shares_depth(collective->task.pattern, exchange->size)
+                        ? MIN(collective->agreement, __builtin_ctz(DEPTH_MAX))
+                        : find_wish(exchange);
+    lending->deepen(exchange, 1 << depth);
+
+    uint64_t words[sizeof(struct frame) / sizeof(uint64_t)], fingerprint = collective->tensors_left;
+    memcpy(words, &collective->signature, sizeof words);
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        fingerprint = hash_mix(fingerprint, words[i]);
+    collective->key = lending->name_landing(exchange, fingerprint);
+    /* After a first barrier it is planned again, and frames may have landed meanwhile. */
+    if (outputs && output->data && !collective->executor && exchange->landing != collective->key) {
+        collective_end_landing(collective, exchange);
+        exchange->landing = collective->key;
+        exchange->has_lent = true;
+        lending->expect(exchange, exchange->landing, output->data, outputs->size);
+    }
+    return depth;
+}
+
 static bool is_small_and_contiguous(struct operand operand)
 {
     return !operand.tensors || (operand.data && operand.tensors->size < LENDING_MIN_BYTES);
@@ -178,7 +252,8 @@ ALWAYS_INLINE void plan_run(struct collective *collective, struct exchange *exch
     const struct task *outline = &collective->task;
     const struct layout *tensors = inputs ? inputs : outputs;
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it has inputs or outputs */
-    struct load load = {outline->count, (uint8_t)tensors->dtype, collective->signature.op, false};
+    struct load load = {outline->count, (uint8_t)tensors->dtype, collective->signature.op, false,
+                        0};
     for (size_t i = 0; i < count && outline->pattern < PATTERN_ALLGATHER; i++) {
         load.count += tensors[i].count;
         load.in_place |= inputs && outputs && inputs[i].data == outputs[i].data &&
@@ -189,6 +264,8 @@ ALWAYS_INLINE void plan_run(struct collective *collective, struct exchange *exch
     collective->streams = outputs && outputs->size >= STREAMING_MIN_BYTES && !load.in_place;
     bool is_small =
         is_small_and_contiguous(collective->input) && is_small_and_contiguous(collective->output);
+    if (unlikely(!is_small))
+        load.depth = prepare_large(collective, exchange);
     plan(collective, exchange, outline, load);
     collective->is_plain = is_small && !collective->schedule->needs_scratch;
     collective->closes = collective->schedule->proof == PROOF_BARRIER_LAST;
@@ -200,8 +277,9 @@ static void plan_tensors(struct collective *collective, struct exchange *exchang
     const struct layout *inputs = collective->inputs ? collective->inputs + first : NULL;
     const struct layout *outputs = collective->outputs ? collective->outputs + first : NULL;
     size_t count = operand_fuse(inputs ? inputs : outputs, collective->tensors_left);
-    plan_run(collective, exchange, inputs, outputs, count);
+    collective->is_agreeing = false;
     collective->tensors_left -= count;
+    plan_run(collective, exchange, inputs, outputs, count);
 }
 
 bool collective_prepare_step(struct collective *collective, struct exchange *exchange)
@@ -230,10 +308,13 @@ bool collective_prepare_step(struct collective *collective, struct exchange *exc
 
 static void find_first_step(struct collective *collective, struct exchange *exchange)
 {
-    collective->closes = collective->wrote = false;
+    collective->closes = collective->wrote = collective->is_agreeing = false;
+    collective->agreement = 0;
     collective->awaited = exchange->rank;
     collective->tensors_left = collective->tensor_count;
-    if (likely(collective->tensor_count == 1)) {
+    if (unlikely(exchange->atlas.host_count > 1) && plan_agreement(collective, exchange)) {
+        /* The tensors come next. */
+    } else if (likely(collective->tensor_count == 1)) {
         collective->tensors_left = 0;
         plan_run(collective, exchange, collective->inputs, collective->outputs, 1);
     } else if (collective->tensor_count > 0) {

@@ -29,10 +29,12 @@ static void climb(const struct schedule *schedule, struct step *step)
 static void hand_down(const struct schedule *schedule, struct step *step)
 {
     target_children(schedule, step);
-    step->store = PLACE_OUTPUT;
     if (schedule->task.pattern == PATTERN_REDUCE_SCATTER) {
         step->store = PLACE_PACKET;
         step->to = 0;
+    } else {
+        step->store = PLACE_OUTPUT;
+        step->lands_at = step->to;
     }
 }
 
@@ -81,6 +83,7 @@ static void describe_down(const struct schedule *schedule, int64_t index, struct
     else if (schedule->size > 1)
         add_source(step, PLACE_INPUT, false);
     target_children(schedule, step);
+    step->lands_at = step->to;
 }
 
 static void plan_with_fan(struct schedule *schedule, int host_fan)

@@ -125,8 +125,7 @@ static void dial(struct control *control, struct contact *contact)
 int64_t dial_tend(struct control *control, struct contact *contact)
 {
     if (contact->line && !contact->hung_up) {
-        int64_t stale =
-            MAX(contact->silent_since, contact->line->since) + 5 * ping_interval(control);
+        int64_t stale = MAX(contact->silent_since, contact->line->since) + 5 * beat(control);
         if (control->now < stale)
             return stale;
     }

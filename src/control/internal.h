@@ -164,6 +164,12 @@ static inline int64_t ping_interval(const struct control *control)
     return control->settings->peer_timeout / 50;
 }
 
+/* However patient a member is with its peers, it looks for another way to them within a second. */
+static inline int64_t beat(const struct control *control)
+{
+    return MIN(ping_interval(control), 200 * MILLISECOND);
+}
+
 /* A clock that stands while this process does. */
 static inline int64_t running_time(const struct control *control)
 {

@@ -228,12 +228,12 @@ static int64_t tend(struct control *control, struct contact *contact, bool *over
     int64_t next = is_needed(control, contact) ? silence_deadline(control, contact) : NEVER;
     *overdue |= control->now >= next;
     /* A little early, so that all pings fall into one turn. */
-    if (control->now - contact->pinged > ping_interval(control) / 4 * 3)
+    if (control->now - contact->pinged > beat(control) / 4 * 3)
         watch_ping(control, contact, false);
     if (!contact->neighbour && contact->needed_until > control->now)
         next = MIN(next, contact->needed_until);
     if (contact->line)
-        next = MIN(next, contact->pinged + ping_interval(control));
+        next = MIN(next, contact->pinged + beat(control));
     drop_old_lines(control, contact);
     int64_t dial = dial_tend(control, contact);
     return MIN(next, dial);

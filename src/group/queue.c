@@ -154,7 +154,7 @@ ALWAYS_INLINE void finish(struct group *group, struct collective *collective,
         if (likely(!fault))
             collective_leave_debt(collective, &group->debt);
         else
-            collective_revoke(&group->exchange);
+            collective_revoke(collective, &group->exchange);
     }
     if (!list_empty(&group->queue))
         queue_start_first(group);

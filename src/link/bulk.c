@@ -1,7 +1,8 @@
 /* The bulk operation: which bytes a peer can read where they lie.
  *
- * A peer maps a region when it is first sent from, and until the peer says that it has, the bytes
- * are copied. So a peer that cannot map it loses only speed. */
+ * A network can lend any memory. On one host, a peer maps a region when it is first sent from, and
+ * until the peer says that it has, the bytes are copied. So a peer that cannot map it loses only
+ * speed. */
 #include "link/internal.h"
 
 #include <inttypes.h>
@@ -76,40 +77,29 @@ static void expose(struct link *link, const struct region *region)
                                       .count = region->size});
 }
 
-const struct region *link_find_lendable(struct link *link, const void *bytes, size_t size)
+bool link_can_lend(struct link *link, const void *bytes, size_t size)
 {
     if (size < LEND_MIN_BYTES || !link->rail->bulk)
-        return NULL;
-    const struct region *region = links_find_region(link->links, bytes);
+        return false;
+    link->lendable = NULL;
+    if (!link->rail->bulk->map)
+        return true;
+    const struct region *region = link->lendable = links_find_region(link->links, bytes);
     if (!region || region->key.size == 0 ||
         size > region->size - (size_t)((const char *)bytes - region->base))
-        return NULL;
+        return false;
     const struct exposure *exposure = find_exposure(link, region->id);
     if (!exposure)
         expose(link, region);
-    return exposure && exposure->mapped ? region : NULL;
+    return exposure && exposure->mapped;
 }
 
-bool link_lend(struct link *link, const struct frame *frame, const struct region *region,
-               const void *payload, struct lender *lender)
+bool link_lend(struct link *link, const struct frame *frame, struct loan loan)
 {
-    bool lent = link->rail->bulk->lend(link->rail, frame, region, payload, lender);
+    loan.region = link->lendable ? link->lendable : loan.region;
+    bool lent = link->rail->bulk->lend(link->rail, frame, &loan);
     link->bytes_sent += lent ? frame->length : 0;
     return lent;
-}
-
-size_t link_send_in_place(struct link *link, struct frame frame, const void *bytes, size_t size,
-                          struct lender *lender)
-{
-    frame.length = (uint32_t)MIN(size, FRAME_MAX);
-    const struct region *region = link_find_lendable(link, bytes, frame.length);
-    if (region && link_lend(link, &frame, region, bytes, lender))
-        return frame.length;
-    if (!link->rail->send_run || size < FRAME_MAX)
-        return 0;
-    size_t sent = link->rail->send_run(link->rail, &frame, bytes, size);
-    link->bytes_sent += sent;
-    return sent;
 }
 
 static void take_region(struct link *link, const struct frame *frame, const void *key)
@@ -125,7 +115,7 @@ static void take_region(struct link *link, const struct frame *frame, const void
 bool bulk_take_frame(struct link *link, const struct frame *frame, const void *payload)
 {
     struct exposure *exposure;
-    if (!link->rail->bulk || frame->kind < FRAME_REGION)
+    if (!link->rail->bulk || !link->rail->bulk->map || frame->kind < FRAME_REGION)
         return false;
     if (frame->kind == FRAME_REGION)
         take_region(link, frame, payload);

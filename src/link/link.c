@@ -11,7 +11,8 @@ void links_init(struct links *links, const struct link_host *host)
 {
     *links = (struct links){.host = *host};
     struct list *lists[] = {&links->open,    &links->backlogged, &links->active,
-                            &links->changed, &links->networks,   &links->dead_ends};
+                            &links->changed, &links->due,        &links->networks,
+                            &links->resting, &links->dead_ends,  &links->spare_blocks};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
 }
@@ -19,6 +20,11 @@ void links_init(struct links *links, const struct link_host *host)
 void links_destroy(struct links *links)
 {
     route_destroy(links);
+    blocks_destroy(links);
+    for (size_t i = 0; i < links->landings.capacity; i++)
+        if (links->landings.slots[i].value)
+            area_free(links->landings.slots[i].value);
+    table_free(&links->landings);
     free(links->scratch);
 }
 
@@ -50,29 +56,55 @@ struct link *links_next_changed(struct links *links)
 
 void link_review_activity(struct link *link)
 {
-    if (!link->search.rail && !link->search.sounds_until && !link->measurement)
+    bool is_active = link->search.sounds_until || link->search.is_due || link->measurement;
+    each_track (track, link)
+        is_active |= track->state == TRACK_OPENING;
+    if (!is_active)
         list_remove(&link->active_node);
     else if (list_empty(&link->active_node))
         list_append(&link->links->active, &link->active_node);
 }
 
+bool links_progress_networks(struct links *links, link_reader *reader)
+{
+    bool moved = false;
+    links_flush(links);
+    links->is_progressing = true;
+    links->reader = reader;
+    list_each (struct transport, transport, &links->networks, node)
+        moved |= transport->methods->progress(transport);
+    links->is_progressing = false;
+    links->reader = NULL;
+    if (unlikely(links->has_closing_link))
+        links_flush(links);
+    links->has_closing_link = false;
+    return moved;
+}
+
 bool links_advance_active(struct links *links)
 {
     bool moved = false;
-    list_each_safe (struct link, link, &links->active, active_node)
-        moved |= link->measurement ? speed_poll(link) : search_poll(link);
+    list_each_safe (struct link, link, &links->active, active_node) {
+        if (link->measurement)
+            moved |= speed_poll(link);
+        moved |= link->rail ? upkeep_poll(link) : search_poll(link);
+    }
     return moved;
 }
 
 void links_tend(struct links *links)
 {
     links->measuring_ticks -= links->measuring_ticks > 0;
+    links->has_sent_ballast = false;
     list_each_safe (struct link, link, &links->active, active_node) {
         if (link->measurement)
             speed_tend(link);
-        else
+        else if (!link->rail)
             search_tend(link);
     }
+    each_open_link (link, links)
+        if (link->stream)
+            upkeep_tend(link);
     route_tend(links);
 }
 
@@ -98,7 +130,7 @@ uint64_t links_count_network_bytes(const struct links *links)
 {
     uint64_t bytes = 0;
     list_each (struct link, link, &links->open, open_node)
-        if (link->path != PATH_SHM)
+        if (link->stream)
             bytes += link->bytes_sent + link->bytes_received;
     return bytes;
 }
@@ -109,11 +141,16 @@ bool links_are_confined(const struct links *links)
     return mpi && mpi->confined && mpi->rails > 0;
 }
 
+bool link_is_unconfined(const struct link *link)
+{
+    return link->track && link->track->transport && !link->track->transport->confined;
+}
+
 void link_init(struct link *link, struct links *links, convoy_id id, const struct card *card)
 {
     *link = (struct link){.links = links, .id = id, .card = card};
-    struct list *lists[] = {&link->open_node, &link->backlog_node, &link->active_node,
-                            &link->changed_node, &link->exposures};
+    struct list *lists[] = {&link->open_node,    &link->backlog_node, &link->active_node,
+                            &link->changed_node, &link->tracks,       &link->exposures};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
 }
@@ -137,20 +174,26 @@ enum link_state link_state(const struct link *link)
 void link_open(struct link *link, struct rail *rail)
 {
     link->rail = rail;
-    link->unanswered = 0;
+    link->upkeep = (struct upkeep){0};
     list_append(&link->links->open, &link->open_node);
     link_note_change(link);
 }
 
-void link_close_rail(struct link *link, struct rail **rail)
+void link_release(struct link *link)
 {
-    if (!*rail)
-        return;
-    (*rail)->methods->close(*rail);
-    *rail = NULL;
-    if (link->transport)
-        link->transport->rails--;
-    link->transport = NULL;
+    if (link->stream)
+        stream_send(link->stream);
+    each_track (track, link)
+        track_close(track);
+    if (link->stream)
+        stream_destroy(link->stream);
+    list_each_safe (struct track, track, &link->tracks, node)
+        free(track);
+    list_init(&link->tracks);
+    link->stream = NULL;
+    link->track = NULL;
+    link->is_closing = false;
+    link_review_activity(link);
 }
 
 void link_close(struct link *link)
@@ -159,7 +202,16 @@ void link_close(struct link *link)
         link_note_change(link);
     if (link->measurement)
         speed_stop(link);
-    link_close_rail(link, &link->rail);
+    if (link->rail && link_is_loop(link))
+        link->rail->methods->close(link->rail);
+    link->rail = NULL;
+    link->is_closing = link->stream && link->links->is_progressing;
+    if (link->is_closing) {
+        link->links->has_closing_link = true;
+        stream_wake(link->stream);
+    } else {
+        link_release(link);
+    }
     writer_free(&link->notes);
     bulk_forget(link);
     list_remove(&link->open_node);
@@ -199,7 +251,6 @@ bool link_take_frame(struct link *link, const struct frame *frame, const void *p
         speed_take_ping(link, frame, payload);
         link_note(link, FRAME_PONG, 0, frame->tag, 0);
     } else if (frame->kind == FRAME_PONG) {
-        link->unanswered = 0;
         speed_take_pong(link, frame);
     } else {
         return bulk_take_frame(link, frame, payload);

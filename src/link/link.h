@@ -1,5 +1,5 @@
-/* A link is the ordered stream of frames to one peer. It finds a path that carries bytes, watches
- * it, measures it, and lends memory over it.
+/* A link is the ordered stream of frames to one peer. It finds the paths that carry bytes, spreads
+ * its frames over them, outlives them, and lends memory over them.
  *
  * This folder sees no socket, clock or thread. Its host feeds it messages, polls and ticks, acts
  * for it through a port, and asks which links have changed. The member is one host and the
@@ -9,13 +9,17 @@
 
 #include "base/alarm.h"
 #include "base/clock.h"
+#include "base/table.h"
 #include "control/ways.h"
 #include "topo/fabric.h"
 #include "wire/transport.h"
 
 #define TEND_INTERVAL (50 * MILLISECOND) /* between ticks */
 
+struct track;
+struct link;
 struct links;
+struct stream;
 
 /* No method calls back into the links. */
 struct link_port {
@@ -33,6 +37,9 @@ struct link_port {
     /* A rail from this member to itself. NULL if memory ran out. */
     struct rail *(*open_loop)(struct links *links);
     int64_t (*now)(struct links *links);
+    /* As topo_rank_ports, always with the same answer; and as fabric_port_mark. */
+    const struct port_ranking *(*rank_ports)(struct links *links);
+    uint64_t (*mark_port)(struct links *links, const char *port);
 };
 
 /* What the host gives its links. All of it outlives them. */
@@ -46,32 +53,52 @@ struct link_host {
     const struct fault *shm_fault; /* why there is none */
 };
 
+/* Is shown frames that have just come in, and may consume them: see links_progress. */
+typedef void link_reader(struct link *link);
+
+enum { REMEMBERED_WARNINGS = 8 };
+
 /* All of one member's. */
 struct links {
     struct list open;
     struct list backlogged; /* their users have something to send */
     struct list active;     /* they search or measure */
     struct list changed;    /* the host has yet to hear of them */
+    struct list due;        /* streams with something to do at the next flush */
     struct list networks;   /* transports that need progress */
+    struct list resting;    /* and those that have no rail */
     struct list dead_ends;  /* see route.c */
     struct link_host host;
     size_t allowance;
     bool leaving;
+
+    /* A transport is running, and must not be called again from within. */
+    bool is_progressing, has_closing_link;
+    link_reader *reader;
+
     unsigned warned_paths;
+    struct warning {
+        uint64_t subject;
+        int64_t time;
+    } warnings[REMEMBERED_WARNINGS];
 
     void *regions; /* a tree for tsearch */
     uint64_t regions_made;
+    struct table landings; /* areas, by key */
+    size_t reads;          /* that are yet to be confirmed */
+    struct list spare_blocks;
+    size_t spare_block_count, window_grants;
+    bool has_sent_ballast; /* on this tick */
 
     uint64_t measurements; /* begun so far */
     int measuring_ticks;   /* for which this end or a peer may go on with one */
     char *scratch;
 };
 
-enum { PROBES = 2 };
-
 /* See search.c. */
 struct search {
     bool needed;      /* by this member's own calls */
+    bool is_due;      /* to begin at the next poll */
     bool begun;       /* attempts are under way, or have ended in an open link */
     bool spent;       /* this end has no attempt left, and waits to hear the same of the other */
     bool failed;      /* the last search found nothing, but nobody needed the link */
@@ -86,19 +113,17 @@ struct search {
     bool was_knocked;
 
     /* The round of attempts under way. */
+    enum path path; /* to which it has come */
     bool is_first_round, met_silence;
     int64_t searched, searched_before; /* time that probes have waited: in all, in earlier rounds */
+};
 
-    /* The attempt under way, on the link's path. */
-    unsigned turn;
-    char device[DEVICE_LIST_SIZE];
-    bool repeats;      /* this end has no further device, and offers its last one again, or none */
-    struct ip address; /* of this end, for tcp between hosts; else its size is 0 */
-    enum caveat caveat, their_caveat;
-    struct rail *rail;
-    bool connected, they_ticked, they_confirmed;
-    int probes_sent, probes_heard, probes_they_heard;
-    int64_t waited, unheard, excused; /* see probe.c */
+/* See upkeep.c. */
+struct upkeep {
+    bool was_heard;            /* on some rail, since the last tick */
+    bool has_answered;         /* over the control plane, since the last loss */
+    int64_t unanswered;        /* since it last did */
+    int64_t stalled, stranded; /* since a batch was last acknowledged; and of that, with no rail */
 };
 
 struct speed {
@@ -121,15 +146,21 @@ struct link {
     convoy_id id;
     const struct card *card;
     bool known; /* the card is more than a name */
+    bool is_closing;
     struct allowances allowances;
 
-    enum path path;              /* in use, or being tried */
-    struct transport *transport; /* NULL between attempts, and to itself */
-    int64_t unanswered;          /* how long it has been awaited since its last FRAME_PONG */
-    struct list exposures;       /* see bulk.c */
+    struct list tracks;    /* that have been tried, best first */
+    struct track *track;   /* being tried, or leading; NULL to itself */
+    struct stream *stream; /* NULL unless a network has been tried */
+    uint16_t depth, their_depth;
+    uint8_t turns[PATH_COUNT], ipv4_turns; /* see route.c */
+
+    struct list exposures; /* see bulk.c */
+    const struct region *lendable;
     struct measurement *measurement;
     struct speed speed;
     struct search search;
+    struct upkeep upkeep;
 };
 
 /* ---- All links ---- */
@@ -157,13 +188,13 @@ struct link *links_next_changed(struct links *links);
 #define each_backlogged_link(name, links) \
     list_each_safe (struct link, name, &(links)->backlogged, backlog_node)
 
-/* These two return whether anything happened. The first moves frames through the networks. */
-static inline bool links_progress(struct links *links)
+bool links_progress_networks(struct links *links, link_reader *reader);
+
+/* These two return whether anything happened. The first moves frames through the networks. Those
+ * that `reader` consumes at once are spared a copy; it may be NULL. */
+static inline bool links_progress(struct links *links, link_reader *reader)
 {
-    bool moved = false;
-    list_each (struct transport, transport, &links->networks, node)
-        moved |= transport->methods->progress(transport);
-    return moved;
+    return !list_empty(&links->networks) && links_progress_networks(links, reader);
 }
 
 bool links_advance_active(struct links *links);
@@ -173,12 +204,13 @@ static inline bool links_advance(struct links *links)
     return unlikely(!list_empty(&links->active)) && links_advance_active(links);
 }
 
+void links_flush_due(struct links *links);
+
 /* Networks gather frames. Whoever may have written one calls this before it stops polling. */
 static inline void links_flush(struct links *links)
 {
-    list_each (struct transport, transport, &links->networks, node)
-        if (transport->methods->flush)
-            transport->methods->flush(transport);
+    if (!list_empty(&links->due))
+        links_flush_due(links);
 }
 
 /* Call every TEND_INTERVAL. */
@@ -199,7 +231,7 @@ static inline bool links_are_measuring(const struct links *links)
 static inline bool links_have_work(const struct links *links)
 {
     if (!list_empty(&links->backlogged) || !list_empty(&links->active) ||
-        links_are_measuring(links))
+        !list_empty(&links->due) || links->reads > 0 || links_are_measuring(links))
         return true;
     list_each (struct transport, transport, &links->networks, node)
         if (transport->unfinished > 0)
@@ -233,9 +265,6 @@ void link_explore(struct link *link, int64_t deadline);
 bool link_message_closes(struct reader message);
 void link_receive(struct link *link, struct reader message);
 
-/* Call on each tick for an open link that something waits for. May break it. */
-void link_check(struct link *link);
-
 /* Gives up an open link. If the peer turns out to live, it is unreachable for this reason. */
 void link_break(struct link *link, const char *reason);
 
@@ -263,16 +292,23 @@ static inline bool link_is_needed(const struct link *link)
     return link->search.needed;
 }
 
+static inline convoy_id link_own_id(const struct link *link)
+{
+    return link->links->host.card->id;
+}
+
 static inline bool link_is_loop(const struct link *link)
 {
-    return link->id == link->links->host.card->id;
+    return link->id == link_own_id(link);
+}
+
+static inline struct links *links_of(const struct link *link)
+{
+    return link->links;
 }
 
 /* Whether frames cross it while this member's application computes. */
-static inline bool link_is_unconfined(const struct link *link)
-{
-    return link->transport && !link->transport->confined;
-}
+bool link_is_unconfined(const struct link *link);
 
 static inline struct allowances link_allowances(const struct link *link)
 {
@@ -326,6 +362,12 @@ static inline const char *link_error(const struct link *link)
     return link->rail->error;
 }
 
+/* The frames that should be on their way at once, to fill it. The link need not be open. */
+static inline int link_depth(const struct link *link)
+{
+    return MAX(link->depth, link->their_depth);
+}
+
 static inline bool link_owns_frame(const struct frame *frame)
 {
     return frame->kind < FRAME_COLLECTIVE;
@@ -373,17 +415,29 @@ void links_remove_region(struct links *links, struct region *region);
 /* The one that holds `address`, or with NULL any. NULL if there is none. */
 struct region *links_find_region(const struct links *links, const void *address);
 
-/* The region from which these bytes can be lent now, or NULL if they must be copied. The first use
- * of a region asks the peer to map it. */
-const struct region *link_find_lendable(struct link *link, const void *bytes, size_t size);
+/* False if these bytes must be copied. The first use of a region asks the peer to map it. */
+bool link_can_lend(struct link *link, const void *bytes, size_t size);
 
-bool link_lend(struct link *link, const struct frame *frame, const struct region *region,
-               const void *payload, struct lender *lender);
+/* Only if link_can_lend has just said so. The loan's region is the tensor, or as much of it as its
+ * lender will send. */
+bool link_lend(struct link *link, const struct frame *frame, struct loan loan);
 
-/* Sends the first of these bytes from where they lie, as frames with this header but for the
- * length. Returns how many, which is 0 if they must be copied. */
-size_t link_send_in_place(struct link *link, struct frame frame, const void *bytes, size_t size,
-                          struct lender *lender);
+/* Call just before a commit. If this returns true, the peer may read the copy where it lies, and
+ * the lender must wait for it as for a loan. */
+bool link_escort(struct link *link, size_t length, struct lender *lender);
+
+/* A *landing* is memory for payloads that are still to come. Those whose loans name its key are put
+ * at their place in it, in any order, and are peeked there. If memory runs out they are not. */
+void links_expect(struct links *links, uint64_t key, void *base, size_t size);
+
+/* Once this returns nothing more is written there, and frames that lie there count as revoked.
+ * Returns whether anything has been written. */
+bool links_withdraw(struct links *links, uint64_t key);
+
+static inline bool link_crosses_network(const struct link *link)
+{
+    return link->stream;
+}
 
 static inline bool link_has_borrowed(const struct link *link)
 {
@@ -436,6 +490,27 @@ const char *link_path_name(const struct link *link);
 
 /* Of an open link. `info` is zeroed. */
 void link_describe(const struct link *link, convoy_path_info *info);
+
+enum rail_state {
+    RAIL_IN_USE,
+    RAIL_IN_RESERVE,
+    RAIL_OPENING,
+    RAIL_DOWN,
+    RAIL_HELD_OFF,
+    RAIL_STATES
+};
+
+struct rail_report {
+    enum path path;
+    enum rail_state state;
+    uint64_t speed;     /* bytes a second; 0 until it has carried enough to tell */
+    int64_t round_trip; /* the shortest, in nanoseconds; or 0 */
+    const char *device, *remark;
+};
+
+/* Describes the rail that follows *cursor, which is NULL at first. False if there is none. */
+bool link_report_rail(const struct link *link, const struct track **cursor,
+                      struct rail_report *report);
 
 /* Whether a better path than the open one was tried, and failed. */
 bool link_fell_back(const struct link *link);

@@ -1,7 +1,7 @@
-/* Shows that a link carries bytes: before it opens, and while something waits on it.
+/* Shows that a new rail carries bytes.
  *
- * Time counts against a link only while the peer answers over the control plane that it is polling.
- * So no link is blamed for an outage of the whole network, for a process that is stopped, or for
+ * Time counts against it only while the peer answers over the control plane that it is polling.
+ * So no rail is blamed for an outage of the whole network, for a process that is stopped, or for
  * one that computes while MPI moves only inside its calls. */
 #include "link/internal.h"
 
@@ -12,114 +12,100 @@
 /* Where another attempt remains, giving up costs only speed. All of rdma takes about 4 s. */
 #define FIRST_PATIENCE (1500 * MILLISECOND)
 #define PORTS_PATIENCE (2400 * MILLISECOND)
+#define LEAST_PATIENCE (300 * MILLISECOND)
 #define LAST_PATIENCE (3 * SECOND)
 
-#define PING_INTERVAL SECOND
-#define ASK_INTERVAL (5 * TEND_INTERVAL)
+#define OUTAGE_TIME (5 * TEND_INTERVAL)
 
-static const size_t probe_sizes[PROBES] = {8, FRAME_MAX};
+static const uint32_t probe_sizes[PROBES] = {8, FRAME_MAX};
 
-bool probe_send(struct search *search)
+static bool send_probe(struct track *track, uint32_t size)
 {
-    struct rail *rail = search->rail;
-    if (search->probes_sent == PROBES)
-        return false;
-    size_t size = probe_sizes[search->probes_sent];
-    void *payload = rail->methods->reserve(rail, size);
+    struct rail *rail = track->rail;
+    char *payload =
+        rail->network ? block_find_room(track->link->stream, &track->link->stream->out.block, size)
+                      : rail->methods->reserve(rail, size);
     if (!payload)
         return false;
     memset(payload, PROBE_BYTE, size);
-    rail->methods->commit(rail, &(struct frame){.kind = FRAME_PROBE, .length = (uint32_t)size});
-    search->probes_sent++;
+    struct batch_header header = {.kind = BATCH_PROBE, .size = size};
+    if (rail->network)
+        return !rail->error && rail->network->send(rail, &header, sizeof header, payload, size);
+    rail->methods->commit(rail, &(struct frame){.kind = FRAME_PROBE, .length = size});
     return true;
 }
 
-bool probe_hear(struct search *search)
+void probe_take(struct track *track, const char *bytes, size_t size)
 {
-    struct rail *rail = search->rail;
+    struct attempt *attempt = &track->attempt;
+    if (attempt->probes_heard == PROBES || size != probe_sizes[attempt->probes_heard] ||
+        (unsigned char)bytes[0] != PROBE_BYTE || memcmp(bytes, bytes + 1, size - 1) != 0)
+        rail_fail(track->rail, "a probe arrived damaged");
+    else
+        attempt->probes_heard++;
+}
+
+bool probe_exchange(struct track *track)
+{
+    struct attempt *attempt = &track->attempt;
+    struct rail *rail = track->rail;
+    bool sent =
+        attempt->probes_sent < PROBES && send_probe(track, probe_sizes[attempt->probes_sent]);
+    attempt->probes_sent += sent;
     struct frame frame;
-    const unsigned char *payload =
-        search->probes_heard < PROBES ? rail->methods->peek(rail, &frame) : NULL;
+    const char *payload = !rail->network && attempt->probes_heard < PROBES && !rail->error
+                              ? rail->methods->peek(rail, &frame)
+                              : NULL;
     if (!payload)
-        return false;
-    if (frame.kind != FRAME_PROBE || frame.length != probe_sizes[search->probes_heard] ||
-        payload[0] != PROBE_BYTE || memcmp(payload, payload + 1, frame.length - 1) != 0) {
-        rail->error = "a probe arrived damaged";
-        return false;
-    }
+        return sent;
+    probe_take(track, payload, frame.kind == FRAME_PROBE ? frame.length : 0);
     rail->methods->consume(rail);
-    search->probes_heard++;
     return true;
 }
 
-/* TCP doubles its pauses, and so may resume as long after an outage as that lasted. */
-static int64_t longest_stall(const struct link *link)
+static int64_t patience_with(const struct track *track)
 {
-    return 2 * host_of(link)->settings->peer_timeout + SECOND;
-}
-
-static int64_t patience_with(const struct link *link)
-{
-    unsigned turn = link->search.turn, turns = route_turns(link, link->path);
-    bool last = turn + 1 == turns;
-    for (unsigned path = link->path + 1; path < PATH_COUNT; path++)
-        last &= route_turns(link, (enum path)path) == 0;
-    if (last && link->path == PATH_MPI) /* which gets no second round */
-        return longest_stall(link);
-    if (last)
-        return MAX(LAST_PATIENCE, host_of(link)->settings->peer_timeout / 2);
-    if (link->path == PATH_RDMA && turn > 0)
-        return MIN(FIRST_PATIENCE, PORTS_PATIENCE / (turns - 1));
+    const struct link *link = track->link;
+    int64_t timeout = host_of(link)->settings->peer_timeout;
+    unsigned turns = link->turns[track->path];
+    bool last = track->turn + 1 == turns;
+    for (unsigned path = track->path + 1; path < PATH_COUNT; path++)
+        last &= link->turns[path] == 0;
+    /* It gets no second try, and TCP under it may resume as long after an outage as that lasted. */
+    if (last && track->path == PATH_MPI)
+        return 2 * timeout + SECOND;
+    /* An open link tries again and again, so it waits long only on a rail that is merely slow. */
+    if (link->rail ? track->attempt.probes_heard > 0 : last)
+        return MAX(LAST_PATIENCE, timeout / 2);
+    if (!link->rail && track->path == PATH_RDMA && track->turn > 0)
+        return CLAMP(PORTS_PATIENCE / (turns - 1), LEAST_PATIENCE, FIRST_PATIENCE);
     return FIRST_PATIENCE;
 }
 
-bool probe_is_overdue(struct link *link)
+bool probe_is_overdue(struct track *track)
 {
-    struct search *search = &link->search;
-    if (search->they_ticked) {
+    struct attempt *attempt = &track->attempt;
+    if (track->they_ticked) {
         /* If that gap was an outage, the connection needs as long again. */
-        if (search->unheard >= ASK_INTERVAL)
-            search->excused =
-                MIN(search->excused + search->unheard, host_of(link)->settings->peer_timeout);
-        search->waited += TEND_INTERVAL;
-        search->unheard = 0;
+        if (attempt->unheard >= OUTAGE_TIME && !track->link->rail)
+            attempt->excused = MIN(attempt->excused + attempt->unheard,
+                                   host_of(track->link)->settings->peer_timeout);
+        attempt->waited += TEND_INTERVAL;
+        attempt->unheard = 0;
     } else {
-        search->unheard += TEND_INTERVAL;
+        attempt->unheard += TEND_INTERVAL;
     }
-    search->they_ticked = false;
-    if (search->connected && probe_is_attended(link->transport))
-        search_ask(link);
-    return search->probes_heard < PROBES && search->waited > patience_with(link) + search->excused;
+    track->they_ticked = false;
+    if (attempt->connected && probe_is_attended(track->transport))
+        track_ask(track);
+    return attempt->probes_heard < PROBES &&
+           attempt->waited > patience_with(track) + attempt->excused;
 }
 
 /* A large frame that is lost can block the handshake of UCX, so that one end hears nothing. */
-const char *probe_diagnosis(const struct search *search)
+const char *probe_diagnosis(const struct attempt *attempt)
 {
-    bool only_small = search->probes_heard == 1 || search->probes_they_heard == 1;
+    bool only_small = attempt->probes_heard == 1 || attempt->probes_they_heard == 1;
     return only_small ? "small frames arrive but large ones do not (check the MTU)"
                       : "nothing arrives (a firewall or security group may drop it)";
-}
-
-/* The control plane finds a peer that has stopped. This finds a network that has. */
-void link_check(struct link *link)
-{
-    struct search *search = &link->search;
-    if (!link->transport || link->path == PATH_SHM || !probe_is_attended(link->transport))
-        return;
-    if (link->unanswered < PING_INTERVAL) {
-        link->unanswered += TEND_INTERVAL;
-        if (link->unanswered == PING_INTERVAL)
-            link_note(link, FRAME_PING, 0, 0, 0);
-        return;
-    }
-    search->unheard += TEND_INTERVAL;
-    if (search->unheard < ASK_INTERVAL)
-        return;
-    link->unanswered += search->they_ticked ? ASK_INTERVAL : 0;
-    search->unheard = 0;
-    search->they_ticked = false;
-    if (link->unanswered > PING_INTERVAL + longest_stall(link))
-        link_break(link, "it has stopped carrying data (a cable, a route or a firewall?)");
-    else
-        search_ask(link);
 }

@@ -36,6 +36,8 @@ static void write_tensors(struct payload *payload, const void *from, size_t size
     for (size_t done = 0, part, offset; done < size; done += part) {
         part = cursor_step(cursor, size - done, &offset);
         const struct layout *tensor = cursor->tensor;
+        if (tensor->contiguous && tensor->data + offset == (const char *)from + done)
+            continue; /* it has landed there */
         if (tensor->contiguous)
             reduce_copy(tensor->data + offset, (const char *)from + done, part,
                         tensor->size >= STREAMING_MIN_BYTES);

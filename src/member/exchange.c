@@ -24,7 +24,10 @@ __attribute__((cold)) static struct channel *attach(convoy_group *group, int ran
     }
     group->channel_count = group->core.exchange.size;
     link_need(&peer->link);
-    return group->channels[rank] = channel_get(&peer->mailbox, group->collective_space);
+    struct channel *channel = channel_get(&peer->mailbox, group->collective_space);
+    if (channel)
+        channel_deepen(channel, group->depth);
+    return group->channels[rank] = channel;
 }
 
 static struct channel *channel_to(struct exchange *exchange, int rank)
@@ -76,11 +79,21 @@ static bool can_lend(struct exchange *exchange, int rank, const void *bytes, siz
     return channel && channel_can_lend(channel, bytes, length);
 }
 
-static void lend(struct exchange *exchange, int rank, struct frame *frame, const void *bytes)
+static void lend(struct exchange *exchange, int rank, struct frame *frame, struct loan loan)
 {
     convoy_group *group = group_of(exchange);
-    channel_lend(group->channels[rank], frame, bytes);
+    channel_lend(group->channels[rank], frame, loan);
     group->first_borrower = MIN(group->first_borrower, rank);
+}
+
+static bool escort(struct exchange *exchange, int rank, size_t length)
+{
+    convoy_group *group = group_of(exchange);
+    struct channel *channel = group->channels[rank];
+    if (!link_escort(channel->link, length, &channel->lender))
+        return false;
+    group->first_borrower = MIN(group->first_borrower, rank);
+    return true;
 }
 
 static bool confirm(struct exchange *exchange, int rank)
@@ -91,7 +104,7 @@ static bool confirm(struct exchange *exchange, int rank)
 static int find_borrower(struct exchange *exchange)
 {
     convoy_group *group = group_of(exchange);
-    for (; group->first_borrower < exchange->size; group->first_borrower++) {
+    for (; group->first_borrower < group->channel_count; group->first_borrower++) {
         struct channel *channel = group->channels[group->first_borrower];
         if (channel && !channel_has_all_back(channel))
             return group->first_borrower;
@@ -102,13 +115,49 @@ static int find_borrower(struct exchange *exchange)
 static void revoke_loans(struct exchange *exchange)
 {
     convoy_group *group = group_of(exchange);
-    for (; group->first_borrower < exchange->size; group->first_borrower++)
+    for (; group->first_borrower < group->channel_count; group->first_borrower++)
         if (group->channels[group->first_borrower])
             channel_revoke(group->channels[group->first_borrower]);
 }
 
-const struct exchange_lending exchange_lending = {can_lend, lend, confirm, find_borrower,
-                                                  revoke_loans};
+static uint64_t name_landing(struct exchange *exchange, uint64_t fingerprint)
+{
+    return hash_mix(fingerprint, group_of(exchange)->collective_space) | 1;
+}
+
+static void expect(struct exchange *exchange, uint64_t key, void *base, size_t size)
+{
+    links_expect(&group_of(exchange)->member->links, key, base, size);
+}
+
+static bool withdraw(struct exchange *exchange, uint64_t key)
+{
+    return links_withdraw(&group_of(exchange)->member->links, key);
+}
+
+/* By the links, since a commit ends the channels. */
+static int find_depth(struct exchange *exchange)
+{
+    convoy_group *group = group_of(exchange);
+    int depth = 0;
+    each_open_link (link, &group->member->links)
+        if (link_depth(link) > depth && group_rank_of(&group->core, peer_of_link(link)->id) >= 0)
+            depth = link_depth(link);
+    return depth;
+}
+
+static void deepen(struct exchange *exchange, int depth)
+{
+    convoy_group *group = group_of(exchange);
+    group->depth = depth;
+    for (int rank = 0; depth > 0 && rank < group->channel_count; rank++)
+        if (group->channels[rank])
+            channel_deepen(group->channels[rank], depth);
+}
+
+const struct exchange_lending exchange_lending = {
+    can_lend,     lend,   escort,   confirm,    find_borrower, revoke_loans,
+    name_landing, expect, withdraw, find_depth, deepen};
 
 static bool is_early(const convoy_member *member, uint64_t space)
 {
@@ -136,6 +185,17 @@ bool exchange_stash(struct peer *peer, const struct frame *frame, const void *pa
     struct channel *channel =
         may_stash(peer, frame->space) ? channel_get(&peer->mailbox, frame->space) : NULL;
     return channel && channel_stash(channel, frame, payload);
+}
+
+/* It may come before this member has a use for the channel. */
+bool exchange_take_grant(struct peer *peer, const struct frame *frame)
+{
+    if (groups_round_is_past(peer->member, frame->space, false))
+        return true;
+    if (!may_stash(peer, frame->space) || !channel_get(&peer->mailbox, frame->space))
+        return false;
+    channel_take_window(&peer->mailbox, frame);
+    return true;
 }
 
 /* Frames may have been kept on other channels too. Looking for those now would take time for every

@@ -32,6 +32,7 @@ struct convoy_group {
     convoy_member *member;
     struct channel **channels; /* by rank; each is found on first use */
     int channel_count;
+    int depth;          /* of the latest large collective */
     int first_borrower; /* no lower rank has a loan of the present collective */
     uint64_t collective_space, message_space;
     struct list node, busy_node;
@@ -195,6 +196,7 @@ extern const struct exchange_lending exchange_lending;
 
 /* Takes a collective frame out of the way of those behind it. False if memory ran out, or if
  * the peer had no right to send it. */
+bool exchange_take_grant(struct peer *peer, const struct frame *frame);
 bool exchange_stash(struct peer *peer, const struct frame *frame, const void *payload);
 
 /* For a group whose round has changed, or that this member is out of. */

@@ -48,6 +48,15 @@ void locals_review(convoy_member *member)
     free(processors);
 }
 
+/* Without memory for the list, it chooses as if it were alone. */
+void locals_rank_ports(convoy_member *member)
+{
+    struct locals locals, alone = {&member->card.processors, 1, 0};
+    cpu_set_t *processors = list_locals(member, &locals);
+    topo_rank_ports(NULL, processors ? &locals : &alone, &member->plan, &member->ranking);
+    free(processors);
+}
+
 convoy_status locals_place(convoy_member *member, convoy_placement *placement)
 {
     struct locals locals;

@@ -73,6 +73,7 @@ static convoy_status plan_paths(convoy_member *member, const struct transport *m
     if (process_check_shortage() != CONVOY_OK)
         return CONVOY_ERR_RESOURCE;
     struct fabric_software software = {.ucx_has_srd = fabric.count > 0 && transport_has_srd(),
+                                       .ucx_devices = getenv("UCX_NET_DEVICES"),
                                        .has_mpi = mpi != NULL,
                                        .mpi_has_libfabric = mpi && mpi->has_libfabric};
     return fabric_plan(&member->plan, &member->settings, &fabric, &interfaces, &software);
@@ -154,8 +155,13 @@ static convoy_status say_goodbye(convoy_member *member)
     /* Over such a path a peer takes nothing in until its own next call. */
     if (links_are_confined(&member->links))
         patience = MAX(patience, member->settings.timeout);
-    enum wait_result result =
-        member_wait(member, all_answered, &member->messages, clock_now() + patience);
+    enum wait_result result;
+    /* With the progress thread gone, the links get their ticks here. */
+    for (int64_t deadline = clock_now() + patience;
+         (result = member_wait(member, all_answered, &member->messages,
+                               clock_now() + TEND_INTERVAL)) == WAIT_TIMED_OUT &&
+         clock_now() < deadline;)
+        links_tend(&member->links);
     convoy_id id = messages_find_unanswered(&member->messages);
     if (id == CONVOY_ANY_PEER)
         return CONVOY_OK;

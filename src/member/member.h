@@ -126,6 +126,7 @@ struct convoy_member {
     struct host_marks marks;
     int quota; /* of processors; 0 for none */
     struct fabric_plan plan;
+    struct port_ranking ranking; /* zeros until a link needs it */
     struct settings settings;
 };
 
@@ -253,5 +254,7 @@ void locals_review(convoy_member *member);
 
 /* Releases the lock, because hwloc is slow. */
 convoy_status locals_place(convoy_member *member, convoy_placement *placement);
+
+void locals_rank_ports(convoy_member *member);
 
 #endif

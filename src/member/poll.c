@@ -13,6 +13,8 @@ static bool take_frame(struct peer *peer, const struct frame *frame, const void 
 {
     if (frame->kind == FRAME_COLLECTIVE)
         return exchange_stash(peer, frame, payload);
+    if (unlikely(frame->kind == FRAME_GRANT))
+        return exchange_take_grant(peer, frame);
     if (unlikely(link_owns_frame(frame)))
         return link_take_frame(&peer->link, frame, payload);
     convoy_message *kept;
@@ -80,6 +82,19 @@ static bool poll_link(struct peer *peer, bool thorough)
     return true;
 }
 
+/* Uses frames while they are still in the network's buffer, as far as that needs no waiting. */
+static void read_in_passing(struct link *link)
+{
+    struct peer *peer = peer_of_link(link);
+    struct frame frame;
+    for (bool moved = true; moved && link_is_open(link) && link_peek(link, &frame);) {
+        size_t running = peer->member->requests.running;
+        moved = frame.kind == FRAME_COLLECTIVE ? groups_poll(peer->member, false)
+                                               : poll_link(peer, false);
+        moved &= peer->member->requests.running >= running;
+    }
+}
+
 static bool poll_gpus(convoy_member *member)
 {
     bool moved = gpus_poll(&member->gpus);
@@ -92,7 +107,7 @@ void member_drain(convoy_member *member, struct peer *peer)
 {
     /* Bounded, because a peer that is declared lost may well go on sending. */
     for (int turn = 0; turn < 256 && link_is_open(&peer->link); turn++) {
-        bool moved = links_progress(&member->links);
+        bool moved = links_progress(&member->links, NULL);
         if (!mailbox_has_room(&peer->mailbox)) {
             gpus_drain(&member->gpus);
             moved |= poll_gpus(member);
@@ -154,7 +169,7 @@ bool member_poll(convoy_member *member, bool thorough)
     member->waiting.dwellings = 0;
     if (unlikely(moved))
         heed_alarm(member);
-    moved |= links_progress(links);
+    moved |= links_progress(links, read_in_passing);
     if (unlikely(gpus_are_busy(&member->gpus)))
         moved |= poll_gpus(member);
     moved |= groups_poll(member, thorough);
@@ -182,12 +197,9 @@ void member_tend(convoy_member *member, int64_t now)
         struct peer *peer = peer_of_link(link);
         if (break_if_flooded(peer))
             continue;
-        bool is_awaited = mailbox_is_awaited(&peer->mailbox);
         /* Gossip would not tell of a partition between just these two. */
-        if (is_awaited)
+        if (mailbox_is_awaited(&peer->mailbox))
             control_watch(member->control, peer->id);
-        if (is_awaited || had_busy_group)
-            link_check(link);
     }
     links_tend(&member->links);
     peer_take_link_changes(member);

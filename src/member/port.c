@@ -1,5 +1,5 @@
 /* Does for the links what needs a socket, a device or the clock. */
-#include "member/member.h"
+#include "member/peer.h"
 
 #include "shm/ring.h"
 
@@ -40,7 +40,8 @@ static bool allows(struct links *links, const struct ip *to)
 static struct transport *open_transport(struct links *links, enum path path, const char *device,
                                         int family)
 {
-    return transport_open(path, device, family, &member_of(links)->settings);
+    const convoy_member *member = member_of(links);
+    return transport_open(path, device, family, &member->settings, (int)member->peers.most_live);
 }
 
 static struct rail *open_loop(struct links *links)
@@ -54,5 +55,19 @@ static int64_t now(struct links *links)
     return clock_now();
 }
 
-const struct link_port member_link_port = {send_message, watch,          sound,     find_ways,
-                                           allows,       open_transport, open_loop, now};
+static const struct port_ranking *rank_ports(struct links *links)
+{
+    convoy_member *member = member_of(links);
+    if (member->ranking.near_count == 0)
+        locals_rank_ports(member);
+    return &member->ranking;
+}
+
+static uint64_t mark_port(struct links *links, const char *port)
+{
+    (void)links;
+    return fabric_port_mark(FABRIC_SYSFS, port);
+}
+
+const struct link_port member_link_port = {send_message,   watch,     sound, find_ways,  allows,
+                                           open_transport, open_loop, now,   rank_ports, mark_port};

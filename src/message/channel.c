@@ -44,7 +44,7 @@ void channel_free(struct channel *channel)
 
 bool channel_stash(struct channel *channel, const struct frame *frame, const void *payload)
 {
-    if (channel->stashed >= CHANNEL_WINDOW)
+    if (channel->stashed >= CHANNEL_WINDOW + channel->granted)
         return false;
     struct stashed *stashed = malloc(sizeof *stashed + frame->length);
     if (!stashed) {
@@ -87,24 +87,39 @@ void channel_open_window(struct channel *channel)
     channel->consumed = 0;
 }
 
+/* What is on its way, and as much again whose credit is on its way back. */
+static size_t grant_for(int depth)
+{
+    return depth > 4 ? 2 * (size_t)depth * (FRAME_OVERHEAD + FRAME_MAX) : 0;
+}
+
 void channel_take_window(struct mailbox *mailbox, const struct frame *frame)
 {
     struct channel *channel = channel_find(mailbox, frame->space);
     if (channel)
-        channel->window += (int64_t)MIN(frame->count, CHANNEL_WINDOW);
+        channel->window += (int64_t)MIN(frame->count, grant_for(DEPTH_MAX));
+}
+
+void channel_deepen(struct channel *channel, int depth)
+{
+    size_t grant = grant_for(channel->depth = MAX(channel->depth, depth));
+    if (grant <= channel->granted || !link_is_open(channel->link))
+        return;
+    link_note(channel->link, FRAME_GRANT, channel->space, 0, grant - channel->granted);
+    channel->granted = grant;
 }
 
 bool channel_can_lend(struct channel *channel, const void *bytes, size_t length)
 {
-    return link_is_open(channel->link) &&
-           (channel->lendable = link_find_lendable(channel->link, bytes, length));
+    return link_is_open(channel->link) && link_can_lend(channel->link, bytes, length);
 }
 
-void channel_lend(struct channel *channel, struct frame *frame, const void *bytes)
+void channel_lend(struct channel *channel, struct frame *frame, struct loan loan)
 {
     frame->space = channel->space;
     channel->window -= FRAME_OVERHEAD + frame->length;
-    link_lend(channel->link, frame, channel->lendable, bytes, &channel->lender);
+    loan.lender = &channel->lender;
+    link_lend(channel->link, frame, loan);
 }
 
 bool channel_confirm(struct channel *channel)

@@ -2,13 +2,14 @@
  *
  * An executor reads a frame where it lies, at the head of the link. There it is *parked* meanwhile.
  * One that has to wait for long is *stashed*, so that it holds up nothing behind it. A window
- * bounds the stash. */
+ * bounds the stash. Where a link needs more on its way than that, the receiver widens it. */
 #ifndef CONVOY_MESSAGE_CHANNEL_H
 #define CONVOY_MESSAGE_CHANNEL_H
 
 #include "message/message.h"
 
-/* Well above what any schedule sends to one rank before it needs that rank to have read. */
+/* Well above what a schedule of no depth sends to one rank before it needs that rank to have read.
+ */
 #define CHANNEL_WINDOW (16 * FRAME_MAX)
 
 enum { PARKED_TOO_LONG = 1 << 30 };
@@ -20,10 +21,11 @@ struct channel {
     int64_t window;  /* bytes that may still be sent */
     size_t consumed; /* bytes not yet given back */
     size_t stashed;  /* bytes, as the window counts them */
+    int depth;       /* the greatest that its schedules have had */
+    size_t granted;  /* to the peer, beyond CHANNEL_WINDOW */
     bool revoked;    /* one of its frames was, so the rest are of no use */
     uint8_t variant; /* of the first frame that was stashed */
     struct list stash, node;
-    const struct region *lendable; /* for the frame that is reserved */
     struct lender lender;
 };
 
@@ -61,6 +63,10 @@ static inline void mailbox_unpark(struct mailbox *mailbox)
 bool channel_stash(struct channel *channel, const struct frame *frame, const void *payload);
 
 void channel_take_window(struct mailbox *mailbox, const struct frame *frame);
+
+/* Lets the peer send as far ahead as a schedule of this depth does. Call again once the link has
+ * opened. */
+void channel_deepen(struct channel *channel, int depth);
 
 /* The rare parts of the functions that follow. */
 const void *channel_peek_stash(const struct channel *channel, struct frame *frame);
@@ -115,7 +121,7 @@ ALWAYS_INLINE void channel_consume(struct channel *channel, size_t length)
 
 /* These are as in struct exchange_lending. */
 bool channel_can_lend(struct channel *channel, const void *bytes, size_t length);
-void channel_lend(struct channel *channel, struct frame *frame, const void *bytes);
+void channel_lend(struct channel *channel, struct frame *frame, struct loan loan);
 bool channel_confirm(struct channel *channel);
 
 static inline bool channel_has_all_back(struct channel *channel)

@@ -10,6 +10,12 @@ static inline struct queue_key match_key(uint64_t space, convoy_tag tag)
     return (struct queue_key){space, tag};
 }
 
+/* Of the landing for a message's tensors. */
+static inline uint64_t message_key(convoy_id sender, uint64_t number)
+{
+    return hash_mix(hash_mix(FRAME_DATA, sender), number) | 1;
+}
+
 static inline struct transfer *transfer_of(struct queue_item *item)
 {
     return item ? container_of(item, struct transfer, item) : NULL;

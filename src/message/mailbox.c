@@ -107,6 +107,8 @@ void mailbox_note_link(struct mailbox *mailbox)
         mailbox->in.grant = credit.given;
         mailbox->out.credit = (int64_t)credit.got;
         link_begin_backlog(link);
+        each_channel (channel, mailbox)
+            channel_deepen(channel, 0);
     }
     if (!is_open)
         parting_expect_goodbye(mailbox, false);

@@ -134,6 +134,7 @@ struct convoy_message {
     size_t size, received; /* bytes of tensors */
     size_t cost;           /* in credit */
     bool rendezvous, wanted, claimed;
+    bool has_landing;
     bool unpulled;  /* its sink is not ready */
     bool unwanted;  /* the rest of it goes nowhere */
     bool withdrawn; /* a claimed one whose rest will never come */

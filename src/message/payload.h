@@ -13,6 +13,7 @@ struct payload_methods {
     void (*read)(struct payload *payload, void *to, size_t size, struct stores *stores);
     /* How many bytes `read` can give at once. NULL if all. */
     size_t (*available)(struct payload *payload);
+
     /* Where the next bytes lie in host memory, or NULL; *size is cut to how many do. `skip` passes
      * over such bytes. Both are NULL if there never are any. */
     const char *(*look)(struct payload *payload, size_t *size);

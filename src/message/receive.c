@@ -23,9 +23,34 @@ static void charge(convoy_message *message, size_t cost)
     message->mailbox->in.kept += cost;
 }
 
+/* A network may put the bytes of a contiguous tensor in place by itself. */
+static void open_landing(convoy_message *message)
+{
+    struct payload *sink = message->receive->payload;
+    struct link *link = message->mailbox->link;
+    size_t size = message->size;
+    const char *bytes = link_crosses_network(link) && size > 0 && sink->methods->look
+                            ? sink->methods->look(sink, &size)
+                            : NULL;
+    if (!bytes)
+        return;
+    message->has_landing = true;
+    links_expect(links_of(link), message_key(message->mailbox->id, message->number), (char *)bytes,
+                 size);
+}
+
+static void close_landing(convoy_message *message)
+{
+    if (unlikely(message->has_landing))
+        links_withdraw(links_of(message->mailbox->link),
+                       message_key(message->mailbox->id, message->number));
+    message->has_landing = false;
+}
+
 static void free_message(convoy_message *message)
 {
     struct mailbox *mailbox = message->mailbox;
+    close_landing(message);
     if (mailbox->in.opening == message)
         mailbox->in.opening = NULL;
     if (mailbox->in.kept_last == message)
@@ -81,8 +106,10 @@ static void pull(convoy_message *message)
     struct mailbox *mailbox = message->mailbox;
     list_move(&mailbox->in.pulled, &message->peer_item.node);
     message->unpulled = sink->methods->is_ready && !sink->methods->is_ready(sink);
-    if (!message->unpulled)
-        link_note(mailbox->link, FRAME_PULL, 0, 0, message->number);
+    if (message->unpulled)
+        return;
+    open_landing(message);
+    link_note(mailbox->link, FRAME_PULL, 0, 0, message->number);
 }
 
 void receive_resume(struct transfer *receive)
@@ -444,6 +471,7 @@ static void detach(convoy_message *message, uint64_t space, const struct fault *
 {
     if (!message || message->space != space || !message->receive)
         return;
+    close_landing(message);
     message->receive->message = NULL;
     receive_withdraw(message->receive, fault);
     message->receive = NULL;

@@ -76,6 +76,8 @@ static bool write_piece(struct transfer *send, struct frame *frame, bool tensors
         send->payload->methods->read(send->payload, room, length, link_stores(link));
         send->left -= length;
     }
+    if (frame->kind == FRAME_DATA)
+        link_escort(link, length, &send->lender);
     frame->length = (uint32_t)length;
     link_commit(link, frame);
     return true;
@@ -129,25 +131,32 @@ static bool continue_opening(struct transfer *send)
 }
 
 /* Sends the next piece from where it lies, if the link has a way to. */
-static bool send_in_place(struct transfer *send, struct frame frame)
+static bool lend_piece(struct transfer *send, struct frame frame)
 {
     struct payload *source = send->payload;
+    struct link *link = send->address.mailbox->link;
     size_t size = send->left;
     const char *bytes =
         size > 0 && source->methods->look ? source->methods->look(source, &size) : NULL;
-    size_t sent =
-        bytes ? link_send_in_place(send->address.mailbox->link, frame, bytes, size, &send->lender)
-              : 0;
-    if (sent > 0)
-        source->methods->skip(source, sent);
-    send->left -= sent;
-    return sent > 0;
+    frame.length = (uint32_t)MIN(size, FRAME_MAX);
+    if (!bytes || !link_can_lend(link, bytes, frame.length))
+        return false;
+    struct loan loan = {bytes,
+                        &(struct region){.base = (char *)bytes, .size = size},
+                        &send->lender,
+                        {message_key(link_own_id(link), send->number), source->size - send->left},
+                        .has_sequel = size >= frame.length + FRAME_MAX};
+    if (!link_lend(link, &frame, loan))
+        return false;
+    source->methods->skip(source, frame.length);
+    send->left -= frame.length;
+    return true;
 }
 
 static bool continue_pulled(struct transfer *send)
 {
     struct frame frame = {.kind = FRAME_DATA, .count = send->number};
-    if (!send_in_place(send, frame) && !write_piece(send, &frame, true))
+    if (!lend_piece(send, frame) && !write_piece(send, &frame, true))
         return false;
     if (send->left > 0)
         return true;

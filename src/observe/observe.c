@@ -32,10 +32,19 @@ static void put_links(const convoy_member *member, struct writer *answer)
         const char *path = link_path_name(&peer->link);
         if (peer == member->peers.self || !(path || traffic.sent || traffic.received))
             continue;
-        struct link_record record = {
-            .peer = peer->id, .sent = traffic.sent, .received = traffic.received};
+        struct writer rails = {0};
+        struct rail_report report;
+        for (const struct track *cursor = NULL;
+             link_crosses_network(&peer->link) && link_report_rail(&peer->link, &cursor, &report);)
+            rail_record_put(&rails, &report);
+        struct link_record record = {.peer = peer->id,
+                                     .sent = traffic.sent,
+                                     .received = traffic.received,
+                                     .rails = reader_of(rails.data, rails.size)};
         text_copy(record.path, sizeof record.path, path ? path : "");
         link_record_put(&links, &record);
+        links.failed |= rails.failed;
+        writer_free(&rails);
     }
     put_and_free(answer, &links);
 }

@@ -13,7 +13,17 @@
 struct link_record {
     convoy_id peer;
     uint64_t sent, received;
-    char path[8]; /* empty if none is open */
+    char path[8];        /* empty if none is open */
+    struct reader rails; /* their records */
+};
+
+struct rail_record {
+    enum path path;
+    enum rail_state state;
+    uint64_t speed;
+    int64_t round_trip;
+    char device[PORT_NAME_SIZE];
+    char remark[256];
 };
 
 struct group_record {
@@ -51,6 +61,8 @@ struct path_record {
 
 void link_record_put(struct writer *writer, const struct link_record *record);
 void link_record_get(struct reader *reader, struct link_record *record);
+void rail_record_put(struct writer *writer, const struct rail_report *report);
+void rail_record_get(struct reader *reader, struct rail_record *record);
 void group_record_put(struct writer *writer, const struct group_record *record);
 void group_record_get(struct reader *reader, struct group_record *record);
 void path_record_put(struct writer *writer, const struct path_record *record);

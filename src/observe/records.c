@@ -7,6 +7,7 @@ void link_record_put(struct writer *writer, const struct link_record *record)
     put_u64(writer, record->sent);
     put_u64(writer, record->received);
     put_text(writer, record->path);
+    put_block(writer, record->rails.data, record->rails.left);
 }
 
 void link_record_get(struct reader *reader, struct link_record *record)
@@ -15,6 +16,27 @@ void link_record_get(struct reader *reader, struct link_record *record)
     record->sent = get_u64(reader);
     record->received = get_u64(reader);
     get_text(reader, record->path, sizeof record->path);
+    record->rails = get_block(reader);
+}
+
+void rail_record_put(struct writer *writer, const struct rail_report *report)
+{
+    put_u8(writer, report->path);
+    put_u8(writer, report->state);
+    put_u64(writer, report->speed);
+    put_u64(writer, (uint64_t)report->round_trip);
+    put_text(writer, report->device);
+    put_text(writer, report->remark);
+}
+
+void rail_record_get(struct reader *reader, struct rail_record *record)
+{
+    record->path = (enum path)get_enum(reader, PATH_COUNT);
+    record->state = (enum rail_state)get_enum(reader, RAIL_STATES);
+    record->speed = get_u64(reader);
+    record->round_trip = (int64_t)get_u64(reader);
+    get_text(reader, record->device, sizeof record->device);
+    get_text(reader, record->remark, sizeof record->remark);
 }
 
 void group_record_put(struct writer *writer, const struct group_record *record)

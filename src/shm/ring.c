@@ -137,8 +137,7 @@ void ring_commit(struct rail *rail, const struct frame *frame)
     publish(ring, cell);
 }
 
-bool ring_lend(struct rail *rail, const struct frame *frame, const struct region *region,
-               const void *payload, struct lender *lender)
+bool ring_lend(struct rail *rail, const struct frame *frame, const struct loan *loan)
 {
     struct ring *ring = container_of(rail, struct ring, rail);
     if (!ring_reserve(rail, 0))
@@ -146,11 +145,11 @@ bool ring_lend(struct rail *rail, const struct frame *frame, const struct region
     struct cell *cell = next_cell(&ring->out);
     cell->frame = *frame;
     cell->frame.length |= LENT_BIT;
-    cell->reference.region = region->id;
-    cell->reference.offset = (uint64_t)((const char *)payload - region->base);
-    atomic_store_explicit(&cell->reference.lender, (uintptr_t)lender, memory_order_relaxed);
+    cell->reference.region = loan->region->id;
+    cell->reference.offset = (uint64_t)(loan->bytes - loan->region->base);
+    atomic_store_explicit(&cell->reference.lender, (uintptr_t)loan->lender, memory_order_relaxed);
     publish(ring, cell);
-    lender->mark = ring->out.cells;
+    loan->lender->mark = ring->out.cells;
     return true;
 }
 

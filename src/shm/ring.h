@@ -53,8 +53,7 @@ const void *ring_peek(struct rail *rail, struct frame *frame);
 void ring_consume(struct rail *rail);
 
 /* For struct bulk_methods. A NULL lender revokes every loan. */
-bool ring_lend(struct rail *rail, const struct frame *frame, const struct region *region,
-               const void *payload, struct lender *lender);
+bool ring_lend(struct rail *rail, const struct frame *frame, const struct loan *loan);
 bool ring_returned(struct rail *rail, struct lender *lender);
 void ring_revoke(struct rail *rail, struct lender *lender);
 bool ring_stands(struct rail *rail);

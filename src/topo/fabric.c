@@ -1,11 +1,11 @@
 /* Reads RDMA ports from sysfs, and decides which paths to try.
  *
- * This only rules out what cannot work. Whether the rest does is for a probe to show, and the
- * choice among ports that work is UCX's. */
+ * This only rules out what cannot work. Whether the rest does is for a probe to show. */
 #include "topo/fabric.h"
 
 #include "base/macros.h"
 #include "base/process.h"
+#include "base/table.h"
 #include "base/text.h"
 
 #include <dirent.h>
@@ -55,6 +55,8 @@ static void scan_port(struct fabric_port *port, const char *device, const char *
     text_copy(port->state, sizeof port->state,
               strchr(text, ' ') ? strchr(text, ' ') + 1 : "unknown");
     port->active = strcmp(port->state, "ACTIVE") == 0;
+    read_attribute(folder, "rate", text, sizeof text); /* "200 Gb/sec (4X HDR)" */
+    port->rate = (int)strtol(text, NULL, 10);
     read_attribute(folder, "link_layer", port->link_layer, sizeof port->link_layer);
     read_attribute(device, "device/uevent", text, sizeof text);
     port->efa = strcmp(text, "DRIVER=efa") == 0;
@@ -85,6 +87,27 @@ void fabric_scan(struct fabric *fabric, const char *root)
         free_entries(ports, port_count);
     }
     free_entries(devices, device_count);
+}
+
+/* A RoCE port that flaps may find its addresses at other places in its table. */
+uint64_t fabric_port_mark(const char *root, const char *port)
+{
+    enum { GIDS = 16 };
+    char folder[PATH_MAX], name[16], text[64];
+    size_t length = strcspn(port, ":");
+    text_format(folder, sizeof folder, "%s/%.*s/ports/%s", root, (int)length, port,
+                port + length + (port[length] == ':'));
+    read_attribute(folder, "state", text, sizeof text);
+    if (text[0] && !strstr(text, "ACTIVE"))
+        return 0;
+    read_attribute(folder, "lid", text, sizeof text);
+    uint64_t mark = hash_text(0, text);
+    for (int index = 0; index < GIDS; index++) {
+        text_format(name, sizeof name, "gids/%d", index);
+        read_attribute(folder, name, text, sizeof text);
+        mark = hash_text(mark, text);
+    }
+    return mark | 1;
 }
 
 /* An entry names a port, or all ports of a device. */
@@ -158,10 +181,29 @@ static bool is_allowed(const struct fabric_port *port, const char *setting, bool
     return false;
 }
 
+/* The variable may name only network interfaces, for the sake of an MPI. */
+static bool ucx_allows(const char *devices, const struct fabric_port *port)
+{
+    if (!devices || !strchr(devices, ':'))
+        return true;
+    bool excludes = devices[0] == '^';
+    devices += excludes;
+    for (char entry[ENTRY_SIZE]; list_next_entry(&devices, entry);)
+        if (names_port(entry, port))
+            return !excludes;
+    return excludes;
+}
+
+static void add_port(struct fabric_plan *plan, const struct fabric_port *port)
+{
+    plan->rates[plan->port_count] = port->rate;
+    text_copy(plan->ports[plan->port_count++], PORT_NAME_SIZE, port->name);
+}
+
 /* Returns whether there is an EFA port to use. */
 static bool choose_ports(struct fabric_plan *plan, const struct settings *settings,
                          const struct fabric *fabric, const struct interfaces *interfaces,
-                         bool names_ports, bool ucx_has_srd)
+                         bool names_ports, const struct fabric_software *software)
 {
     char *reason = plan->reasons[PATH_RDMA];
     bool has_efa = false, any_allowed = false;
@@ -172,13 +214,16 @@ static bool choose_ports(struct fabric_plan *plan, const struct settings *settin
             continue;
         any_allowed = true;
         has_efa |= port->active && port->efa;
-        if (!port->active)
+        if (!ucx_allows(software->ucx_devices, port))
+            text_append(reason, REASON_SIZE, "%s%s is not in UCX_NET_DEVICES", separator,
+                        port->name);
+        else if (!port->active)
             text_append(reason, REASON_SIZE, "%s%s is %s", separator, port->name, port->state);
-        else if (port->efa && !ucx_has_srd)
+        else if (port->efa && !software->ucx_has_srd)
             text_append(reason, REASON_SIZE, "%s%s is EFA, which needs UCX 1.20 built for it",
                         separator, port->name);
         else
-            text_copy(plan->ports[plan->port_count++], PORT_NAME_SIZE, port->name);
+            add_port(plan, port);
     }
     if (!any_allowed)
         text_copy(reason, REASON_SIZE,
@@ -208,8 +253,7 @@ convoy_status fabric_plan(struct fabric_plan *plan, const struct settings *setti
     convoy_status status = check_setting(settings->interfaces, fabric, interfaces, &names_ports);
     if (status != CONVOY_OK)
         return status;
-    bool has_efa =
-        choose_ports(plan, settings, fabric, interfaces, names_ports, software->ucx_has_srd);
+    bool has_efa = choose_ports(plan, settings, fabric, interfaces, names_ports, software);
     text_copy(plan->reasons[PATH_MPI], REASON_SIZE, judge_mpi(settings, software, has_efa));
 
     plan->paths = settings->paths;

@@ -16,6 +16,7 @@ struct fabric {
         char state[16];              /* "ACTIVE", "DOWN", "INIT"... */
         char link_layer[16];         /* "InfiniBand", "Ethernet" or "Unknown" */
         char interface[IF_NAMESIZE]; /* its IP interface; may be empty */
+        int rate;                    /* in Gbit/s; 0 if it is not known */
         bool active, efa;
     } ports[MAX_PORTS]; /* by name */
 };
@@ -23,10 +24,14 @@ struct fabric {
 /* `root` is FABRIC_SYSFS, or a copy of it. */
 void fabric_scan(struct fabric *fabric, const char *root);
 
+/* A fingerprint of the addresses that a port has now, or 0 if it is not active. */
+uint64_t fabric_port_mark(const char *root, const char *port);
+
 /* What the loaded UCX and MPI can do. */
 struct fabric_software {
     bool ucx_has_srd; /* UCX's transport for EFA */
     bool has_mpi, mpi_has_libfabric;
+    const char *ucx_devices; /* UCX_NET_DEVICES, or NULL */
 };
 
 struct fabric_plan {
@@ -35,6 +40,13 @@ struct fabric_plan {
     bool rdma_is_broken; /* there are ports, and the user wants them, but in vain */
     int port_count;
     char ports[MAX_PORTS][PORT_NAME_SIZE]; /* for the rdma path */
+    int rates[MAX_PORTS];
+};
+
+/* The order in which one member takes the plan's ports. */
+struct port_ranking {
+    uint8_t order[MAX_PORTS];
+    int near_count; /* the first so many are its own; the rest are in reserve */
 };
 
 /* Fails if the setting `interfaces` names what does not exist. */

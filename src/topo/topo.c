@@ -81,21 +81,26 @@ static int list_gpus(hwloc_topology_t topology, hwloc_obj_t gpus[MAX_GPUS])
     return count;
 }
 
+/* The host, as its members come to choose. */
+struct host {
+    hwloc_topology_t topology; /* NULL if it is not known */
+    hwloc_obj_t gpus[MAX_GPUS], ports[MAX_PORTS];
+    int gpu_count, users[MAX_GPUS];
+    const struct fabric_plan *plan;
+};
+
 /* Members choose in turn, each among the least used GPUs, a near one if it can. Each works out the
- * choices of those before it, so all agree without talking. */
-static int choose_gpu(hwloc_topology_t topology, hwloc_obj_t *gpus, int count,
-                      const struct locals *locals)
+ * choices of the others, so all agree without talking. -1 if there is none. */
+static int choose_gpu(struct host *host, const cpu_set_t *processors)
 {
-    int users[MAX_GPUS] = {0}, choice = 0;
-    for (int member = 0; member <= locals->own; member++) {
-        int best = INT_MAX;
-        for (int i = 0; i < count; i++) {
-            int cost = 2 * users[i] + !is_near(topology, gpus[i], &locals->processors[member]);
-            choice = cost < best ? i : choice;
-            best = MIN(best, cost);
-        }
-        users[choice]++;
+    int best = INT_MAX, choice = -1;
+    for (int i = 0; i < host->gpu_count; i++) {
+        int cost = 2 * host->users[i] + !is_near(host->topology, host->gpus[i], processors);
+        choice = cost < best ? i : choice;
+        best = MIN(best, cost);
     }
+    if (choice >= 0)
+        host->users[choice]++;
     return choice;
 }
 
@@ -119,43 +124,97 @@ static int levels_up(hwloc_obj_t from, hwloc_obj_t to)
     return levels;
 }
 
-/* Members take turns among ports that are equally near. */
-static int choose_port(hwloc_topology_t topology, hwloc_obj_t gpu, const struct locals *locals,
-                       const struct fabric_plan *plan)
+static void survey(struct host *host, hwloc_topology_t topology, const struct fabric_plan *plan)
 {
-    int nearest[MAX_PORTS] = {0}, count = 0, best = INT_MAX;
+    *host = (struct host){.topology = topology, .plan = plan};
+    host->gpu_count = topology ? list_gpus(topology, host->gpus) : 0;
+    for (int i = 0; topology && i < plan->port_count; i++)
+        host->ports[i] = find_port(topology, plan->ports[i]);
+}
+
+/* A port of half the speed or less, such as one for storage, is further than any other. Returns
+ * the nearest ones, as a set of bits. */
+static uint32_t measure(const struct host *host, int gpu, const cpu_set_t *processors,
+                        int distances[MAX_PORTS])
+{
+    enum { UNKNOWN = 1000, SLOW = 2000 };
+    const struct fabric_plan *plan = host->plan;
+    int fastest = 0, least = INT_MAX;
+    uint32_t nearest = 0;
+    for (int i = 0; i < plan->port_count; i++)
+        fastest = MAX(fastest, plan->rates[i]);
     for (int i = 0; i < plan->port_count; i++) {
-        hwloc_obj_t device = find_port(topology, plan->ports[i]);
-        int distance = !device ? INT_MAX
-                       : gpu   ? levels_up(gpu, device)
-                               : !is_near(topology, device, &locals->processors[locals->own]);
-        if (distance < best)
-            count = 0;
-        best = MIN(best, distance);
-        if (distance == best)
-            nearest[count++] = i;
+        hwloc_obj_t port = host->ports[i];
+        distances[i] = !port      ? UNKNOWN
+                       : gpu >= 0 ? levels_up(host->gpus[gpu], port)
+                                  : !is_near(host->topology, port, processors);
+        distances[i] += plan->rates[i] > 0 && 2 * plan->rates[i] <= fastest ? SLOW : 0;
+        least = MIN(least, distances[i]);
     }
-    return count ? nearest[locals->own % count] : -1;
+    for (int i = 0; i < plan->port_count; i++)
+        nearest |= (uint32_t)(distances[i] == least) << i;
+    return nearest;
+}
+
+/* Returns this member's GPU. */
+static int rank_ports(struct host *host, const struct locals *locals, struct port_ranking *ranking)
+{
+    int distances[MAX_PORTS], theirs[MAX_PORTS], count = host->plan->port_count, gpu = -1;
+    for (int member = 0; member <= locals->own; member++)
+        gpu = choose_gpu(host, &locals->processors[member]);
+    uint32_t nearest = measure(host, gpu, &locals->processors[locals->own], distances);
+
+    int rivals = 0, place = 0;
+    memset(host->users, 0, sizeof host->users);
+    for (int member = 0; member < locals->count; member++) {
+        const cpu_set_t *processors = &locals->processors[member];
+        place = member == locals->own ? rivals : place;
+        rivals += measure(host, choose_gpu(host, processors), processors, theirs) == nearest;
+    }
+    int shares = MAX(MIN(rivals, __builtin_popcount(nearest)), 1), seen = 0;
+    *ranking = (struct port_ranking){0};
+    for (int i = 0; i < count; i++) {
+        bool is_own = nearest >> i & 1 && seen++ % shares == place % shares;
+        distances[i] = is_own ? -1 : distances[i];
+        ranking->near_count += is_own;
+    }
+    /* Among equals each member begins elsewhere, so that they do not all fall back on one. */
+    for (int i = 0; i < count; i++) {
+        int port = (i + locals->own) % count, at = i;
+        for (; at > 0 && distances[ranking->order[at - 1]] > distances[port]; at--)
+            ranking->order[at] = ranking->order[at - 1];
+        ranking->order[at] = (uint8_t)port;
+    }
+    return gpu;
+}
+
+void topo_rank_ports(const char *xml, const struct locals *locals, const struct fabric_plan *plan,
+                     struct port_ranking *ranking)
+{
+    struct host host;
+    survey(&host, plan->port_count > 1 ? load(xml, true) : NULL, plan);
+    rank_ports(&host, locals, ranking);
+    if (host.topology)
+        hwloc_topology_destroy(host.topology);
 }
 
 convoy_status topo_place(const char *xml, const struct locals *locals,
                          const struct fabric_plan *plan, convoy_placement *placement)
 {
-    hwloc_topology_t topology = load(xml, true);
-    if (!topology)
+    struct host host;
+    struct port_ranking ranking;
+    survey(&host, load(xml, true), plan);
+    if (!host.topology)
         return fail(CONVOY_ERR_RESOURCE, "hwloc cannot describe this host: %s", text_errno(errno));
-    hwloc_obj_t gpus[MAX_GPUS], gpu = NULL;
-    int count = list_gpus(topology, gpus);
-    placement->gpu = count ? choose_gpu(topology, gpus, count, locals) : -1;
-    if (count) {
-        gpu = gpus[placement->gpu];
-        const struct hwloc_pcidev_attr_s *pci = &gpu->attr->pcidev;
+    placement->gpu = rank_ports(&host, locals, &ranking);
+    if (placement->gpu >= 0) {
+        const struct hwloc_pcidev_attr_s *pci = &host.gpus[placement->gpu]->attr->pcidev;
         text_format(placement->gpu_bus_id, sizeof placement->gpu_bus_id, "%04x:%02x:%02x.%x",
                     (unsigned)pci->domain, pci->bus, pci->dev, pci->func);
     }
-    int port = choose_port(topology, gpu, locals, plan);
-    text_copy(placement->nic, sizeof placement->nic, port < 0 ? "" : plan->ports[port]);
-    hwloc_topology_destroy(topology);
+    text_copy(placement->nic, sizeof placement->nic,
+              plan->port_count > 0 ? plan->ports[ranking.order[0]] : "");
+    hwloc_topology_destroy(host.topology);
     return CONVOY_OK;
 }
 

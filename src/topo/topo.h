@@ -23,6 +23,11 @@ bool topo_is_oversubscribed(const struct locals *locals, int quota);
 convoy_status topo_place(const char *xml, const struct locals *locals,
                          const struct fabric_plan *plan, convoy_placement *placement);
 
+/* Nearest first, to that GPU or else to the member's processors. Members to which the same ports
+ * are nearest divide them. If hwloc fails, all count as equally near. */
+void topo_rank_ports(const char *xml, const struct locals *locals, const struct fabric_plan *plan,
+                     struct port_ranking *ranking);
+
 /* Asks that untouched pages come from the memory nearest this process, whoever touches them first.
  */
 void topo_prefer_local_memory(void *address, size_t size);

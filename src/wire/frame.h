@@ -9,8 +9,11 @@
 
 #define FRAME_MAX (64 * KIB) /* bytes of payload */
 
-/* What a rail holds unread. Schedules send up to four frames ahead. */
+/* What any link holds unread. On one host, schedules send up to four frames ahead. */
 #define RAIL_CAPACITY (8 * FRAME_MAX)
+
+/* The most frames that a collective keeps on their way over a link. */
+enum { DEPTH_MAX = 256 };
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames and tensors travel unconverted");
 
@@ -26,6 +29,7 @@ enum frame_kind {
     /* Of src/message. */
     FRAME_COLLECTIVE, /* one step's data; the header is the operation's signature */
     FRAME_WINDOW,     /* `count` more bytes of FRAME_COLLECTIVE may be sent in `space` */
+    FRAME_GRANT,      /* the same, but in addition to what the window had at first */
     FRAME_MESSAGE,    /* opens a message, and carries its first bytes */
     FRAME_MORE,       /* continues the last message opened */
     FRAME_PULL,       /* asks for the tensors of message number `count` */

@@ -9,7 +9,7 @@
 #include "wire/codec.h"
 #include "wire/rail.h"
 
-enum { DEVICE_LIST_SIZE = 512 };
+enum { DEVICE_SIZE = 80 };
 
 /* What `arm` returns instead of a descriptor. */
 enum {
@@ -28,17 +28,19 @@ struct transport_methods {
     bool (*connect)(struct rail *rail, struct reader offer);
     /* Fills in `transport`, and `device` if it knows better than what was asked for. */
     void (*describe)(struct rail *rail, convoy_path_info *info);
-    /* Moves frames, and returns whether it did. NULL if they move by themselves. */
+    /* Moves batches, and returns whether it did. NULL if its rails carry frames. */
     bool (*progress)(struct transport *transport);
-    /* Sends the frames that rails have gathered. NULL if a commit sends its frame. */
-    void (*flush)(struct transport *transport);
     /* A descriptor that polls readable when progress is due. */
     int (*arm)(struct transport *transport);
-    /* All rails are closed first. */
+    /* All rails are closed first, and all pins undone. */
     void (*destroy)(struct transport *transport);
     /* Of the shm path alone: zeroed memory that peers can map. */
     struct region *(*allocate)(struct transport *transport, size_t size);
     void (*release)(struct transport *transport, struct region *region);
+    /* Of one whose rails read: lets the card reach this memory, and writes the key with which a
+     * peer reads it, unless `key` is NULL. Returns NULL on failure. */
+    void *(*pin)(struct transport *transport, void *base, size_t size, struct writer *key);
+    void (*unpin)(struct transport *transport, void *pin);
 };
 
 struct transport {
@@ -55,17 +57,19 @@ struct transport {
     bool spent;        /* its rails go on, but further ones need a new transport */
 
     /* Its user's. */
-    struct list node;
+    struct list node, pins;
     enum path path;
-    char device[DEVICE_LIST_SIZE];
+    char device[DEVICE_SIZE];
+    uint64_t mark; /* see fabric_port_mark */
     size_t rails;
     bool proven;
 };
 
-/* UCX's. NULL on failure. `device` is a list of ports for PATH_RDMA. For PATH_TCP it is an
- * interface, of whose addresses UCX takes the first of `family`. */
+/* UCX's. NULL on failure. `device` is a port for PATH_RDMA. For PATH_TCP it is an
+ * interface, of whose addresses UCX takes the first of `family`. `peers` is how many it may come to
+ * serve. */
 struct transport *transport_open(enum path path, const char *device, int family,
-                                 const struct settings *settings);
+                                 const struct settings *settings, int peers);
 
 /* Whether the UCX that is loaded can drive EFA. */
 bool transport_has_srd(void);

@@ -252,6 +252,8 @@ static void step_settle(int index)
 static void step_tend(int index)
 {
     trio_tend(index, MILLISECOND << choose(21));
+    each_open_link (link, &trio.members[index]->links)
+        link->depth = (uint16_t)choose(DEPTH_MAX); /* as a network's would come to have */
 }
 
 static void overwrite(void *bytes, size_t size)

@@ -83,19 +83,18 @@ static struct list *sent_on(struct rail *rail)
     return &trio.queues[BY_LINK][rail_of(rail)->self][rail_of(rail)->peer];
 }
 
-static bool lend(struct rail *rail, const struct frame *frame, const struct region *region,
-                 const void *payload, struct lender *lender)
+static bool lend(struct rail *rail, const struct frame *frame, const struct loan *loan)
 {
-    REQUIRE((const char *)payload + frame->length <= region->base + region->size);
+    REQUIRE(loan->bytes + frame->length <= loan->region->base + loan->region->size);
     void *room = reserve(rail, frame->length);
     if (!room)
         return false;
-    memcpy(room, payload, frame->length);
+    memcpy(room, loan->bytes, frame->length);
     commit(rail, frame);
     struct letter *letter = container_of(sent_on(rail)->previous, struct letter, node);
     letter->is_lent = true;
-    letter->lender = lender;
-    lender->mark = 1;
+    letter->lender = loan->lender;
+    loan->lender->mark = 1;
     return true;
 }
 

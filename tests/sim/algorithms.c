@@ -35,14 +35,16 @@ static void check_pattern(enum pattern pattern, int size, const uint64_t *hosts,
                           size_t seen_size)
 {
     bool cuts = pattern >= PATTERN_ALLGATHER;
-    int64_t most = (int64_t)FRAME_MAX * (cuts ? 6 : 6 * size);
+    int depth = one_in(2) ? 0 : (int)random_between(1, 16);
+    int64_t most = (int64_t)FRAME_MAX * (6 + 2 * depth) * (cuts ? 1 : size);
     for (int64_t bytes = 0; bytes < most; bytes = bytes * 8 + 8) {
         struct trial trial = {.pattern = pattern,
                               .dtype = one_in(4) ? CONVOY_BFLOAT16 : CONVOY_COMPLEX128,
                               .size = size,
                               .root = has_root(pattern) ? (int)random_between(0, size - 1) : 0,
                               .hosts = hosts,
-                              .uneven = cuts && one_in(2)};
+                              .uneven = cuts && one_in(2),
+                              .depth = depth};
         trial.count =
             random_between(bytes, MIN(8 * bytes, most)) / (int64_t)dtype_size(trial.dtype);
         const char *algorithm = trial_run(&trial).algorithm;

@@ -24,7 +24,8 @@ static const char usage[] =
     "       sim --scale MEMBERS                        count rounds and messages\n"
     "       sim --algorithms RANKS                     check collectives from 1 to RANKS ranks\n"
     "       sim --costs RANKS                          check them at RANKS, and print their costs\n"
-    "       sim --links SEEDS                          check the life of links\n"
+    "       sim [--first SEED] --links SEEDS           check the life of links\n"
+    "       sim [--first SEED] --rails SEEDS           check transfers over rails that fail\n"
     "--coverage fails unless every kind of fault has struck at every step of the protocol.\n";
 
 /* Sizes on both sides of each choice of algorithm, but mostly small, where quorums are tight. */
@@ -222,7 +223,10 @@ int main(int argc, char **argv)
             algorithms_count((int)number_after(option, 1, SCALE_MAX));
             return 0;
         } else if (strcmp(*option, "--links") == 0) {
-            links_check(number_after(option, 1, INT64_MAX));
+            links_check(options.first, number_after(option, 1, INT64_MAX));
+            return 0;
+        } else if (strcmp(*option, "--rails") == 0) {
+            rails_check(options.first, number_after(option, 1, INT64_MAX));
             return 0;
         } else if (strcmp(*option, "--trace") == 0) {
             options.first = number_after(option++, 0, INT64_MAX);

@@ -360,8 +360,9 @@ void scale_spread_exit(struct member *member);
 void algorithms_check(int most_ranks);
 void algorithms_count(int ranks);
 
-/* ---- links.c ---- */
+/* ---- links.c and rails.c ---- */
 
-void links_check(uint64_t seeds);
+void links_check(uint64_t first, uint64_t seeds);
+void rails_check(uint64_t first, uint64_t seeds);
 
 #endif

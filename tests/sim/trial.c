@@ -198,7 +198,7 @@ static bool can_run(int rank, const struct step *step)
         for (const struct sent *sent = players[step->targets[i]].inbox[rank]; sent;
              sent = sent->next)
             frames++;
-        if (frames == LINK_FRAMES)
+        if (frames == LINK_FRAMES + 2 * players[step->targets[i]].exchange.depth)
             return false;
     }
     return true;
@@ -280,6 +280,10 @@ static void send(int rank, int target, const struct step *step, const struct sym
     struct player *player = &players[rank];
     size_t bytes = bytes_of(player, step->count, step->partial_result);
     check(target != rank && bytes <= FRAME_MAX, rank, "sends to itself, or more than a frame");
+    if (step->lands_at >= 0 && step->count > 0)
+        check(!step->partial_result && step->lands_at + step->count <= output_count(target) &&
+                  element_of(result, 0) == expected_at(target, step->lands_at).first,
+              rank, "has a frame land in the wrong place");
     struct sent **end = &players[target].inbox[rank];
     while (*end)
         end = &(*end)->next;
@@ -342,7 +346,11 @@ static void seat_player(int rank)
     player->linked = allocate((size_t)trial->size, 1);
     player->heard = UINT64_C(1) << rank % 64;
     player->exchange = (struct exchange){.rank = rank, .size = trial->size, .atlas = atlas};
-    player->tensor = (struct layout){.dtype = trial->dtype, .count = trial->count};
+    player->exchange.depth = task_shares_depth(trial->pattern, trial->size)
+                                 ? trial->depth
+                                 : (int)random_between(0, trial->depth);
+    player->tensor = (struct layout){
+        .dtype = trial->dtype, .count = trial->count, .size = trial->depth ? LENDING_MIN_BYTES : 0};
 
     struct task *task = &player->collective.task;
     collective_describe(&player->collective, trial->pattern, &player->tensor, NULL, 1);

@@ -11,6 +11,7 @@ struct trial {
     const uint64_t *hosts; /* by rank */
     int64_t count;         /* of the tensor, or of a part */
     bool uneven;           /* parts have from none to twice that count */
+    int depth;             /* as in struct task; where ranks may differ, they have up to this */
 };
 
 /* Of the member for which each is greatest. */

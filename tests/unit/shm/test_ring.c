@@ -157,7 +157,9 @@ static void map_pattern(void)
 static bool lend_frame(size_t length, struct lender *lender)
 {
     struct frame frame = {.length = (uint32_t)length, .tag = ends[0].sent, .count = length};
-    bool lent = ring_lend(&ends[0].ring.rail, &frame, &region, pattern + frame.tag % 256, lender);
+    bool lent =
+        ring_lend(&ends[0].ring.rail, &frame,
+                  &(struct loan){(char *)pattern + frame.tag % 256, &region, .lender = lender});
     ends[0].sent += lent;
     return lent;
 }
@@ -233,8 +235,9 @@ TEST(a_loan_from_outside_the_mappings_breaks_the_rail)
         close_ends(NULL);
         open_ends(NULL);
         map_pattern();
-        assert_true(ring_lend(&ends[0].ring.rail, &(struct frame){.length = loans[i].length},
-                              &claimed, space + 512, &(struct lender){0}));
+        assert_true(
+            ring_lend(&ends[0].ring.rail, &(struct frame){.length = loans[i].length},
+                      &(struct loan){space + 512, &claimed, .lender = &(struct lender){0}}));
         assert_false(receive_frame(&ends[1]));
         assert_non_null(ends[1].ring.rail.error);
     }
@@ -293,8 +296,8 @@ TEST(a_lender_may_write_as_soon_as_its_loan_is_back)
         while (!ring_returned(rail, &lenders[slot]))
             sched_yield();
         void *payload = memset(pattern + slot * LOAN_SIZE, (uint8_t)i, LOAN_SIZE);
-        assert_true(ring_lend(rail, &(struct frame){.length = LOAN_SIZE}, &region, payload,
-                              &lenders[slot]));
+        assert_true(ring_lend(rail, &(struct frame){.length = LOAN_SIZE},
+                              &(struct loan){payload, &region, .lender = &lenders[slot]}));
     }
     assert_int_equal(pthread_join(thread, &damage), 0);
     assert_null(damage);

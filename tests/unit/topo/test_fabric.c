@@ -102,8 +102,10 @@ static void assert_order(const char *const *files, struct fabric_software softwa
     assert_string_equal(order, expected);
 }
 
-static const struct fabric_software everything = {true, true, true}, old_ucx = {false, true, true},
-                                    old_both = {false, true, false}, joiner = {false, false, false};
+static const struct fabric_software everything = {true, true, true, NULL},
+                                    old_ucx = {false, true, true, NULL},
+                                    old_both = {false, true, false, NULL},
+                                    joiner = {false, false, false, NULL};
 
 TEST(efa_goes_by_srd_then_by_libfabric_then_by_tcp)
 {

@@ -17,6 +17,10 @@ struct end {
     struct transport *transport;
     struct rail *rail;
     struct writer offer;
+    struct rail_user user;
+    int arrived;
+    uintptr_t last; /* where the last batch lay */
+    uint32_t owed;  /* 1 more than the size of a batch that waits for room */
 };
 
 static const struct settings settings = {.peer_timeout = 3600 * SECOND};
@@ -24,18 +28,34 @@ static const struct settings settings = {.peer_timeout = 3600 * SECOND};
 static void open_ends(struct end ends[2], enum path path)
 {
     for (int i = 0; i < 2; i++) {
-        ends[i] = (struct end){.transport = path == PATH_SHM
-                                                ? shared_open()
-                                                : transport_open(path, "lo", AF_INET, &settings)};
+        ends[i] = (struct end){
+            .transport = path == PATH_SHM ? shared_open()
+                                          : transport_open(path, "lo", AF_INET, &settings, 1)};
         if (!ends[i].transport)
             fail_msg("%s", convoy_last_error());
     }
+}
+
+static void arrive(struct rail_user *user, const char *bytes, size_t size)
+{
+    assert_true(size >= sizeof(struct batch_header));
+    container_of(user, struct end, user)->last = (uintptr_t)bytes;
+    container_of(user, struct end, user)->arrived++;
+}
+
+static void notice(struct rail_user *user)
+{
+    (void)user;
 }
 
 static void prepare(struct end *end)
 {
     end->rail = end->transport->methods->prepare(end->transport, 0, &end->offer);
     assert_non_null(end->rail);
+    end->user = (struct rail_user){arrive, notice};
+    end->rail->user = &end->user;
+    end->arrived = 0;
+    end->owed = 0;
 }
 
 static bool connect_end(struct end *end, const struct end *other)
@@ -46,19 +66,35 @@ static bool connect_end(struct end *end, const struct end *other)
 
 static bool send_frame(struct end *end, uint32_t length)
 {
-    if (!end->rail->methods->reserve(end->rail, length))
+    static const char body[FRAME_MAX];
+    struct rail *rail = end->rail;
+    if (rail->network)
+        return !rail->error && rail->network->send(rail, &(struct batch_header){0},
+                                                   sizeof(struct batch_header), body, length);
+    if (!rail->methods->reserve(rail, length))
         return false;
-    end->rail->methods->commit(end->rail, &(struct frame){.kind = FRAME_PROBE, .length = length});
+    rail->methods->commit(rail, &(struct frame){.kind = FRAME_PROBE, .length = length});
     return true;
+}
+
+static void send_soon(struct end *end, uint32_t length)
+{
+    end->owed = send_frame(end, length) ? 0 : length + 1;
 }
 
 static bool step(struct end *end)
 {
-    return end->transport->methods->progress && end->transport->methods->progress(end->transport);
+    bool moved =
+        end->transport->methods->progress && end->transport->methods->progress(end->transport);
+    if (end->owed)
+        send_soon(end, end->owed - 1);
+    return moved;
 }
 
 static bool take_frame(struct end *end)
 {
+    if (end->rail->network)
+        return end->arrived > 0 && end->arrived--;
     if (!end->rail->methods->peek(end->rail, &(struct frame){0}))
         return false;
     end->rail->methods->consume(end->rail);
@@ -69,8 +105,10 @@ static void begin_rail(struct end ends[2])
 {
     prepare(&ends[0]);
     prepare(&ends[1]);
-    for (int i = 0; i < 2; i++)
-        assert_true(connect_end(&ends[i], &ends[!i]) && send_frame(&ends[i], 0));
+    for (int i = 0; i < 2; i++) {
+        assert_true(connect_end(&ends[i], &ends[!i]));
+        send_soon(&ends[i], 0);
+    }
 }
 
 static void open_rail(struct end ends[2])
@@ -107,12 +145,12 @@ static void play_and_leave(struct end ends[2], unsigned script, int leaver)
         if (tried[i])
             step(&ends[i]);
         else if (connect_end(&ends[i], &ends[!i]))
-            send_frame(&ends[i], FRAME_MAX);
+            send_soon(&ends[i], FRAME_MAX);
         tried[i] = true;
     }
     ends[leaver].rail->methods->close(ends[leaver].rail);
     if (!tried[!leaver] && connect_end(&ends[!leaver], &ends[leaver]))
-        send_frame(&ends[!leaver], FRAME_MAX);
+        send_soon(&ends[!leaver], FRAME_MAX);
     for (int i = 0; i < 6; i++)
         step(&ends[!leaver]);
     close_rail(&ends[!leaver]);
@@ -173,26 +211,26 @@ TEST(closed_rails_leave_nothing_though_the_peer_never_answers)
     }
 }
 
-TEST(a_sender_waits_for_a_receiver_that_consumes_nothing)
+TEST(a_full_rail_is_unfinished_until_its_last_byte_has_left)
 {
-    enum { HELD = 32 * MIB / FRAME_MAX };
     struct end ends[2];
-    int sent = 0, taken = 0;
+    int sent = 0;
     open_ends(ends, PATH_TCP);
     open_rail(ends);
-    for (int turn = 0; turn < 8 * HELD; turn++) {
-        sent += send_frame(&ends[0], FRAME_MAX);
+    uint64_t before[] = {ends[0].rail->network->count_traffic(ends[0].rail),
+                         ends[1].rail->network->count_traffic(ends[1].rail)};
+    while (send_frame(&ends[0], FRAME_MAX))
+        sent++;
+    assert_int_equal(ends[0].transport->unfinished, 1);
+    while (ends[0].transport->unfinished > 0)
         step(&ends[0]), step(&ends[1]);
+    while (ends[1].arrived < sent)
+        step(&ends[1]);
+    assert_int_equal(ends[1].last % 16, 0); /* or it could not be reduced where it lies */
+    for (int i = 0; i < 2; i++) {
+        assert_true(ends[i].rail->network->count_traffic(ends[i].rail) > before[i] + FRAME_MAX);
+        close_end(&ends[i]);
     }
-    assert_in_range(sent, 1, HELD);
-    while (taken < 4 * HELD) {
-        sent += send_frame(&ends[0], FRAME_MAX);
-        step(&ends[0]), step(&ends[1]);
-        taken += take_frame(&ends[1]);
-        assert_null(ends[1].rail->error);
-    }
-    close_end(&ends[0]);
-    close_end(&ends[1]);
 }
 
 static int option_of(int fd, int level, int name)
@@ -233,8 +271,8 @@ TEST(the_kernel_outwaits_peer_timeout)
 /* UCX 1.13 takes no IPv6 address on loopback. */
 TEST(ipv4_never_stands_in_for_ipv6)
 {
-    struct end ends[2] = {{.transport = transport_open(PATH_TCP, "lo", AF_INET, &settings)},
-                          {.transport = transport_open(PATH_TCP, "lo", AF_INET6, &settings)}};
+    struct end ends[2] = {{.transport = transport_open(PATH_TCP, "lo", AF_INET, &settings, 1)},
+                          {.transport = transport_open(PATH_TCP, "lo", AF_INET6, &settings, 1)}};
     prepare(&ends[0]);
     if (ends[1].transport) {
         prepare(&ends[1]);
@@ -312,7 +350,7 @@ int main(void)
         cmocka_unit_test(either_end_may_go_at_any_step_of_an_opening),
         cmocka_unit_test(an_offer_of_memory_that_has_gone_is_refused),
         cmocka_unit_test(closed_rails_leave_nothing_though_the_peer_never_answers),
-        cmocka_unit_test(a_sender_waits_for_a_receiver_that_consumes_nothing),
+        cmocka_unit_test(a_full_rail_is_unfinished_until_its_last_byte_has_left),
         cmocka_unit_test(the_kernel_outwaits_peer_timeout),
         cmocka_unit_test(ipv4_never_stands_in_for_ipv6),
         cmocka_unit_test(a_lack_of_descriptors_fails_one_rail_and_spares_the_listener),
