@@ -117,7 +117,7 @@ char *block_find_room(struct stream *stream, struct area **block, size_t size)
 
 bool block_house(struct area **block, struct batch *batch)
 {
-    size_t size = ROUND_UP(batch->size, sizeof(struct frame));
+    size_t size = ROUND_UP(batch->size, PAYLOAD_ALIGNMENT);
     char *room = block_find_room(batch->stream, block, size);
     if (!room)
         return false;

@@ -10,9 +10,6 @@
 
 #include <string.h>
 
-/* As reductions need their inputs. */
-enum { PAYLOAD_ALIGNMENT = 16 };
-
 #define MALFORMED "a batch arrived that makes no sense"
 
 static struct batch *first_ready(const struct inflow *in)

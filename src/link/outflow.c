@@ -83,7 +83,7 @@ void outflow_commit(struct rail *rail, const struct frame *frame)
     block->used += size;
     grow(stream, size);
     if (escort) {
-        batch->may_be_read = batch->asks = true;
+        batch->may_be_read = true;
         escort->mark = batch->number + 1;
     }
     if (batch->size + LARGE_BATCH > out->batch_limit)
@@ -141,7 +141,6 @@ bool outflow_lend(struct rail *rail, const struct frame *frame, const struct loa
         run->frame = *frame;
         run->place = loan->place;
     }
-    run->asks = !loan->has_sequel;
     loan->lender->mark = run->number + 1;
     grow(stream, frame->length);
     if (run->size + run->frame.length > out->batch_limit)
@@ -156,18 +155,6 @@ bool link_escort(struct link *link, size_t length, struct lender *lender)
     if (escorts)
         stream->out.escort = lender;
     return escorts;
-}
-
-bool outflow_returned(struct rail *rail, struct lender *lender)
-{
-    struct outflow *out = &stream_of(rail)->out;
-    if (out->acknowledged < lender->mark)
-        return false;
-    list_each_safe (struct area, area, &out->loans, node)
-        if (area->lender == lender)
-            area_free(area);
-    lender->mark = 0;
-    return true;
 }
 
 /* The stream must go on without a gap, so the bytes are kept as a copy. A peer that may be reading
@@ -188,14 +175,43 @@ static void keep_copy(struct batch *run)
 void outflow_revoke(struct rail *rail, struct lender *lender)
 {
     struct stream *stream = stream_of(rail);
-    stream->out.filling = NULL;
     list_each_safe (struct area, area, &stream->out.loans, node) {
         if (area->lender != lender)
             continue;
+        if (stream->out.filling && stream->out.filling->area == area)
+            stream->out.filling = NULL;
         list_each_safe (struct batch, run, &area->batches, area_node)
             keep_copy(run);
         area_free(area);
     }
+}
+
+static bool is_any_on_loan(const struct outflow *out)
+{
+    list_each (struct batch, batch, &out->kept, node)
+        if (batch->is_on_loan)
+            return true;
+    return false;
+}
+
+/* The last bytes ask for no answer, which would cost their receiver a system call and their sender
+ * a round trip. Once they have left and the sender has nothing else to do, it copies them instead.
+ */
+static bool may_copy_rest(struct outflow *out)
+{
+    bool is_idle = !out->unsent && out->made == out->made_when_asked;
+    out->made_when_asked = out->made;
+    return is_idle && out->kept_cost < ASKING_COST && !is_any_on_loan(out);
+}
+
+bool outflow_returned(struct rail *rail, struct lender *lender)
+{
+    struct outflow *out = &stream_of(rail)->out;
+    if (out->acknowledged < lender->mark && !may_copy_rest(out))
+        return false;
+    outflow_revoke(rail, lender);
+    lender->mark = 0;
+    return true;
 }
 
 /* ---- What becomes of batches ---- */

@@ -20,6 +20,9 @@
 #define LEAST_WINDOW (2 * MIB)
 #define WINDOW_BUDGET (256 * MIB)
 
+/* On a single rail, a batch asks for an answer once this much has gone without. */
+#define ASKING_COST (LEAST_WINDOW / 4)
+
 /* From here on, a batch's time on the wire counts for more than its latency. */
 #define LARGE_BATCH (32 * KIB)
 
@@ -51,7 +54,8 @@ struct batch {
     char *bytes;
     size_t size;
     uint64_t number;
-    bool is_run, asks;
+    bool is_run;
+    bool asks;          /* one that has arrived did */
     struct frame frame; /* these two are a run's */
     struct place place;
 
@@ -70,6 +74,7 @@ struct outflow {
     struct list loans;
     struct lender *escort;        /* of the frame that is reserved */
     uint64_t made, acknowledged;  /* numbers */
+    uint64_t made_when_asked;     /* by a lender */
     uint64_t charged, they_freed; /* costs */
     size_t kept_cost, window, batch_limit;
 };

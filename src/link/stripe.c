@@ -175,7 +175,7 @@ static bool send_batch(struct track *track, struct batch *batch)
 {
     const struct stream *stream = batch->stream;
     size_t unasked = track->flow.unasked + batch_cost(batch);
-    bool asks = batch->asks || unasked >= (stream->width > 1 ? LARGE_BATCH : LEAST_WINDOW / 4);
+    bool asks = unasked >= (stream->width > 1 ? LARGE_BATCH : ASKING_COST);
     const struct pin *pin = batch->may_be_read && track->flow.can_read && batch->size >= LARGE_BATCH
                                 ? area_pin(batch->area, track->transport)
                                 : NULL;

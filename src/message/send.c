@@ -144,8 +144,7 @@ static bool lend_piece(struct transfer *send, struct frame frame)
     struct loan loan = {bytes,
                         &(struct region){.base = (char *)bytes, .size = size},
                         &send->lender,
-                        {message_key(link_own_id(link), send->number), source->size - send->left},
-                        .has_sequel = size >= frame.length + FRAME_MAX};
+                        {message_key(link_own_id(link), send->number), source->size - send->left}};
     if (!link_lend(link, &frame, loan))
         return false;
     source->methods->skip(source, frame.length);

@@ -4,8 +4,11 @@
 
 #include "wire/frame.h"
 
-/* A record is a frame's header, and its payload padded to the size of one. */
-#define RECORD_SIZE(length) (sizeof(struct frame) + ROUND_UP(length, sizeof(struct frame)))
+/* As reductions need their inputs. */
+#define PAYLOAD_ALIGNMENT ((size_t)16)
+
+/* A record is a frame's header and its payload, padded. */
+#define RECORD_SIZE(length) (sizeof(struct frame) + ROUND_UP(length, PAYLOAD_ALIGNMENT))
 
 /* Over TCP a system call for each frame costs a third of the bandwidth, while larger batches leave
  * the cache. */

@@ -49,7 +49,6 @@ struct loan {
     const struct region *region;
     struct lender *lender;
     struct place place;
-    bool has_sequel; /* its lender will not wait for this one */
 };
 
 /* A payload is lent instead of copied, and is read where it lies. Its owner leaves it unchanged

@@ -74,8 +74,7 @@ static bool send_frame(struct link *link, struct direction *direction, struct it
     struct loan loan = {item->source + item->sent,
                         &(struct region){.base = item->source, .size = item->size},
                         &item->lender,
-                        {frame.count, item->sent},
-                        item->size - item->sent >= 2 * item->step};
+                        {frame.count, item->sent}};
     if (item->is_lent && !item->is_back && link_can_lend(link, loan.bytes, frame.length)) {
         if (!link_lend(link, &frame, loan))
             return false;
