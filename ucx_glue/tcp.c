@@ -17,6 +17,8 @@
 
 enum { GREETING_ID, BATCH_ID };
 
+enum { BATCHES_PER_TUNING = 64 };
+
 struct greeting {
     uint64_t token;
     uint64_t key; /* of the receiver's gate */
@@ -43,7 +45,9 @@ struct tcp_rail {
     struct list opening_node;
     uint64_t token, their_token, their_key;
     int socket; /* -1 until it is known */
-    bool pass;  /* of the gate */
+    int window; /* see leave_slack */
+    unsigned batches;
+    bool pass; /* of the gate */
     bool has_dialled, connected, greeted, heard;
     bool is_full; /* UCX holds the end of a batch, which needs progress to leave */
 };
@@ -88,6 +92,19 @@ static void forget_request(uct_pending_req_t *request, void *argument)
     (void)request, (void)argument;
 }
 
+/* Linux acknowledges a packet as it comes in only if that leaves the window as wide as it was, and
+ * otherwise inside the call that reads it, which delays the answer. So the window is kept a little
+ * short of the buffer. The kernel still grows both as it sees fit. */
+static void leave_slack(struct tcp_rail *rail)
+{
+    int window = 0;
+    getsockopt(rail->socket, IPPROTO_TCP, TCP_WINDOW_CLAMP, &window, &(socklen_t){sizeof window});
+    if (window == rail->window || window < (int)(8 * FRAME_MAX))
+        return;
+    rail->window = window - (int)FRAME_MAX;
+    setsockopt(rail->socket, IPPROTO_TCP, TCP_WINDOW_CLAMP, &rail->window, sizeof rail->window);
+}
+
 /* UCX writes from the caller's memory to the socket, and copies only what that does not take. */
 static bool send_batch(struct rail *base, const void *head, size_t head_size, const void *body,
                        size_t size)
@@ -107,6 +124,8 @@ static bool send_batch(struct rail *base, const void *head, size_t head_size, co
     else if (!base->error)
         set_full(rail, uct_ep_pending_add(rail->endpoint, &rail->drained, 0) == UCS_OK);
     ucx_capture(NULL);
+    if (++rail->batches % BATCHES_PER_TUNING == 0 && !base->error)
+        leave_slack(rail);
     return status == UCS_OK;
 }
 

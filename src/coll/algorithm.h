@@ -87,7 +87,7 @@ static inline int64_t balance_chunks(struct schedule *schedule, int64_t width)
 static inline void chunk_for_partials(struct schedule *schedule)
 {
     size_t size = dtype_partial_size(schedule->task.dtype, schedule->task.op);
-    schedule->chunk = (int64_t)(FRAME_MAX >> __builtin_ctzl(size));
+    schedule->chunk = (int64_t)(schedule->frame >> __builtin_ctzl(size));
 }
 
 /* Chunks sent ahead of the one awaited: one to ride out jitter, and more to fill a network. */

@@ -116,13 +116,15 @@ const char *schedule_plan(struct schedule *schedule)
 {
     const struct task *task = &schedule->task;
     schedule->size = task->atlas->size;
-    schedule->chunk = elements_in(FRAME_MAX, task->dtype);
+    size_t bytes = (size_t)task->count * dtype_size(task->dtype);
+    schedule->frame =
+        task->atlas->host_count > 1 && bytes > 2 * FRAME_MAX ? NETWORK_FRAME : FRAME_MAX;
+    schedule->chunk = elements_in(schedule->frame, task->dtype);
     schedule->part = task->pattern >= PATTERN_ALLGATHER ? task->count / schedule->size : 0;
     schedule->proof = PROOF_WITHIN;
     schedule->needs_scratch = false;
 
     unsigned traits = traits_of(task);
-    size_t bytes = (size_t)task->count * dtype_size(task->dtype);
     const struct rule *rule = rules[task->pattern];
     while (rule->needs & ~traits || !is_within(rule, task->atlas, bytes))
         rule++;

@@ -122,6 +122,7 @@ struct schedule {
     /* The algorithm's own. */
     int size;
     int lead;            /* turns by which its sending runs ahead of its receiving */
+    size_t frame;        /* the most bytes in one step */
     int64_t chunk, part; /* in elements: the most in one step, and in each of equal parts */
     struct tree tree;
 };

@@ -143,7 +143,9 @@ bool outflow_lend(struct rail *rail, const struct frame *frame, const struct loa
     }
     loan->lender->mark = run->number + 1;
     grow(stream, frame->length);
-    if (run->size + run->frame.length > out->batch_limit)
+    /* A batch is of use only when it is whole, so they get shorter towards a tensor's end. */
+    size_t rest = (size_t)(loan->region->base + loan->region->size - loan->bytes) - frame->length;
+    if (run->size + run->frame.length > out->batch_limit || (rest > 0 && rest <= run->size))
         seal(stream);
     return true;
 }

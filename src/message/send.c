@@ -40,11 +40,16 @@ static void complete(struct transfer *send)
     finish(send, NULL);
 }
 
+static size_t largest_piece(const struct link *link)
+{
+    return link_crosses_network(link) ? NETWORK_FRAME : FRAME_MAX;
+}
+
 /* Small pieces let the receiver copy while the sender still does; large ones cost fewer frames. */
 static size_t fragment_size(const struct link *link, const struct transfer *send)
 {
     size_t fragment = link_fragment(link);
-    return MIN(send->left, send->payload->size > 16 * fragment ? FRAME_MAX : fragment);
+    return MIN(send->left, send->payload->size > 16 * fragment ? largest_piece(link) : fragment);
 }
 
 static size_t count_available(struct payload *source)
@@ -138,7 +143,7 @@ static bool lend_piece(struct transfer *send, struct frame frame)
     size_t size = send->left;
     const char *bytes =
         size > 0 && source->methods->look ? source->methods->look(source, &size) : NULL;
-    frame.length = (uint32_t)MIN(size, FRAME_MAX);
+    frame.length = (uint32_t)MIN(size, largest_piece(link));
     if (!bytes || !link_can_lend(link, bytes, frame.length))
         return false;
     struct loan loan = {bytes,

@@ -9,6 +9,11 @@
 
 #define FRAME_MAX (64 * KIB) /* bytes of payload */
 
+/* For a series of frames over a network. The kernel handles TCP in packets of a little under 64
+ * KiB, or 61.2 with jumbo frames, and one that holds only the last few bytes costs as much as any.
+ */
+#define NETWORK_FRAME (61 * KIB)
+
 /* What any link holds unread. On one host, schedules send up to four frames ahead. */
 #define RAIL_CAPACITY (8 * FRAME_MAX)
 
