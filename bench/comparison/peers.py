@@ -97,11 +97,15 @@ def job_command(peer: Peer, build: Build, machine: Machine, seconds: int) -> lis
     cores = [str(core) for core in sorted(os.sched_getaffinity(0))[:2]]
     command = [str(SOURCE / "scripts" / "isolated")]
     if machine.networked:
-        command += [str(HERE / "with-hosts"), str(machine.ranks), str(machine.link_rate)]
+        network = (machine.ranks, machine.link_rate, machine.cards, machine.delay_us)
+        command += [str(HERE / "with-hosts"), *map(str, network)]
     command += ["env", f"CORES={' '.join(cores)}", "UCX_LOG_FILE=stderr"]
     if machine.networked and peer.uses_ucx:
         # The hosts share a kernel, so UCX is given no chance to copy from process to process.
         command += ["UCX_TLS=tcp,self"]
+    if machine.delay_us:
+        # The launcher keeps the short way.
+        command += ["CONVOY_INTERFACES=far", "UCX_NET_DEVICES=far", "OMPI_MCA_btl_tcp_if_include=far"]
     if machine.busy:
         command += [str(HERE / "with-load")]
     if machine.crowded:

@@ -24,7 +24,9 @@ class Machine:
 
     ranks: int = 2
     networked: bool = False  # each rank has a host of its own
-    link_rate: int = 0  # in bits per second; 0 is no limit
+    link_rate: int = 0  # of each card, in bits per second; 0 is no limit
+    cards: int = 1
+    delay_us: int = 0  # one way
     busy: bool = False  # another program computes on each core
 
     @property
@@ -48,7 +50,7 @@ class Row:
     between: tuple[int, ...] = ()  # that are searched for cliffs
     machine: Machine = ONE_HOST
     ways: tuple[str, ...] = tuple(WAYS)
-    form: Literal["speed", "dtype", "link", "overlap", "scale", "matching"] = "speed"
+    form: Literal["speed", "dtype", "link", "rate", "overlap", "scale", "matching"] = "speed"
     round_ms: int = 2
 
     @property
@@ -87,6 +89,9 @@ def untouched_only(row: Row) -> Row:
 
 
 SINGLE_CALLS = ("--iterations", "1", "--warmup", "0", "--rounds", "3")
+
+# TCP's windows and Convoy's take a few calls to open.
+WARM_CALLS = ("--iterations", "2", "--warmup", "1", "--rounds", "5")
 
 ROWS = (
     Row("allreduce", "Allreduce, one host", ("allreduce",), between=DENSE),
@@ -153,6 +158,26 @@ ROWS = (
             (16 * MIB,),
             machine=Machine(4, networked=True, link_rate=GIGABIT),
             form="link",
+        )
+    ),
+    untouched_only(
+        Row(
+            "rails",
+            "Allreduce between 2 hosts with two cards of 500 Mbit/s each",
+            ("allreduce", *WARM_CALLS),
+            (16 * MIB,),
+            machine=Machine(networked=True, link_rate=GIGABIT // 2, cards=2),
+            form="link",
+        )
+    ),
+    untouched_only(
+        Row(
+            "distance",
+            "Allreduce between 2 hosts with a round trip of 4 ms",
+            ("allreduce", *WARM_CALLS),
+            (16 * MIB,),
+            machine=Machine(networked=True, delay_us=2000),
+            form="rate",
         )
     ),
     untouched_only(

@@ -137,7 +137,8 @@ def points_of(findings: Findings, row: Row) -> list[Point]:
 
 def link_table(findings: Findings, row: Row) -> str:
     def share(at: Point, library: str) -> float:
-        return float(at.result[library]["bus_bandwidth_mb_s"]) * 8e6 / row.machine.link_rate
+        rate = row.machine.link_rate * row.machine.cards
+        return float(at.result[library]["bus_bandwidth_mb_s"]) * 8e6 / rate
 
     lines = [
         [
@@ -148,8 +149,19 @@ def link_table(findings: Findings, row: Row) -> str:
         ]
         for at in points_of(findings, row)
     ]
-    note = "Bus bandwidth as a share of the link's rate."
+    note = "Bus bandwidth as a share of a host's rate."
     return f"{note}\n\n{table(['>Size', 'Beside', '>Convoy', '>The peer'], lines)}"
+
+
+def rate_table(findings: Findings, row: Row) -> str:
+    def rate(at: Point, library: str) -> str:
+        return figure(at.result[library]["bus_bandwidth_mb_s"])
+
+    lines = [
+        [size_text(at.size), at.peer.title, rate(at, "convoy"), rate(at, "mpi"), ratio(at.speed)]
+        for at in points_of(findings, row)
+    ]
+    return table([">Size", "Beside", ">Convoy (MB/s)", ">The peer", ">Speed"], lines)
 
 
 def overlap_table(findings: Findings, row: Row) -> str:
@@ -194,6 +206,7 @@ FORMS = {
     "speed": speed_table,
     "dtype": dtype_table,
     "link": link_table,
+    "rate": rate_table,
     "overlap": overlap_table,
     "scale": scale_table,
     "matching": matching_table,

@@ -16,3 +16,14 @@ make_hosts() {
             ip -n "host$number" link set lo up || return
     done
 }
+
+# add_network COUNT: joins that many of them by eth1 too; host1 at 10.78.0.1, and so on.
+add_network() {
+    ip link add bridge1 up type bridge || return
+    local number
+    for number in $(seq "$1"); do
+        ip link add "second$number" up master bridge1 type veth peer name eth1 netns "host$number" &&
+            ip -n "host$number" address add "10.78.0.$number/24" dev eth1 &&
+            ip -n "host$number" link set eth1 up || return
+    done
+}

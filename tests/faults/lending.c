@@ -430,7 +430,7 @@ static void collectives_of_two_lend(void)
     rig_found(2, run_collectives);
 }
 
-static void collectives_over_rdma_copy(void)
+static void collectives_over_rdma(void)
 {
     use_rdma_or("tcp");
     rig_found(2, run_collectives);
@@ -444,6 +444,32 @@ static void collectives_of_four_lend(void)
 static void collectives_of_nine_lend(void)
 {
     rig_found(9, run_collectives);
+}
+
+/* Several rails make collectives deep, and have frames land out of order. */
+static void run_collectives_for_a_while(convoy_member *member)
+{
+    for (int round = 0; round < 3; round++) {
+        run_collectives(member);
+        rig_sleep_ms(60);
+    }
+}
+
+static void cross_two_networks(int hosts, int size)
+{
+    rig_host_count = hosts;
+    rig_add_network();
+    rig_found(size, run_collectives_for_a_while);
+}
+
+static void collectives_of_three_cross_two_networks(void)
+{
+    cross_two_networks(3, 3);
+}
+
+static void collectives_of_six_cross_two_networks(void)
+{
+    cross_two_networks(3, 6);
 }
 
 /* The root lends a whole broadcast to a frozen rank, and cancels. That rank then finds the frames
@@ -556,8 +582,10 @@ const rig_case lending_cases[] = {
     RIG_CASE(killed_borrower_fails_the_sends, RIG_SHM),
     RIG_CASE(killed_lenders_memory_is_read_and_then_unmapped, RIG_SHM),
     RIG_CASE(collectives_of_two_lend, RIG_SHM),
-    RIG_CASE(collectives_over_rdma_copy, RIG_TCP | RIG_RDMA),
+    RIG_CASE(collectives_over_rdma, RIG_TCP | RIG_RDMA),
     RIG_CASE(collectives_of_four_lend, RIG_SHM | RIG_HOSTS),
+    RIG_CASE(collectives_of_three_cross_two_networks, RIG_HOSTS),
+    RIG_CASE(collectives_of_six_cross_two_networks, RIG_HOSTS),
     RIG_CASE(collectives_of_nine_lend, RIG_SHM | RIG_HOSTS),
     RIG_CASE(revoked_frames_never_complete_a_collective, RIG_SHM),
     RIG_CASE(revoked_frames_are_never_stashed, RIG_SHM),

@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define RAIL_BYTES (600 * KIB) /* on their way; and then it refuses more */
-
 /* A batch, a frame or a read on its way. */
 struct letter {
     struct list node;
@@ -91,7 +89,7 @@ static void drop(struct letter *letter)
 
 static bool has_room(const struct fake_rail *rail)
 {
-    return !other_of(rail) || other_of(rail)->inbox_bytes < RAIL_BYTES;
+    return !other_of(rail) || other_of(rail)->inbox_bytes < pair.rail_bytes;
 }
 
 static void transmit(struct fake_rail *rail, const void *head, size_t head_size, const void *body,

@@ -26,6 +26,7 @@ static const char usage[] =
     "       sim --costs RANKS                          check them at RANKS, and print their costs\n"
     "       sim [--first SEED] --links SEEDS           check the life of links\n"
     "       sim [--first SEED] --rails SEEDS           check transfers over rails that fail\n"
+    "       sim [--first SEED] --speeds SEEDS          check what links make of their cables\n"
     "--coverage fails unless every kind of fault has struck at every step of the protocol.\n";
 
 /* Sizes on both sides of each choice of algorithm, but mostly small, where quorums are tight. */
@@ -224,6 +225,9 @@ int main(int argc, char **argv)
             return 0;
         } else if (strcmp(*option, "--links") == 0) {
             links_check(options.first, number_after(option, 1, INT64_MAX));
+            return 0;
+        } else if (strcmp(*option, "--speeds") == 0) {
+            speeds_check(options.first, number_after(option, 1, INT64_MAX));
             return 0;
         } else if (strcmp(*option, "--rails") == 0) {
             rails_check(options.first, number_after(option, 1, INT64_MAX));

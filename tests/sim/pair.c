@@ -196,6 +196,7 @@ void pair_begin(uint64_t seed, unsigned paths)
     pair.seed = seed;
     pair.now = SECOND;
     pair.acts_at = NEVER;
+    pair.rail_bytes = 600 * KIB;
     pair.settings.peer_timeout = TIMEOUT;
     pair.unlucky = one_in(2);
     pair.latency = random_between(1, 3) * MILLISECOND;

@@ -44,6 +44,7 @@ struct pair {
     int devices[PATH_COUNT][2];
     struct list connections, pins;
     uint64_t seed, rails_made, batches_sent, reads_made;
+    size_t rail_bytes;       /* on their way; and then a rail refuses more */
     int transports, unlucky; /* the end that suffers a fault of only one */
     int64_t now, latency, outage_from, outage_until, backoff; /* of all, control included */
 

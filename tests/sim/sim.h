@@ -360,9 +360,10 @@ void scale_spread_exit(struct member *member);
 void algorithms_check(int most_ranks);
 void algorithms_count(int ranks);
 
-/* ---- links.c and rails.c ---- */
+/* ---- links.c, rails.c and speeds.c ---- */
 
 void links_check(uint64_t first, uint64_t seeds);
 void rails_check(uint64_t first, uint64_t seeds);
+void speeds_check(uint64_t first, uint64_t seeds);
 
 #endif

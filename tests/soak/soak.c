@@ -1,5 +1,7 @@
 /* Hurts one training job again and again, across three hosts, and then checks its survivors' state
  * against a replay. Faults come in bursts, so that they meet each other's recovery. */
+#include "paths.h"
+
 #include "support/founding.h"
 #include "support/training.h"
 
@@ -46,7 +48,7 @@ static const struct {
 };
 
 static uint64_t wanted = 1000, done, tally[KINDS];
-static bool verbose;
+static bool verbose, hurts_paths;
 
 /* Those who were in the group when the burst began and have not been hurt since. */
 static rig_process *sound[MOST + MAX_BURST];
@@ -227,9 +229,15 @@ static void soak(void)
            done, rig_started(), steps, rig_seconds() - start);
 }
 
+static void soak_networks(void)
+{
+    soak_paths(wanted, verbose);
+}
+
 int main(int argc, char **argv)
 {
     static const struct option options[] = {{"faults", required_argument, NULL, 'f'},
+                                            {"paths", no_argument, NULL, 'p'},
                                             {"seed", required_argument, NULL, 's'},
                                             {"verbose", no_argument, NULL, 'v'},
                                             {0}};
@@ -240,26 +248,32 @@ int main(int argc, char **argv)
             wanted = rig_parse_number("--faults", optarg);
         else if (option == 's')
             seed = rig_parse_number("--seed", optarg);
+        else if (option == 'p')
+            hurts_paths = true;
         else if (option == 'v')
             verbose = true;
         else
             understood = false;
     }
     if (!understood || optind < argc || wanted > MAX_FAULTS) {
-        (void)fprintf(stderr,
-                      "usage: %s [--faults N] [--seed N] [--verbose]\nN faults: at most %d\n",
-                      argv[0], MAX_FAULTS);
+        (void)fprintf(
+            stderr,
+            "usage: %s [--paths] [--faults N] [--seed N] [--verbose]\nN faults: at most %d\n",
+            argv[0], MAX_FAULTS);
         return 2;
     }
     if (!verbose)
         setenv("CONVOY_LOG", "error", 0);
 
     printf("soak with seed %" PRIu64 "\n", seed);
-    if (!rig_run(&(rig_case)RIG_CASE(soak, RIG_HOSTS), RIG_HOSTS, seed)) {
-        printf("FAILED; to run it again: %s --faults %" PRIu64 " --seed %" PRIu64 " --verbose\n",
-               argv[0], wanted, seed);
+    if (!rig_run(&(rig_case){"soak", hurts_paths ? soak_networks : soak, RIG_HOSTS}, RIG_HOSTS,
+                 seed)) {
+        printf("FAILED; to run it again: %s%s --faults %" PRIu64 " --seed %" PRIu64 " --verbose\n",
+               argv[0], hurts_paths ? " --paths" : "", wanted, seed);
         return 1;
     }
-    puts("no hang, no crash, no segment left, and every survivor's state equals the replay");
+    puts(hurts_paths
+             ? "no call failed, and the weights equal an undisturbed run's"
+             : "no hang, no crash, no segment left, and every survivor's state equals the replay");
     return 0;
 }

@@ -148,6 +148,34 @@ TEST(interfaces_choose_ports_by_name_or_by_their_ip_interface)
     assert_contains(plan.reasons[PATH_RDMA], "`interfaces`");
 }
 
+TEST(ucx_net_devices_narrows_the_ports_if_it_names_any)
+{
+    struct fabric_software software = everything;
+    software.ucx_devices = "eth0,mlx5_10:1";
+    assert_order(roce_host, software, NULL, NULL, "shm rdma[mlx5_10:1] tcp");
+    assert_contains(plan.reasons[PATH_RDMA], "mlx5_1:1 is not in UCX_NET_DEVICES");
+    software.ucx_devices = "^mlx5_10:1";
+    assert_order(roce_host, software, NULL, NULL, "shm rdma[mlx5_1:1] tcp");
+    software.ucx_devices = "all";
+    assert_order(roce_host, software, NULL, NULL, "shm rdma[mlx5_1:1][mlx5_10:1] tcp");
+}
+
+TEST(a_ports_mark_changes_when_its_addresses_move)
+{
+    char root[] = "/tmp/convoy-sysfs-XXXXXX";
+    assert_non_null(mkdtemp(root));
+    write_file(root, "mlx5_0/ports/1/state", "4: ACTIVE");
+    write_file(root, "mlx5_0/ports/1/gids/3", "0000:0000:0000:0000:0000:ffff:0a00:0001");
+    uint64_t before = fabric_port_mark(root, "mlx5_0:1");
+    assert_true(before != 0 && fabric_port_mark(root, "mlx5_0:1") == before);
+    write_file(root, "mlx5_0/ports/1/gids/3", "0000:0000:0000:0000:0000:0000:0000:0000");
+    write_file(root, "mlx5_0/ports/1/gids/5", "0000:0000:0000:0000:0000:ffff:0a00:0001");
+    assert_int_not_equal(fabric_port_mark(root, "mlx5_0:1"), before);
+    write_file(root, "mlx5_0/ports/1/state", "1: DOWN");
+    assert_int_equal(fabric_port_mark(root, "mlx5_0:1"), 0);
+    assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
+}
+
 TEST(an_unknown_interface_is_refused_with_the_known_ones)
 {
     static const char *const bad[] = {"mlx5", "lo,mlx5_2",   "mlx5_1:2",
@@ -168,6 +196,8 @@ int main(void)
         cmocka_unit_test(mpi_is_tried_elsewhere_only_on_request),
         cmocka_unit_test(ports_that_are_not_active_are_left_out_and_named),
         cmocka_unit_test(interfaces_choose_ports_by_name_or_by_their_ip_interface),
+        cmocka_unit_test(ucx_net_devices_narrows_the_ports_if_it_names_any),
+        cmocka_unit_test(a_ports_mark_changes_when_its_addresses_move),
         cmocka_unit_test(an_unknown_interface_is_refused_with_the_known_ones),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
