@@ -13,24 +13,28 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BATCH_TAG = 1, RECEIVES = 2, SENDS = 8 };
+enum { BATCH_TAG = 1, RECEIVES = 2 };
+
+/* More than a link's window. A batch that was refused would wait for the next call of Convoy, while
+ * its sender, whose send has ended, may wait inside MPI for its receiver. */
+#define MOST_SENDING (80 * MIB)
 
 struct slot {
-    struct list node; /* once abandoned */
+    struct list node;
     MPI_Request request;
     size_t size;
-    _Alignas(max_align_t) char bytes[BATCH_MAX];
+    _Alignas(max_align_t) char bytes[];
 };
 
-/* Slots are used in turn. Each counter trails the one before it. */
 struct carrier_rail {
     struct rail rail;
     struct carrier *carrier;
     struct list node;
     int rank;
     bool connected;
-    struct slot *sends[SENDS], *receives[RECEIVES];
-    uint64_t committed, started, sent;
+    struct list queued, started;     /* slots to send */
+    size_t sending;                  /* their bytes */
+    struct slot *receives[RECEIVES]; /* are used in turn */
     uint64_t posted, arrived;
 };
 
@@ -71,39 +75,50 @@ static bool succeeded(struct carrier_rail *rail, int error)
 
 /* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests end in later calls, by MPI_Test. */
 
-static struct slot *get_slot(struct carrier_rail *rail, struct slot **slot)
+static struct slot *make_slot(struct carrier_rail *rail, size_t size)
 {
-    if (!*slot && (*slot = malloc(sizeof **slot)))
-        (*slot)->request = MPI_REQUEST_NULL;
-    if (!*slot)
+    struct slot *slot = malloc(sizeof *slot + size);
+    if (slot)
+        *slot = (struct slot){.request = MPI_REQUEST_NULL, .size = size};
+    else
         rail_fail(&rail->rail, "out of memory");
-    return *slot;
+    return slot;
+}
+
+static void forget_send(struct carrier_rail *rail, struct slot *slot)
+{
+    list_remove(&slot->node);
+    rail->sending -= sizeof *slot + slot->size;
+    rail->carrier->transport.unfinished--;
 }
 
 static bool advance_sends(struct carrier_rail *rail)
 {
-    uint64_t before = rail->sent;
-    for (; rail->started < rail->committed && !rail->rail.error; rail->started++) {
-        struct slot *slot = rail->sends[rail->started % SENDS];
+    size_t before = rail->sending;
+    list_each_safe (struct slot, slot, &rail->queued, node) {
+        if (rail->rail.error)
+            break;
         succeeded(rail, MPI_Isend(slot->bytes, (int)slot->size, MPI_BYTE, rail->rank, BATCH_TAG,
                                   rail->carrier->comm, &slot->request));
+        list_move(&rail->started, &slot->node);
     }
-    for (int done; rail->sent < rail->started; rail->sent++) {
-        MPI_Request *request = &rail->sends[rail->sent % SENDS]->request;
-        if (!succeeded(rail, MPI_Test(request, &done, MPI_STATUS_IGNORE)) || !done)
+    list_each_safe (struct slot, slot, &rail->started, node) {
+        int done;
+        if (!succeeded(rail, MPI_Test(&slot->request, &done, MPI_STATUS_IGNORE)) || !done)
             break;
-        rail->carrier->transport.unfinished--;
+        forget_send(rail, slot);
+        free(slot);
     }
-    return rail->sent > before;
+    return rail->sending < before;
 }
 
 static bool advance_receives(struct carrier_rail *rail)
 {
     for (; rail->posted < rail->arrived + RECEIVES && !rail->rail.error; rail->posted++) {
-        struct slot *slot = get_slot(rail, &rail->receives[rail->posted % RECEIVES]);
-        if (!slot ||
-            !succeeded(rail, MPI_Irecv(slot->bytes, sizeof slot->bytes, MPI_BYTE, rail->rank,
-                                       BATCH_TAG, rail->carrier->comm, &slot->request)))
+        struct slot **place = &rail->receives[rail->posted % RECEIVES];
+        struct slot *slot = *place = *place ? *place : make_slot(rail, BATCH_MAX);
+        if (!slot || !succeeded(rail, MPI_Irecv(slot->bytes, (int)slot->size, MPI_BYTE, rail->rank,
+                                                BATCH_TAG, rail->carrier->comm, &slot->request)))
             return false;
     }
     if (rail->arrived == rail->posted || rail->rail.error)
@@ -125,38 +140,38 @@ static bool send_batch(struct rail *base, const void *head, size_t head_size, co
                        size_t size)
 {
     struct carrier_rail *rail = rail_of(base);
-    struct slot *slot = rail->committed - rail->sent < SENDS
-                            ? get_slot(rail, &rail->sends[rail->committed % SENDS])
-                            : NULL;
+    struct slot *slot = rail->sending < MOST_SENDING ? make_slot(rail, head_size + size) : NULL;
     if (!slot)
         return false;
     memcpy(slot->bytes, head, head_size);
     if (size > 0)
         memcpy(slot->bytes + head_size, body, size);
-    slot->size = head_size + size;
-    rail->committed++;
+    list_append(&rail->queued, &slot->node);
+    rail->sending += sizeof *slot + slot->size;
     rail->carrier->transport.unfinished++;
     if (may_call_mpi(rail->carrier))
         advance_sends(rail);
     return true;
 }
 
-static void retire_slots(struct slot **slots, size_t count, struct list *in_use)
+static void retire(struct slot *slot, struct list *in_use)
 {
-    for (size_t i = 0; i < count; i++) {
-        if (slots[i] && slots[i]->request != MPI_REQUEST_NULL)
-            list_append(in_use, &slots[i]->node);
-        else
-            free(slots[i]);
-    }
+    if (slot && slot->request != MPI_REQUEST_NULL)
+        list_append(in_use, &slot->node);
+    else
+        free(slot);
 }
 
 static void close_rail(struct rail *base)
 {
     struct carrier_rail *rail = rail_of(base);
-    rail->carrier->transport.unfinished -= rail->committed - rail->sent;
-    retire_slots(rail->receives, RECEIVES, &rail->carrier->cancelled);
-    retire_slots(rail->sends, SENDS, &rail->carrier->abandoned);
+    for (int i = 0; i < RECEIVES; i++)
+        retire(rail->receives[i], &rail->carrier->cancelled);
+    list_splice(&rail->started, &rail->queued);
+    list_each_safe (struct slot, slot, &rail->started, node) {
+        forget_send(rail, slot);
+        retire(slot, &rail->carrier->abandoned);
+    }
     list_remove(&rail->node);
     free(rail);
 }
@@ -175,6 +190,8 @@ static struct rail *prepare(struct transport *transport, convoy_id peer, struct 
     rail->rail = (struct rail){.methods = &methods, .network = &network};
     rail->carrier = carrier;
     rail->rank = (int)peer;
+    list_init(&rail->queued);
+    list_init(&rail->started);
     carrier->used = true;
     list_append(&carrier->rails, &rail->node);
     return &rail->rail;

@@ -90,11 +90,13 @@ static inline void chunk_for_partials(struct schedule *schedule)
     schedule->chunk = (int64_t)(schedule->frame >> __builtin_ctzl(size));
 }
 
+enum { NETWORK_LEAD = 3 };
+
 /* Chunks sent ahead of the one awaited: one to ride out jitter, and more to fill a network. */
 static inline int lead_for(const struct schedule *schedule, int64_t chunks)
 {
-    return (int)MIN(chunks - 1,
-                    MAX(schedule->task.depth, schedule->task.atlas->host_count > 1 ? 3 : 1));
+    return (int)MIN(chunks - 1, MAX(schedule->task.depth,
+                                    schedule->task.atlas->host_count > 1 ? NETWORK_LEAD : 1));
 }
 
 /* The rank `distance` further on, which is within the group's size either way. */

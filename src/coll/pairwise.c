@@ -141,6 +141,14 @@ static void keep_chunk(const struct schedule *schedule, int64_t chunk, struct st
         add_copy(step, PLACE_INPUT, PLACE_OUTPUT);
 }
 
+/* A link within a host holds only a few frames, however many the others need. */
+static int lag_behind(const struct schedule *schedule, int from)
+{
+    const int *hosts = schedule->task.atlas->hosts;
+    return hosts[from] == hosts[schedule->task.rank] ? MIN(schedule->lead, NETWORK_LEAD)
+                                                     : schedule->lead;
+}
+
 static void describe_pairwise(const struct schedule *schedule, int64_t index, struct step *step)
 {
     int size = schedule->size, moves = 2 * size - 1;
@@ -154,7 +162,8 @@ static void describe_pairwise(const struct schedule *schedule, int64_t index, st
         if (!reduces(schedule) || !only_sends(schedule))
             keep_chunk(schedule, reduces(schedule) || only_sends(schedule) ? behind : turn, step);
     } else if (!reduces(schedule) && !only_sends(schedule)) {
-        receive_chunk(schedule, rank_after(schedule, size - move), behind, step);
+        int from = rank_after(schedule, size - move);
+        receive_chunk(schedule, from, turn - lag_behind(schedule, from), step);
     }
 }
 

@@ -61,6 +61,9 @@ void plan_ring(struct schedule *schedule)
             ? RING_DEPTH * balance_chunks(schedule, (int64_t)schedule->size * RING_DEPTH)
             : chunks_in(schedule, largest_part(schedule, schedule->task.starts));
     schedule->describe = describe_ring;
-    schedule->lead = (int)MAX(MIN(schedule->task.depth, chunks), RING_DEPTH);
+    /* Only the links between hosts hold many frames, and the ranks of a host fill one together. */
+    int depth = schedule->task.depth, hosts = schedule->task.atlas->host_count;
+    int64_t share = MAX(MIN(depth, 4), (int64_t)depth * hosts / schedule->size);
+    schedule->lead = (int)MAX(MIN(share, chunks), RING_DEPTH);
     schedule->steps = ROUND_UP(chunks, schedule->lead) * hop_count(schedule);
 }

@@ -26,7 +26,7 @@ const void *inflow_peek(struct rail *rail, struct frame *frame)
     /* A track that has failed may still be reading into a tensor. */
     if (!batch || unlikely(stream->has_failed_track && stream->link->links->reads > 0))
         return NULL;
-    rail->borrowed = !batch->bytes;
+    rail->borrowed = batch->is_run && !batch->bytes;
     if (!batch->is_run) {
         memcpy(frame, batch->bytes + in->done, sizeof *frame);
         in->step = RECORD_SIZE(frame->length);
@@ -305,7 +305,8 @@ static const char *take_batch(struct track *track, const struct batch_header *he
     if (twin) { /* its sender has given that track up, and may have changed the bytes since */
         list_remove(&twin->node);
         in->charged -= batch_cost(twin);
-        rail_fail(twin->track->rail, NO_FAULT);
+        if (twin->track->rail) /* or it is draining just now */
+            rail_fail(twin->track->rail, NO_FAULT);
     }
     /* The sender's last frame may begin just below the limit. */
     if (in->charged - in->freed > HOLD_LIMIT + BATCH_MAX)

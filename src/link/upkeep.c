@@ -175,7 +175,8 @@ void upkeep_hear(struct link *link)
 
 static int64_t patience_with(const struct flow *flow)
 {
-    double batch_time = flow->speed > 0 ? MIN((double)BATCH_MAX / flow->speed, (double)SECOND) : 0;
+    const size_t batch = BATCH_MAX;
+    double batch_time = flow->speed > 0 ? MIN((double)batch / flow->speed, (double)SECOND) : 0;
     return MIN(PATIENCE + 2 * (int64_t)batch_time, MOST_PATIENCE) + 4 * flow->round_trip;
 }
 

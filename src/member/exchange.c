@@ -101,15 +101,16 @@ static bool confirm(struct exchange *exchange, int rank)
     return channel_confirm(group_of(exchange)->channels[rank]);
 }
 
+/* Each is asked, since a link may need asking twice. */
 static int find_borrower(struct exchange *exchange)
 {
     convoy_group *group = group_of(exchange);
-    for (; group->first_borrower < group->channel_count; group->first_borrower++) {
-        struct channel *channel = group->channels[group->first_borrower];
-        if (channel && !channel_has_all_back(channel))
-            return group->first_borrower;
-    }
-    return -1;
+    int first = group->channel_count;
+    for (int rank = group->channel_count - 1; rank >= group->first_borrower; rank--)
+        if (group->channels[rank] && !channel_has_all_back(group->channels[rank]))
+            first = rank;
+    group->first_borrower = first;
+    return first < group->channel_count ? first : -1;
 }
 
 static void revoke_loans(struct exchange *exchange)

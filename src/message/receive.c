@@ -182,8 +182,11 @@ static bool take_tensor_bytes(convoy_message *message, const void *payload, size
         memcpy(message->buffer + message->received, payload, length);
     }
     message->received += length;
-    /* A sender that revokes goes on to abort the message, or to close the link. */
-    message->revoked |= !link_confirm(message->mailbox->link);
+    /* A sender that revokes goes on to abort the message, or to close the link. A network loses
+     * only what lay in the landing of a receive that has been given up, and no abort follows that.
+     */
+    struct link *link = message->mailbox->link;
+    message->revoked |= !link_confirm(link) && !link_crosses_network(link);
     if (message->received < message->size || unlikely(message->revoked))
         return true;
     message->mailbox->in.receipt.arrived++;

@@ -35,7 +35,10 @@ static void check_pattern(enum pattern pattern, int size, const uint64_t *hosts,
                           size_t seen_size)
 {
     bool cuts = pattern >= PATTERN_ALLGATHER;
-    int depth = one_in(2) ? 0 : (int)random_between(1, 16);
+    bool spans_hosts = false;
+    for (int rank = 1; rank < size; rank++)
+        spans_hosts |= hosts[rank] != hosts[0];
+    int depth = spans_hosts && one_in(2) ? (int)random_between(1, 32) : 0;
     int64_t most = (int64_t)FRAME_MAX * (6 + 2 * depth) * (cuts ? 1 : size);
     for (int64_t bytes = 0; bytes < most; bytes = bytes * 8 + 8) {
         struct trial trial = {.pattern = pattern,

@@ -236,11 +236,17 @@ static void advance_read(struct fake_rail *rail, struct letter *letter)
 
 /* ---- A rail's life ---- */
 
+static bool progress(struct transport *transport);
+
 static void close_rail(struct rail *base)
 {
     struct fake_rail *rail = fake_of(base), *other = other_of(rail);
     struct fake_connection *connection = rail->connection;
     expect(!rail->end->links.is_progressing, "a rail is closed from within its transport");
+    /* Draining runs the transport, and so its other rails. */
+    rail->is_open = false;
+    for (int turns = list_empty(&rail->reads) ? 0 : 8; turns > 0; turns--)
+        progress(rail->transport);
     list_each_safe (struct letter, letter, &rail->reads, node) {
         if (one_in(2))
             copy_half(letter);

@@ -139,7 +139,7 @@ static void check_absence(uint64_t seed)
     trickle_for(SECOND);
     expect(!uses(dead), "a dead cable is not given up within a second");
     trickle_for(30 * SECOND);
-    pair.now += 3 * 24 * 3600 * SECOND;
+    pair.now += SECOND * 3600 * 24 * 3;
     cable_at(dead)->quality = WORKS;
     trickle_for(10 * SECOND);
     expect(uses(dead), "a cable that is back is not used again");

@@ -198,7 +198,8 @@ static bool can_run(int rank, const struct step *step)
         for (const struct sent *sent = players[step->targets[i]].inbox[rank]; sent;
              sent = sent->next)
             frames++;
-        if (frames == LINK_FRAMES + 2 * players[step->targets[i]].exchange.depth)
+        bool is_far = atlas.hosts[rank] != atlas.hosts[step->targets[i]];
+        if (frames == LINK_FRAMES + is_far * 2 * players[step->targets[i]].exchange.depth)
             return false;
     }
     return true;
