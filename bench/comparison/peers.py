@@ -105,7 +105,8 @@ def job_command(peer: Peer, build: Build, machine: Machine, seconds: int) -> lis
         command += ["UCX_TLS=tcp,self"]
     if machine.delay_us:
         # The launcher keeps the short way.
-        command += ["CONVOY_INTERFACES=far", "UCX_NET_DEVICES=far", "OMPI_MCA_btl_tcp_if_include=far"]
+        choices = ("CONVOY_INTERFACES", "UCX_NET_DEVICES", "OMPI_MCA_btl_tcp_if_include")
+        command += [f"{variable}=far" for variable in choices]
     if machine.busy:
         command += [str(HERE / "with-load")]
     if machine.crowded:

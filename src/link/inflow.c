@@ -67,6 +67,7 @@ static void owe_news(struct track *track)
 void inflow_answer(struct track *track)
 {
     track->flow.answers = true;
+    track->flow.asked_at = (uint32_t)(now_of(track->link) / BATCH_CLOCK_UNIT);
     owe_news(track);
 }
 

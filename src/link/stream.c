@@ -6,8 +6,10 @@
 /* After this long a link that has sent nothing gives its blocks and its window back. */
 enum { QUIET_TICKS = 10 * SECOND / TEND_INTERVAL };
 
-/* A rail that has had no share for this long is measured again, with a ping of this size. */
-#define STALE_TIME SECOND
+/* A rail that has had no share for this long is measured again, with a ping of this size. While it
+ * gets none, the time doubles. */
+#define STALE_TIME (2 * TEND_INTERVAL)
+enum { MOST_DOUBLINGS = 4 };
 #define BALLAST_SIZE (4 * FRAME_MAX)
 
 char stream_filler[BATCH_BODY_MAX];
@@ -111,11 +113,13 @@ static void measure_unused_track(struct stream *stream)
     struct links *links = stream->link->links;
     int64_t now = now_of(stream->link);
     each_track (track, stream->link) {
-        const struct flow *flow = &track->flow;
+        struct flow *flow = &track->flow;
         if (links->has_sent_ballast || !flow->is_used || flow->sent != flow->acknowledged ||
-            (flow->speed > 0 && now - flow->sampled_at < STALE_TIME))
+            (flow->speed > 0 &&
+             now - flow->sampled_at < STALE_TIME << MIN(flow->ballasts, MOST_DOUBLINGS)))
             continue;
-        links->has_sent_ballast = stripe_send_ping(track, BALLAST_SIZE);
+        flow->is_weighed = links->has_sent_ballast = stripe_send_ping(track, BALLAST_SIZE);
+        flow->ballasts++;
     }
 }
 

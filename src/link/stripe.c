@@ -41,7 +41,7 @@ static void fit_to_speed(struct stream *stream)
         round_trip = MAX(round_trip, track->flow.round_trip);
         /* A read takes several trips, and each of several rails needs a few batches of its own. */
         least_depth += track->flow.can_read ? 16 * FRAME_MAX
-                       : stream->width > 1  ? 4 * FRAME_MAX
+                       : stream->width > 1  ? 8 * FRAME_MAX
                                             : 0;
     }
     size_t wanted = WINDOW_GAIN * (size_t)MIN(speed * (double)round_trip, (double)HOLD_LIMIT);
@@ -55,22 +55,57 @@ static void fit_to_speed(struct stream *stream)
 
 /* ---- Measuring ---- */
 
+/* When an answer would have come, had it not waited behind the peer's own batches. Otherwise each
+ * end would shun the rail that the other uses. The clocks differ by an unknown amount, which
+ * drifts. */
+static int64_t discount_wait(struct flow *flow, uint32_t their_clock, int64_t now)
+{
+    enum { DRIFT = 10000 }; /* one part in this many */
+    uint32_t lag = (uint32_t)(now / BATCH_CLOCK_UNIT) - their_clock;
+    flow->least_lag += (uint32_t)((now / DRIFT / BATCH_CLOCK_UNIT) -
+                                  (flow->answered_at / DRIFT / BATCH_CLOCK_UNIT));
+    if (!flow->answered_at || now - flow->answered_at > 60 * SECOND ||
+        !has_reached(lag, flow->least_lag))
+        flow->least_lag = lag;
+    flow->answered_at = now;
+    return now - (int64_t)(lag - flow->least_lag) * BATCH_CLOCK_UNIT;
+}
+
+/* The rail may have been idle while an answer was late. */
+static int64_t find_start(const struct flow *flow)
+{
+    for (size_t i = 0; i < DEPARTURES; i++)
+        if (flow->departures[i].start - flow->marked < LARGE_BATCH / 2)
+            return MAX(flow->departures[i].time, flow->marked_at);
+    return flow->marked_at;
+}
+
 /* A speed is what was delivered in the time that the rail was busy. One sample moves it only so
- * far, since a shaper lets a burst through, and a peer may be slow to look. */
-static void take_sample(struct track *track, int64_t now)
+ * far, since a shaper lets a burst through, and a peer may be slow to look. A rail without a
+ * share gets a fresh start, at no more than the lead's speed. */
+static void take_sample(struct track *track, uint32_t their_clock, int64_t now)
 {
     struct flow *flow = &track->flow;
+    int64_t start = find_start(flow), end = discount_wait(flow, their_clock, now);
     if (flow->acknowledged - flow->marked >= LARGE_BATCH / 2) {
         flow->sample_cost += flow->acknowledged - flow->marked;
-        flow->sample_time += now - flow->marked_at;
+        flow->sample_time += MAX(end - start, 0);
     }
     flow->marked = flow->acknowledged;
-    flow->marked_at = now;
+    flow->marked_at = end;
     if (flow->sample_cost < SAMPLE_COST ||
         (under_way(track) >= LARGE_BATCH && flow->sample_time < MAX(SAMPLE_TIME, flow->round_trip)))
         return;
-    double sample = (double)flow->sample_cost / (double)MAX(flow->sample_time, 1);
-    flow->speed = flow->speed > 0 ? (3 * flow->speed + MIN(sample, 4 * flow->speed)) / 4 : sample;
+    double sample =
+        (double)flow->sample_cost / (double)MAX(flow->sample_time, flow->round_trip + 1);
+    const struct track *lead = track->link->stream->lead;
+    if (flow->is_weighed && lead && lead->flow.speed > 0)
+        flow->speed = MIN(sample, lead->flow.speed);
+    else
+        flow->speed =
+            flow->speed > 0 ? (3 * flow->speed + MIN(sample, 4 * flow->speed)) / 4 : sample;
+    flow->ballasts *= flow->is_weighed;
+    flow->is_weighed = false;
     flow->sample_cost = 0;
     flow->sample_time = 0;
     flow->sampled_at = now;
@@ -104,7 +139,7 @@ bool stripe_take_news(struct track *track, const struct batch_header *header)
         flow->timed_at = 0;
     }
     if (answers)
-        take_sample(track, now);
+        take_sample(track, header->clock, now);
     if (stream->width > 1 && answers && under_way(track) < LARGE_BATCH) {
         stream->has_idle_track = true;
         stream_wake(stream);
@@ -119,6 +154,9 @@ static void note_departure(struct track *track, uint32_t cost, bool asks)
     struct flow *flow = &track->flow;
     bool was_idle = under_way(track) < LARGE_BATCH;
     bool times = !flow->timed_at || (asks && !flow->timed_asks);
+    if (cost >= LARGE_BATCH / 2)
+        flow->departures[flow->departure_count++ % DEPARTURES] =
+            (struct departure){flow->sent, track->link->stream->clock};
     flow->sent += cost;
     flow->unasked = asks ? 0 : flow->unasked + cost;
     if (was_idle) {
@@ -145,6 +183,7 @@ static bool send_on(struct track *track, struct batch_header *head, size_t head_
     head->sent = flow->sent;
     head->taken = inflow_count_taken(track);
     head->stood = flow->acknowledged;
+    head->clock = flow->asked_at;
     head->depth = stream->link->depth;
     head->flags |= flow->answers ? BATCH_ANSWERS : 0;
     if (!track->rail->network->send(track->rail, head, head_size, body, size))
@@ -210,7 +249,8 @@ static bool send_batch(struct track *track, struct batch *batch)
 static double time_for(const struct track *track, size_t cost)
 {
     double speed = track->flow.speed;
-    int64_t waited = track->link->stream->clock - track->flow.marked_at;
+    int64_t waited =
+        track->link->stream->clock - MAX(track->flow.marked_at, track->flow.answered_at);
     if (under_way(track) >= LARGE_BATCH && waited > track->flow.round_trip)
         speed = MIN(speed, (double)under_way(track) / (double)waited);
     return (double)cost / speed;

@@ -12,7 +12,7 @@ enum track_state {
     TRACK_SILENT, /* given up, but its rail stays, since MPI cannot make another */
 };
 
-enum { PROBES = 2, REMARK_SIZE = 256 };
+enum { PROBES = 2, DEPARTURES = 16, REMARK_SIZE = 256 };
 
 /* See track.c. */
 struct attempt {
@@ -35,10 +35,19 @@ struct flow {
     int64_t timed_at, round_trip;
     bool timed_asks;
 
-    uint32_t marked; /* what was acknowledged at `marked_at`, since when the rail has been busy */
-    int64_t marked_at, sample_time, sampled_at;
+    struct departure {
+        uint32_t start;
+        int64_t time;
+    } departures[DEPARTURES]; /* of the latest large batches */
+    unsigned departure_count;
+    uint32_t asked_at, least_lag; /* by the clock of headers */
+    uint32_t
+        marked; /* what had been acknowledged at `marked_at`, since when the rail has been busy */
+    int64_t marked_at, answered_at, sample_time, sampled_at;
     size_t sample_cost;
-    double speed; /* bytes a nanosecond; 0 until measured */
+    unsigned ballasts; /* pings that have measured it since its last sample of real batches */
+    bool is_weighed;   /* by one now */
+    double speed;      /* bytes a nanosecond; 0 until measured */
 
     /* See upkeep.c. */
     int64_t silence, witnessed;

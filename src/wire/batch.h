@@ -29,6 +29,8 @@ enum {
     BATCH_LENDS = 4,   /* in place of its body come an address and the key to read it there */
 };
 
+#define BATCH_CLOCK_UNIT 64 /* nanoseconds */
+
 struct batch_header {
     /* Of the link: this batch's number; that of the first that the sender lacks; and the cost of
      * those that it has consumed. */
@@ -37,8 +39,9 @@ struct batch_header {
      * in; and the last `taken` that it has heard, up to which its loans have stood. */
     uint32_t sent, taken, stood;
     uint32_t size;  /* of the body */
+    uint32_t clock; /* of an answer: its sender's, when the batch that asked came in */
     uint16_t depth; /* the frames that its sender needs on their way, to fill the link */
-    uint8_t kind, flags, unused[4];
+    uint8_t kind, flags;
 };
 
 /* Says where a payload will end up: see struct landing. A key of 0 says nothing. */

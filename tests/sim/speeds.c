@@ -103,6 +103,51 @@ static void check_sum(uint64_t seed)
     pair_end();
 }
 
+/* Both send, and as in an allreduce neither gets further ahead of the other than the depth. */
+static size_t exchanged[2], taken[2];
+
+static bool exchange(struct end *end)
+{
+    struct link *link = &end->link;
+    struct frame frame = {.kind = FRAME_DATA, .length = FRAME_MAX};
+    size_t *out = &exchanged[index_of(end)], *in = &taken[index_of(end)], before = *out + *in;
+    for (; *out < wanted && *out <= *in + (size_t)MAX(link_depth(link), 3) &&
+           link_reserve(link, FRAME_MAX);
+         ++*out)
+        link_commit(link, &frame);
+    for (; link_peek(link, &frame); link_consume(link, frame.length))
+        ++*in;
+    return *out + *in > before;
+}
+
+static bool has_exchanged(const struct end *end)
+{
+    return taken[index_of(end)] == wanted;
+}
+
+/* Answers then wait behind the other end's batches, which must not pass for a slow rail. */
+static void check_both_ways(uint64_t seed)
+{
+    int64_t time = MILLISECOND, took = 0;
+    begin(seed, 10 * MICROSECOND, time, time);
+    pair.act = exchange;
+    exchanged[0] = exchanged[1] = taken[0] = taken[1] = wanted = 0;
+    for (int round = 0; round < 3; round++) {
+        int slow = one_in(2);
+        int64_t start = pair.now;
+        for (int i = 0; i < 2 && round == 1; i++) {
+            struct track *track = track_find(&pair.ends[i].link, PATH_TCP, (unsigned)(slow ^ i));
+            track->flow.speed /= 20;
+        }
+        wanted += TENSOR / FRAME_MAX;
+        pair_run_until(has_exchanged, "an exchange does not end");
+        took = pair.now - start;
+    }
+    expect(took <= time * (int64_t)(TENSOR / FRAME_MAX) / 2 * 112 / 100,
+           "two cables do not add up both ways");
+    pair_end();
+}
+
 static void check_distance(uint64_t seed)
 {
     random_seed(seed);
@@ -158,6 +203,7 @@ void speeds_check(uint64_t first, uint64_t seeds)
     tensor = allocate(TENSOR, 1);
     for (uint64_t seed = first; seed < first + seeds; seed++) {
         check_sum(seed);
+        check_both_ways(seed);
         check_distance(seed);
         check_absence(seed);
     }
