@@ -24,9 +24,14 @@
 /* A context takes a few, and each device some more. */
 enum { DESCRIPTORS_FOR_CONTEXT = 32 };
 
-static _Thread_local const struct log *capturing;
-static _Thread_local char complaint[224];
-static _Thread_local bool complaint_is_error;
+/* One variable, since finding each costs a call. */
+static _Thread_local struct {
+    const struct log *log;
+    int depth;
+    bool holds_traps, complaint_is_error;
+    char complaint[224];
+    fenv_t environment;
+} capture;
 
 /* UCX logs to stdout. Its lines about Convoy's contexts go to Convoy's log instead, at debug level
  * since any that matter end up in an error. Lines about the application's own use of UCX pass. */
@@ -36,15 +41,15 @@ static ucs_log_func_rc_t handle_log(const char *file, unsigned line, const char 
                                     va_list arguments)
 {
     (void)file, (void)line, (void)function, (void)component;
-    if (!capturing || level == UCS_LOG_LEVEL_FATAL || level > UCS_LOG_LEVEL_WARN)
+    if (!capture.log || level == UCS_LOG_LEVEL_FATAL || level > UCS_LOG_LEVEL_WARN)
         return UCS_LOG_FUNC_RC_CONTINUE;
-    char text[sizeof complaint];
+    char text[sizeof capture.complaint];
     (void)vsnprintf(text, sizeof text, format, arguments);
-    log_line(capturing, LOG_DEBUG, "UCX: %s", text);
+    log_line(capture.log, LOG_DEBUG, "UCX: %s", text);
     /* The first error is the cause. Later ones only say which layers failed with it. */
-    if (!complaint_is_error)
-        text_escape(complaint, sizeof complaint, text, strlen(text));
-    complaint_is_error |= level == UCS_LOG_LEVEL_ERROR;
+    if (!capture.complaint_is_error)
+        text_escape(capture.complaint, sizeof capture.complaint, text, strlen(text));
+    capture.complaint_is_error |= level == UCS_LOG_LEVEL_ERROR;
     return UCS_LOG_FUNC_RC_STOP;
 }
 
@@ -61,28 +66,25 @@ static bool has_traps(void)
 /* A thread that UCX starts meanwhile inherits their absence. */
 static void hold_traps(bool hold)
 {
-    static _Thread_local fenv_t environment;
-    static _Thread_local bool held;
-    if (unlikely(held))
-        (void)fesetenv(&environment);
-    held = hold && has_traps();
-    if (unlikely(held))
-        (void)feholdexcept(&environment);
+    if (unlikely(capture.holds_traps))
+        (void)fesetenv(&capture.environment);
+    capture.holds_traps = hold && has_traps();
+    if (unlikely(capture.holds_traps))
+        (void)feholdexcept(&capture.environment);
 }
 
 void ucx_forget_complaint(void)
 {
-    complaint[0] = '\0';
-    complaint_is_error = false;
+    capture.complaint[0] = '\0';
+    capture.complaint_is_error = false;
 }
 
 void ucx_capture(const struct log *log)
 {
-    static _Thread_local int depth;
-    depth += log ? 1 : -1;
-    if (depth == (log != NULL)) {
+    capture.depth += log ? 1 : -1;
+    if (capture.depth == (log != NULL)) {
         hold_traps(log != NULL);
-        capturing = log;
+        capture.log = log;
     }
     ucx_forget_complaint();
 }
@@ -90,7 +92,7 @@ void ucx_capture(const struct log *log)
 bool ucx_fail(const char *action, ucs_status_t status)
 {
     error_record(CONVOY_ANY_PEER, "UCX cannot %s: %s", action,
-                 complaint[0] ? complaint : ucs_status_string(status));
+                 capture.complaint[0] ? capture.complaint : ucs_status_string(status));
     return false;
 }
 

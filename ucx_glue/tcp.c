@@ -17,6 +17,9 @@
 
 enum { GREETING_ID, BATCH_ID };
 
+/* Up to here a copy costs less than having the kernel gather the parts. */
+#define GATHER_MIN (8 * KIB)
+
 enum { BATCHES_PER_TUNING = 64 };
 
 struct greeting {
@@ -99,10 +102,25 @@ static void leave_slack(struct tcp_rail *rail)
 {
     int window = 0;
     getsockopt(rail->socket, IPPROTO_TCP, TCP_WINDOW_CLAMP, &window, &(socklen_t){sizeof window});
-    if (window == rail->window || window < (int)(8 * FRAME_MAX))
+    if (window == rail->window || window < (int)(2 * FRAME_MAX))
         return;
-    rail->window = window - (int)FRAME_MAX;
+    rail->window = window - MIN(window / 8, (int)FRAME_MAX);
     setsockopt(rail->socket, IPPROTO_TCP, TCP_WINDOW_CLAMP, &rail->window, sizeof rail->window);
+}
+
+static size_t pack(void *to, void *argument)
+{
+    const uct_iov_t *parts = argument;
+    memcpy(to, parts[0].buffer, parts[0].length);
+    if (parts[1].length > 0)
+        memcpy((char *)to + parts[0].length, parts[1].buffer, parts[1].length);
+    return parts[0].length + parts[1].length;
+}
+
+static ucs_status_t send_copy(uct_ep_h endpoint, uct_iov_t parts[2])
+{
+    ssize_t size = uct_ep_am_bcopy(endpoint, BATCH_ID, pack, parts, 0);
+    return size < 0 ? (ucs_status_t)size : UCS_OK;
 }
 
 /* UCX writes from the caller's memory to the socket, and copies only what that does not take. */
@@ -118,7 +136,9 @@ static bool send_batch(struct rail *base, const void *head, size_t head_size, co
     uct_iov_t parts[] = {{.buffer = start, .length = sizeof(struct prefix) + head_size, .count = 1},
                          {.buffer = (void *)body, .length = size, .count = 1}};
     capture(rail->tcp);
-    ucs_status_t status = uct_ep_am_short_iov(rail->endpoint, BATCH_ID, parts, size ? 2 : 1);
+    ucs_status_t status =
+        size > GATHER_MIN ? uct_ep_am_short_iov(rail->endpoint, BATCH_ID, parts, COUNT_OF(parts))
+                          : send_copy(rail->endpoint, parts);
     if (status != UCS_OK && status != UCS_ERR_NO_RESOURCE)
         note_failure(rail);
     else if (!base->error)

@@ -216,6 +216,11 @@ static inline void links_flush(struct links *links)
 /* Call every TEND_INTERVAL. */
 void links_tend(struct links *links);
 
+static inline bool links_use_networks(const struct links *links)
+{
+    return !list_empty(&links->networks);
+}
+
 /* Whether all frames that were written have left, and all that arrive do so unaided. */
 static inline bool links_need_no_help(const struct links *links)
 {

@@ -9,6 +9,7 @@
 #include <sched.h>
 
 #define SPIN_TIME (30 * MICROSECOND)
+#define NETWORK_SPIN_TIME (120 * MICROSECOND) /* longer than a round trip in one building */
 #define YIELD_TIME (500 * MICROSECOND)
 #define BRIEF_YIELD_TIME (100 * MICROSECOND) /* when processors are scarce */
 #define FIRST_SLEEP MILLISECOND              /* see bell.h */
@@ -135,7 +136,8 @@ static bool idle(convoy_member *member, struct waiter *waiter, bool scarce, bool
     if (!waiter->idle_since)
         waiter->idle_since = now;
     int64_t idle_time = now - waiter->idle_since;
-    *yields = scarce || idle_time > SPIN_TIME;
+    *yields =
+        scarce || idle_time > (links_use_networks(&member->links) ? NETWORK_SPIN_TIME : SPIN_TIME);
     int64_t nap = waiter->polite ? pace_nap(&member->waiting.pace,
                                             links_count_network_bytes(&member->links), now)
                                  : 0;

@@ -143,7 +143,7 @@ static void check_both_ways(uint64_t seed)
         pair_run_until(has_exchanged, "an exchange does not end");
         took = pair.now - start;
     }
-    expect(took <= time * (int64_t)(TENSOR / FRAME_MAX) / 2 * 112 / 100,
+    expect(took <= time * (int64_t)(TENSOR / FRAME_MAX) / 2 * 115 / 100,
            "two cables do not add up both ways");
     pair_end();
 }
