@@ -93,18 +93,19 @@ static char *find_lendable(const struct collective *collective)
                                                                 : NULL;
 }
 
-static void lend(const struct run *run, int rank, struct frame *frame)
+/* It takes no `struct run`, whose constants fold away only while its address stays inline. */
+static void lend(const struct collective *collective, struct exchange *exchange, const char *bytes,
+                 int rank, struct frame *frame)
 {
-    const struct collective *collective = run->collective;
     const struct operand *operand = lending_operand(collective);
     struct loan loan = {
-        .bytes = run->lent,
+        .bytes = bytes,
         .region = &(struct region){.base = operand->data, .size = operand->tensors->size}};
-    if (run->step->lands_at >= 0)
+    if (collective->step->lands_at >= 0)
         loan.place =
-            (struct place){collective->key, (uint64_t)run->step->lands_at *
+            (struct place){collective->key, (uint64_t)collective->step->lands_at *
                                                 dtype_size(collective->schedule->task.dtype)};
-    run->exchange->lending->lend(run->exchange, rank, frame, loan);
+    exchange->lending->lend(exchange, rank, frame, loan);
 }
 
 ALWAYS_INLINE enum collective_state acquire_sources(struct run *run)
@@ -152,7 +153,7 @@ ALWAYS_INLINE void release(const struct run *run)
     for (int i = 0; i < run->target_count; i++) {
         struct frame frame = collective_frame(run->collective, result_size(run));
         if (!run->plain && !run->targets[i]) {
-            lend(run, step->targets[i], &frame);
+            lend(run->collective, exchange, run->lent, step->targets[i], &frame);
             continue;
         }
         if (!run->plain && exchange->lending &&
