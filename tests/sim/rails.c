@@ -190,14 +190,13 @@ static void tend_landings(struct end *end)
 
 /* ---- Bounds ---- */
 
+/* Batches that came out of order alternate between blocks, so each block counts at its oldest. */
 static size_t count_blocks(const struct list *batches)
 {
-    const struct area *last = NULL;
     size_t count = 0;
-    list_each (struct batch, batch, batches, node) {
-        count += batch->area && batch->area->kind == AREA_BLOCK && batch->area != last;
-        last = batch->area && batch->area->kind == AREA_BLOCK ? batch->area : last;
-    }
+    list_each (struct batch, batch, batches, node)
+        count += batch->area && batch->area->kind == AREA_BLOCK &&
+                 batch->area->batches.next == &batch->area_node;
     return count;
 }
 
