@@ -163,7 +163,8 @@ CONVOY_FIND([cuda], [-I$cuda_root/include], [cuda.h],
   [nvidia-cuda-toolkit], [optional])
 
 AC_ARG_WITH([cuda-arch], [AS_HELP_STRING([--with-cuda-arch=LIST],
-  [GPU architectures to build for; the last also as PTX @<:@75,80,90@:>@])], [], [with_cuda_arch=75,80,90])
+  [GPU architectures to build for; the last also as PTX @<:@those of 75,80,90,100,120 that nvcc has@:>@])], [],
+  [with_cuda_arch=`${NVCC:-true} --list-gpu-code | sed -nE 's/^sm_(75|80|90|100|120)$/\1/p' | sort -n`])
 CUDA_CODE=
 for arch in `echo "$with_cuda_arch" | sed 's/sm_//g; s/,/ /g'`; do
   AS_IF([test $HAVE_CUDA = yes && ! "$NVCC" --list-gpu-code | grep -qx "sm_$arch"],

@@ -22,8 +22,7 @@ void check_ucx(struct findings *findings)
                      convoy_last_error());
         return;
     }
-    findings_add(findings, LEVEL_OK, "ucx", NULL, "UCX %s, %s CUDA memory, %s EFA",
-                 ucp_get_version_string(), ucx_has_cuda_memory(&ucx) ? "with" : "without",
+    findings_add(findings, LEVEL_OK, "ucx", NULL, "UCX %s, %s EFA", ucp_get_version_string(),
                  transport_has_srd() ? "with" : "without");
     ucx_close(&ucx);
 }
@@ -73,11 +72,23 @@ void check_mpi_alone(struct findings *findings)
     mpi->finish();
 }
 
-static void describe_gpus(struct findings *findings, int count, int version)
+static void describe_gpus(struct findings *findings, int count, void *module)
 {
+    const struct driver *driver = dlsym(module, DRIVER_SYMBOL);
+    if (!driver || strcmp(driver->version, CONVOY_VERSION) != 0) {
+        findings_add(findings, LEVEL_WARNING, "gpu", "Install Convoy again.",
+                     DRIVER_MODULE " is of another version");
+        return;
+    }
+    int version, compiler;
+    driver->find_releases(&version, &compiler);
     findings_add(findings, LEVEL_OK, "gpu", NULL, "%s, with a driver for CUDA %d.%d",
                  format_count((size_t)count, "GPU").text, version / 1000, version % 1000 / 10);
-    findings_add(findings, LEVEL_OK, "gpu", NULL, "GPU tensors go through pinned host memory");
+    if (version / 1000 < compiler / 1000)
+        findings_add(findings, LEVEL_WARNING, "gpu",
+                     "Update the driver, or build Convoy with an older toolkit.",
+                     "the driver is too old for Convoy's kernels, which are from CUDA %d.%d",
+                     compiler / 1000, compiler % 1000 / 10);
 }
 
 /* Counting GPUs creates no context on any. */
@@ -90,16 +101,16 @@ void check_gpus(struct findings *findings)
     }
     int (*start)(unsigned) = (int (*)(unsigned))dlsym(driver, "cuInit");
     int (*count_gpus)(int *) = (int (*)(int *))dlsym(driver, "cuDeviceGetCount");
-    int (*get_version)(int *) = (int (*)(int *))dlsym(driver, "cuDriverGetVersion");
-    int count = 0, version = 0, error = start && count_gpus && get_version ? start(0) : -1;
-    if (error || (error = count_gpus(&count)) || (error = get_version(&version)))
+    int count = 0, error = start && count_gpus ? start(0) : -1;
+    void *module;
+    if (error || (error = count_gpus(&count)))
         findings_add(findings, LEVEL_NOTE, "gpu",
                      "If there should be one, see nvidia-smi and CUDA_VISIBLE_DEVICES.",
                      "the CUDA driver offers no GPU (error %d)", error);
-    else if (!load_module(DRIVER_MODULE))
+    else if (!(module = load_module(DRIVER_MODULE)))
         findings_add(findings, LEVEL_WARNING, "gpu", "Configure Convoy with --with-cuda.",
                      "this host has %s, but this build takes no GPU tensors: %s",
                      format_count((size_t)count, "GPU").text, dlerror());
     else
-        describe_gpus(findings, count, version);
+        describe_gpus(findings, count, module);
 }

@@ -21,11 +21,19 @@
     apply(MemAllocAsync, "", (void **memory, size_t size, void *stream))                          \
     apply(MemAllocManaged, "", (void **memory, size_t size, unsigned flags))                      \
     apply(MemHostAlloc, "", (void **memory, size_t size, unsigned flags))                         \
+    apply(MemCreate, "", (void **handle, size_t size, const void *properties, size_t flags))      \
+    apply(MemRelease, "", (void *handle))                                                         \
+    apply(MemAddressReserve, "", (void **memory, size_t size, size_t alignment, void *hint,       \
+          size_t flags))                                                                          \
+    apply(MemMap, "", (void *memory, size_t size, size_t offset, void *handle, size_t flags))     \
+    apply(MemSetAccess, "", (void *memory, size_t size, const void *access, size_t count))        \
     apply(MemFree, "_v2", (void *memory))                                                         \
     apply(MemFreeHost, "", (void *memory))                                                        \
     apply(MemcpyAsync, "", (void *to, const void *from, size_t size, void *stream))               \
     apply(StreamCreate, "", (void **stream, unsigned flags))                                      \
     apply(StreamSynchronize, "", (void *stream))                                                  \
+    apply(StreamBeginCapture, "_v2", (void *stream, int mode))                                    \
+    apply(StreamEndCapture, "", (void *stream, void **graph))                                     \
     apply(StreamWaitValue32, "_v2", (void *stream, void *word, unsigned least, unsigned flags))   \
     apply(ModuleLoadData, "", (void **module, const void *image))                                 \
     apply(ModuleGetFunction, "", (void **function, void *module, const char *name))               \

@@ -1,12 +1,10 @@
 /* The CUDA module: gpu/driver.h over the driver API, in each GPU's primary context, which is the
  * one that the CUDA runtime uses. */
-#include "gpu/driver.h"
-
 #include "arguments.h"
 #include "base/macros.h"
-#include "tensor/dtype.h"
+#include "context.h"
 
-#include <cuda.h>
+#include <fcntl.h>
 #include <stdlib.h>
 
 enum { BLOCK_THREADS = 256, MAX_BLOCKS = 2048 };
@@ -14,33 +12,16 @@ enum { BLOCK_THREADS = 256, MAX_BLOCKS = 2048 };
 /* kernels.h, compiled for each architecture. */
 extern const unsigned char kernels_image[];
 
-struct context {
-    CUdevice device;
-    CUcontext primary;
-    CUmodule module;
-    CUfunction copy_strided, reduce[DTYPE_LIMIT];
-    CUstream lanes[LANES];
-};
-
-static int leave_with(CUresult result)
-{
-    CUcontext popped;
-    cuCtxPopCurrent(&popped);
-    return (int)result;
-}
-
-/* Evaluates `call` with `cuda_context` current, and puts the thread's own back. */
-#define WITHIN(cuda_context, call)                                 \
-    __extension__({                                                \
-        CUresult entered = cuCtxPushCurrent(cuda_context);         \
-        entered == CUDA_SUCCESS ? leave_with(call) : (int)entered; \
-    })
-
 static const char *describe(int error, bool *out_of_memory)
 {
-    const char *name;
     *out_of_memory = error == CUDA_ERROR_OUT_OF_MEMORY;
-    return cuGetErrorName((CUresult)error, &name) == CUDA_SUCCESS ? name : "an unknown CUDA error";
+    return name_error(error);
+}
+
+static void find_releases(int *driver, int *compiler)
+{
+    *driver = *compiler = CUDA_VERSION;
+    cuDriverGetVersion(driver);
 }
 
 static CUresult tear_down(struct context *context)
@@ -99,14 +80,16 @@ static int open_context(int ordinal, struct context **opened)
     return error;
 }
 
-static int stream_ordinal(void *stream, int *ordinal)
+static int stream_ordinal(void *stream, bool follows_thread, int *ordinal)
 {
+    CUcontext owner = NULL;
+    CUresult result = CUDA_SUCCESS;
     /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-    if (!stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD)
-        return 0;
-    CUcontext owner;
-    CUresult result = cuStreamGetCtx(stream, &owner);
-    return result ? (int)result : WITHIN(owner, cuCtxGetDevice(ordinal));
+    if (stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD)
+        result = cuStreamGetCtx(stream, &owner);
+    else if (follows_thread)
+        result = cuCtxGetCurrent(&owner);
+    return result || !owner ? (int)result : WITHIN(owner, cuCtxGetDevice(ordinal));
 }
 
 static void *lane_stream(struct context *context, enum lane lane)
@@ -123,6 +106,71 @@ static int allocate(struct context *context, size_t size, void **memory)
 static void release(struct context *context, void *memory)
 {
     WITHIN(context->primary, cuMemFreeHost(memory));
+}
+
+/* Unlike a handle for IPC, such a descriptor keeps the memory when its maker is killed. */
+static CUresult share_here(const struct context *context, size_t size, int *descriptor)
+{
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                      .requestedHandleTypes =
+                                          CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                      .location = {CU_MEM_LOCATION_TYPE_DEVICE, context->device}};
+    CUmemGenericAllocationHandle handle;
+    CUresult result = cuMemCreate(&handle, size, &properties, 0);
+    if (result)
+        return result;
+    result = cuMemExportToShareableHandle(descriptor, handle, properties.requestedHandleTypes, 0);
+    if (!result)
+        fcntl(*descriptor, F_SETFD, FD_CLOEXEC);
+    cuMemRelease(handle);
+    return result;
+}
+
+static int share(struct context *context, size_t size, int *descriptor)
+{
+    return WITHIN(context->primary, share_here(context, size, descriptor));
+}
+
+/* Granting access is what fails between GPUs that cannot reach each other. */
+static CUresult map_at(const struct context *context, CUmemGenericAllocationHandle handle,
+                       size_t size, CUdeviceptr address)
+{
+    CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, context->device},
+                              CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUresult result = cuMemMap(address, size, 0, handle, 0);
+    if (!result && (result = cuMemSetAccess(address, size, &access, 1)))
+        cuMemUnmap(address, size);
+    return result;
+}
+
+static CUresult map_here(const struct context *context, int descriptor, size_t size, char **memory)
+{
+    CUmemGenericAllocationHandle handle;
+    CUdeviceptr address;
+    /* NOLINTBEGIN(performance-no-int-to-ptr) */
+    CUresult result = cuMemImportFromShareableHandle(&handle, (void *)(uintptr_t)descriptor,
+                                                     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    if (result)
+        return result;
+    result = cuMemAddressReserve(&address, size, 0, 0, 0);
+    if (!result && (result = map_at(context, handle, size, address)))
+        cuMemAddressFree(address, size);
+    if (!result)
+        *memory = (char *)address;
+    /* NOLINTEND(performance-no-int-to-ptr) */
+    cuMemRelease(handle);
+    return result;
+}
+
+static int map(struct context *context, int descriptor, size_t size, char **memory)
+{
+    return WITHIN(context->primary, map_here(context, descriptor, size, memory));
+}
+
+static void unmap(struct context *context, char *memory, size_t size)
+{
+    WITHIN(context->primary, cuMemUnmap((CUdeviceptr)memory, size));
+    WITHIN(context->primary, cuMemAddressFree((CUdeviceptr)memory, size));
 }
 
 /* An event in a stream that is being captured into a graph could never be queried. */
@@ -230,12 +278,16 @@ static int reduce(struct context *context, enum lane lane, const struct reductio
 const struct driver convoy_cuda_driver = {
     .version = CONVOY_VERSION,
     .describe = describe,
+    .find_releases = find_releases,
     .open = open_context,
     .close = close_context,
     .stream_ordinal = stream_ordinal,
     .lane_stream = lane_stream,
     .allocate = allocate,
     .release = release,
+    .share = share,
+    .map = map,
+    .unmap = unmap,
     .record = record,
     .query = query,
     .follow = follow,
@@ -243,4 +295,5 @@ const struct driver convoy_cuda_driver = {
     .drain = drain,
     .copy = copy,
     .reduce = reduce,
+    .nccl = &nccl_methods,
 };

@@ -14,8 +14,10 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
+#include <ucs/config/global_opts.h>
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
+#include <uct/api/uct.h>
 #include <unistd.h>
 
 /* UCX's default pools for sending and receiving, with room to grow. */
@@ -116,6 +118,37 @@ __attribute__((constructor)) static void restore_process(void)
     }
 }
 
+static bool cuda_has_started(void)
+{
+    int count;
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    int (*count_gpus)(int *) = driver ? (int (*)(int *))dlsym(driver, "cuDeviceGetCount") : NULL;
+    return count_gpus && count_gpus(&count) == 0;
+}
+
+/* Merely loading UCX's CUDA module starts the driver, after which no forked child can use a GPU.
+ * Convoy gives UCX no GPU memory. But modules are loaded once for all who use UCX in a process, so
+ * this one is left out only if that spares the start, and if the user has made no choice. */
+static void load_modules_once(void)
+{
+    char chosen[8] = "";
+    uct_component_h *components;
+    unsigned count;
+    if (getenv("UCX_MODULES") || cuda_has_started() ||
+        ucs_global_opts_get_value("MODULES", chosen, sizeof chosen) != UCS_OK ||
+        strcmp(chosen, "all") != 0 || ucs_global_opts_set_value("MODULES", "^cuda,gda") != UCS_OK)
+        return;
+    if (uct_query_components(&components, &count) == UCS_OK)
+        uct_release_component_list(components);
+    ucs_global_opts_set_value("MODULES", "all");
+}
+
+void ucx_load_modules(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_modules_once);
+}
+
 static ucs_status_t apply_option(ucp_config_t *config, const struct ucx_option *option)
 {
     char variable[64];
@@ -143,6 +176,7 @@ bool ucx_has_descriptors(unsigned count)
 static bool open_context(struct ucx *ucx, const struct ucx_option *options, size_t count)
 {
     ucp_config_t *config;
+    ucx_load_modules();
     ucs_status_t status = ucp_config_read(NULL, NULL, &config);
     if (status != UCS_OK)
         return ucx_fail("read its settings", status);
@@ -295,13 +329,6 @@ bool ucx_open_port(struct ucx *ucx, const char *port, const struct settings *set
         {"NUM_EPS", endpoints, false},  /* with many, dc spares the card a queue for each */
     };
     return can_pin_buffers() && ucx_open(ucx, options, COUNT_OF(options), &settings->log);
-}
-
-bool ucx_has_cuda_memory(const struct ucx *ucx)
-{
-    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
-    return ucp_context_query(ucx->context, &attributes) == UCS_OK &&
-           attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA);
 }
 
 /* Modules lie beside the library. */

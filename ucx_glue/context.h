@@ -36,7 +36,8 @@ ucp_ep_h ucx_connect(const struct ucx *ucx, struct reader offer, ucp_err_handler
 /* UCX asserts, or gives up for good, where it runs out of descriptors. Ask before calling it. */
 bool ucx_has_descriptors(unsigned count);
 
-bool ucx_has_cuda_memory(const struct ucx *ucx);
+/* Call before anything that makes UCX look for its transports. */
+void ucx_load_modules(void);
 
 /* Records that `action` failed, with what UCX logged about it, and returns false. */
 bool ucx_fail(const char *action, ucs_status_t status);

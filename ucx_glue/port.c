@@ -219,6 +219,7 @@ static bool open_worker(struct port *port, int family)
 {
     uct_component_h *components;
     unsigned count;
+    ucx_load_modules();
     ucs_status_t status = uct_query_components(&components, &count);
     if (status != UCS_OK)
         return ucx_fail("start", status);

@@ -46,7 +46,8 @@ static void start(convoy_request *collective, bool is_awaited)
 {
     convoy_group *group = collective->group;
     if (unlikely(collective->staging))
-        staging_serve_collective(collective->staging, &collective->collective);
+        staging_serve_collective(collective->staging, &collective->collective,
+                                 group->collective_space);
     group_post(&group->core, &collective->collective);
     group_poll(&group->core);
     if (is_awaited && !collective->done)

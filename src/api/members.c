@@ -111,7 +111,8 @@ convoy_status convoy_path_report(convoy_member *member, convoy_id peer, convoy_p
         status = peer_await_link(found);
     if (status == CONVOY_OK) {
         link_describe(&found->link, info);
-        text_copy(info->gpu, sizeof info->gpu, gpus_describe_way());
+        gpus_describe_way(&member->gpus, peer, !link_crosses_network(&found->link), info->gpu,
+                          sizeof info->gpu);
     }
     return exit_member(member, status);
 }

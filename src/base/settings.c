@@ -141,6 +141,15 @@ static bool set_quorum(struct settings *settings, const char *value)
     return settings->quorum || text_is_word(value, strlen(value), "none");
 }
 
+static bool set_gpu_mode(struct settings *settings, const char *value)
+{
+    static const char *const names[GPU_MODES] = {"staging", "windows", "nccl"};
+    int mode = find_word(names, GPU_MODES, value, strlen(value));
+    if (mode >= 0)
+        settings->gpu_mode = (enum gpu_mode)mode;
+    return mode >= 0;
+}
+
 static bool set_listen(struct settings *settings, const char *value)
 {
     return settings_split_address(value, strlen(value), settings->listen_host,
@@ -207,6 +216,7 @@ static const struct key {
      set_interfaces,
      "all, or a comma-separated list of interfaces, subnets and RDMA devices, of up to 511 bytes",
      {"all", "any"}},
+    {"gpu_mode", "CONVOY_GPU_MODE", set_gpu_mode, "windows, nccl or staging", {0}},
     {"quorum", "CONVOY_QUORUM", set_quorum, "majority or none", {0}},
     {"listen",
      "CONVOY_LISTEN",
@@ -266,6 +276,7 @@ static void set_defaults(struct settings *settings)
 {
     *settings = (struct settings){.paths = (1U << PATH_COUNT) - 1,
                                   .quorum = true,
+                                  .gpu_mode = GPU_WINDOWS,
                                   .peer_timeout = 10 * SECOND,
                                   .timeout = 600 * SECOND,
                                   .log.level = LOG_WARNING};

@@ -11,6 +11,9 @@ enum path { PATH_SHM, PATH_RDMA, PATH_MPI, PATH_TCP, PATH_COUNT };
 
 extern const char *const path_names[PATH_COUNT];
 
+/* How GPU tensors travel. Each falls back on the one before. */
+enum gpu_mode { GPU_STAGING, GPU_WINDOWS, GPU_NCCL, GPU_MODES };
+
 enum { HOST_SIZE = 256, SECRET_SIZE = 1024 };
 
 struct settings {
@@ -18,6 +21,7 @@ struct settings {
     bool paths_given;
     char interfaces[512]; /* empty if not set */
     bool quorum;
+    enum gpu_mode gpu_mode;
     char listen_host[HOST_SIZE];          /* empty if not set */
     int listen_port, port_low, port_high; /* 0 if not set */
     char secret[SECRET_SIZE];             /* empty if not set */

@@ -9,11 +9,11 @@
 /* Each completes a schedule whose task, size, chunk and part are set. */
 typedef void algorithm(struct schedule *schedule);
 
-algorithm plan_direct, plan_split;              /* direct.c */
-algorithm plan_pairwise;                        /* pairwise.c */
-algorithm plan_doubling, plan_tree, plan_chain; /* tree.c */
-algorithm plan_packed_tree, plan_bruck;         /* packed.c */
-algorithm plan_ring;                            /* ring.c */
+algorithm plan_direct, plan_split, plan_turned_split; /* direct.c */
+algorithm plan_pairwise;                              /* pairwise.c */
+algorithm plan_doubling, plan_tree, plan_chain;       /* tree.c */
+algorithm plan_packed_tree, plan_bruck;               /* packed.c */
+algorithm plan_ring, plan_layered;                    /* ring.c */
 
 struct range {
     int64_t start, count;
@@ -74,20 +74,38 @@ static inline bool select_chunk(const struct schedule *schedule, struct range ra
     return chunk >= 0 && step->count >= (chunk > 0);
 }
 
-/* Shrinks the chunks until they fill whole segments of `width`, and returns the segments. */
-static inline int64_t balance_chunks(struct schedule *schedule, int64_t width)
-{
-    int64_t segments = DIVIDE_UP(chunks_in(schedule, schedule->task.count), width);
-    int64_t even = DIVIDE_UP(schedule->task.count, segments * width);
-    schedule->chunk = MIN(schedule->chunk, ROUND_UP(even, CACHE_LINE));
-    return segments;
-}
-
 /* For algorithms whose frames carry partial results. */
 static inline void chunk_for_partials(struct schedule *schedule)
 {
     size_t size = dtype_partial_size(schedule->task.dtype, schedule->task.op);
     schedule->chunk = (int64_t)(schedule->frame >> __builtin_ctzl(size));
+}
+
+/* Cuts an allreduce into so many *shares*, each reduced in an order of its own. Chunks have no say
+ * in that order. Returns the chunks in a share, a multiple of `unit`, and makes them even. */
+static inline int64_t cut_shares(struct schedule *schedule, int shares, int unit)
+{
+    schedule->part = ROUND_UP(DIVIDE_UP(schedule->task.count, shares), CACHE_LINE);
+    int64_t chunks = ROUND_UP(chunks_in(schedule, schedule->part), unit);
+    schedule->chunk = MIN(schedule->chunk, ROUND_UP(DIVIDE_UP(schedule->part, chunks), CACHE_LINE));
+    return chunks;
+}
+
+static inline struct range share_of(const struct schedule *schedule, int number)
+{
+    return intersect(whole_of(schedule), (struct range){number * schedule->part, schedule->part});
+}
+
+/* For algorithms that keep within BACKLOG, with a depth of up to four. Call it first. */
+static inline void use_pieces(struct schedule *schedule)
+{
+    struct task *task = &schedule->task;
+    if (!task->allows_pieces)
+        return;
+    schedule->in_pieces = true;
+    schedule->frame = task->atlas->host_count > 1 ? NETWORK_PIECE : PIECE_MAX;
+    schedule->chunk = elements_in(schedule->frame, task->dtype);
+    task->depth = MIN(task->depth / (int)(schedule->frame / FRAME_MAX), 4);
 }
 
 enum { NETWORK_LEAD = 3 };
@@ -135,10 +153,15 @@ static inline void target_all_others(const struct schedule *schedule, struct ste
         add_target(step, rank_after(schedule, distance));
 }
 
+static inline void add_input(const struct schedule *schedule, struct step *step, int rank)
+{
+    add_source(step, rank == schedule->task.rank ? PLACE_INPUT : rank, false);
+}
+
 static inline void reduce_all_inputs(const struct schedule *schedule, struct step *step)
 {
-    for (int rank = 0; rank < schedule->size; rank++)
-        add_source(step, rank == schedule->task.rank ? PLACE_INPUT : rank, false);
+    for (int i = 0; i < schedule->size; i++)
+        add_input(schedule, step, schedule->sums_as_ring ? rank_after(schedule, i + 1) : i);
     step->reduce = true;
     step->store = PLACE_OUTPUT;
 }

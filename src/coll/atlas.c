@@ -40,6 +40,11 @@ bool atlas_build(struct atlas *atlas, const uint64_t *hosts, int rank_count)
         atlas_free(atlas);
         return false;
     }
+    atlas->fewest = atlas->host_starts[0];
+    for (int host = 0; host < atlas->host_count; host++) {
+        atlas->fewest = MIN(atlas->fewest, atlas->host_starts[host]);
+        atlas->most = MAX(atlas->most, atlas->host_starts[host]);
+    }
     for (int host = 0; host <= atlas->host_count; host++)
         atlas->host_starts[host] = atlas->size += atlas->host_starts[host];
     /* Each host's entry is now its end, and steps back to its start as the ranks are placed. */

@@ -12,6 +12,7 @@
  * the row depends on the placement alone, and keeps what locality the launcher gave it. */
 struct atlas {
     int size, host_count;
+    int fewest, most; /* ranks on a host */
     int *ranks;       /* by position */
     int *positions;   /* by rank; -1 if absent */
     int *hosts;       /* by rank */

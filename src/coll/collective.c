@@ -356,7 +356,7 @@ static bool loans_are_back(struct collective *collective, struct exchange *excha
     return rank < 0;
 }
 
-/* An agreement is the host's work in any case. */
+/* A vote is the host's work in any case. */
 OUT_OF_LINE static enum collective_state offload(struct collective *collective,
                                                  struct exchange *exchange)
 {
@@ -364,7 +364,8 @@ OUT_OF_LINE static enum collective_state offload(struct collective *collective,
         enum collective_state state = run_any_step(collective, exchange);
         if (state != COLLECTIVE_MOVED)
             return state == COLLECTIVE_BLOCKED && moved ? COLLECTIVE_MOVED : state;
-        collective_next_step(collective, exchange);
+        if (!collective_next_step(collective, exchange))
+            collective->step = NULL;
     }
     return collective->executor->advance(collective, exchange);
 }

@@ -55,6 +55,9 @@ struct exchange_lending {
     /* The depth that this rank's links want; and making room for one. See struct task. */
     int (*find_depth)(struct exchange *exchange);
     void (*deepen)(struct exchange *exchange, int depth);
+
+    /* Whether nothing more will come from that rank. For an executor that waits for several. */
+    bool (*is_lost)(struct exchange *exchange, int rank);
 };
 
 enum { KEPT_PROGRAMS = 8 };
@@ -74,8 +77,9 @@ struct exchange {
     bool has_lent;                          /* the present collective has, or has a landing */
     bool has_borrowed;                      /* a frame that was peeked is yet to be confirmed */
     int rank, size;
-    int depth;        /* for all large tensors, if there is no `lending` to say */
-    uint64_t landing; /* the key of the present one, or 0 */
+    int depth;           /* for all large tensors, if there is no `lending` to say */
+    uint64_t landing;    /* the key of the present one, or 0 */
+    uint64_t votes_from; /* see sequence.c: the first collective of this round to do so, or 0 */
     struct kept_program kept[KEPT_PROGRAMS];
     unsigned kept_count;
     uint64_t programs_dropped;
@@ -116,12 +120,12 @@ struct collective {
     /* The executor's. */
     size_t tensors_left; /* for later schedules */
     bool closes;         /* a barrier is still to come */
-    bool is_agreeing;    /* its first schedule finds the deepest wish */
+    bool is_agreeing;    /* its present schedule is a vote */
     bool streams;        /* the output bypasses the cache */
     bool is_plain;       /* its operands are small and contiguous, and it needs no scratch buffer */
     struct operand input, output;
     const struct schedule *schedule;
-    const struct step *step;       /* NULL once only loans are left */
+    const struct step *step;       /* NULL once the last has been taken */
     const struct step *next, *end; /* of a program that the exchange keeps */
     const struct step *first;      /* of that, if the collective is no more than it and plain */
     uint64_t programs_dropped;     /* the exchange's count at the start */
@@ -135,8 +139,8 @@ struct collective {
     uint64_t sequence;
 
     /* For large tensors. These come last, since few collectives touch them. */
-    uint8_t wish, agreement; /* depths, as powers of two */
-    uint64_t key;            /* of the landings for the present tensors */
+    uint16_t votes;
+    uint64_t key; /* of the landings for the present tensors */
     struct step own_step;
     struct schedule own_schedule;
 };
@@ -150,9 +154,19 @@ enum collective_state {
     COLLECTIVE_FAILED, /* the executor has the fault */
 };
 
+/* A vote's outcome has each bit that any rank has set. */
+enum {
+    VOTE_DEPTHS = 0xff, /* as many low bits as the logarithm of the depth that a rank wants */
+    VOTE_NO_PIECES = 0x100,
+    VOTE_NO_NCCL = 0x200,
+    VOTE_OF_HOST = VOTE_NO_PIECES | VOTE_NO_NCCL
+};
+
 /* Runs the steps in place of the host's, for tensors that the processor cannot reach. */
 struct executor {
     enum collective_state (*advance)(struct collective *collective, struct exchange *exchange);
+    /* NULL unless all its tensors are on one GPU. It then votes as a host does. */
+    unsigned (*vote)(struct collective *collective, struct exchange *exchange);
     const struct fault *fault;
 };
 
@@ -227,6 +241,18 @@ static inline struct frame collective_frame(const struct collective *collective,
 
 /* ---- For executors ---- */
 
+/* The bytes of its tensors, or of its whole; 0 for an uneven alltoall. The same on all ranks. */
+size_t collective_size(const struct collective *collective);
+
+/* Has these bytes replaced by their bitwise or over all ranks, before the executor is called again.
+ * The collective then is at its first step once more. All ranks do this alike. */
+void collective_agree(struct collective *collective, struct exchange *exchange, void *bytes,
+                      size_t size);
+
+/* Whether a frame that differs from the expected one does so only where it may. */
+bool collective_accepts(struct collective *collective, struct exchange *exchange,
+                        const struct frame *frame, const struct frame *expected);
+
 bool collective_prepare_step(struct collective *collective, struct exchange *exchange);
 
 /* Finds the next step that is not idle. False if there is none. */
@@ -268,8 +294,7 @@ ALWAYS_INLINE enum collective_state collective_peek(struct collective *collectiv
         return COLLECTIVE_BLOCKED;
     bool is_same = memcmp(frame, expected, offsetof(struct frame, space)) == 0 &&
                    frame->tag == expected->tag && frame->count == expected->count;
-    return likely(is_same) ||
-                   (signature_equal(frame, expected) && frame->length == expected->length)
+    return likely(is_same) || collective_accepts(collective, exchange, frame, expected)
                ? COLLECTIVE_MOVED
                : COLLECTIVE_MISMATCHED;
 }

@@ -17,21 +17,22 @@ static void describe_direct(const struct schedule *schedule, int64_t index, stru
 
 void plan_direct(struct schedule *schedule)
 {
+    use_pieces(schedule);
     int64_t chunks = chunks_in(schedule, schedule->task.count);
     schedule->describe = describe_direct;
     schedule->lead = lead_for(schedule, chunks);
     schedule->steps = 2 * (chunks + schedule->lead);
 }
 
-/* Of each segment of `size` chunks, rank r reduces chunk r. A turn scatters one segment, reduces
- * the one that lies `lead` before it, and gathers the one as far before that. */
+/* Each rank reduces one share. A turn scatters a chunk of every share, reduces the one that lies
+ * `lead` before it, and gathers those as far before that. */
 static void describe_split(const struct schedule *schedule, int64_t index, struct step *step)
 {
     int size = schedule->size, move = (int)(index % (2 * size - 1)) + 1;
-    int64_t segment =
+    int64_t chunk =
         index / (2 * size - 1) - (int64_t)schedule->lead * ((move >= size) + (move > size));
     int owner = rank_after(schedule, move <= size ? move : size - move);
-    if (!select_chunk(schedule, whole_of(schedule), segment * size + owner, step))
+    if (!select_chunk(schedule, share_of(schedule, owner), chunk, step))
         return;
     if (move < size) {
         add_send(step, PLACE_INPUT, owner);
@@ -46,8 +47,16 @@ static void describe_split(const struct schedule *schedule, int64_t index, struc
 
 void plan_split(struct schedule *schedule)
 {
-    int64_t segments = balance_chunks(schedule, schedule->size);
+    use_pieces(schedule);
+    int64_t chunks = cut_shares(schedule, schedule->size, 1);
     schedule->describe = describe_split;
-    schedule->lead = (int)CLAMP(schedule->task.depth / 2, 1, segments);
-    schedule->steps = (segments + 2 * (int64_t)schedule->lead) * (2 * schedule->size - 1);
+    schedule->lead = (int)CLAMP(schedule->task.depth / 2, 1, chunks);
+    schedule->steps = (chunks + 2 * (int64_t)schedule->lead) * (2 * schedule->size - 1);
+}
+
+/* With the bits that a ring on one host gives. */
+void plan_turned_split(struct schedule *schedule)
+{
+    plan_split(schedule);
+    schedule->sums_as_ring = true;
 }

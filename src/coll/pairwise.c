@@ -191,7 +191,10 @@ void plan_pairwise(struct schedule *schedule)
     if (task->output_starts)
         longest = MAX(longest, largest_part(schedule, task->output_starts));
     bool one_way = leaves_root(schedule) || meets_at_root(schedule);
-    if (one_way && task->atlas->host_count == 1 &&
+    bool sends_apart = !one_way && !multicasts(schedule);
+    if (!sends_apart || 2 * schedule->size <= BACKLOG)
+        use_pieces(schedule);
+    if (one_way && task->atlas->host_count == 1 && !schedule->in_pieces &&
         longest <= 16 * elements_in(SHORT_CHUNK, task->dtype))
         schedule->chunk = elements_in(SHORT_CHUNK, task->dtype);
 
@@ -203,6 +206,8 @@ void plan_pairwise(struct schedule *schedule)
     int64_t chunks = chunks_in(schedule, longest);
     schedule->describe = describe_pairwise;
     schedule->lead = one_way ? 0 : lead_for(schedule, chunks);
+    if (sends_apart && schedule->in_pieces)
+        schedule->lead = MIN(schedule->lead, 1);
     /* Others wait for what the root sends, but not for what it keeps. */
     if (task->pattern == PATTERN_SCATTER && is_root(schedule))
         schedule->lead = (int)MIN(chunks - 1, (int64_t)(RAIL_CAPACITY / SHORT_CHUNK));

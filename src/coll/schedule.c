@@ -14,6 +14,8 @@ enum {
     ALIKE = 16,   /* one host, or a host for each rank: no pair of ranks is closer than another */
     UNEVEN = 32,  /* the parts are not all of one size */
     NARROW = 64,  /* partial results would be wider than the elements */
+    LAYERS = 128, /* see has_layers */
+    PIECES = 256, /* on one host. Each such rule gives the bits of the one that it passes over */
 };
 
 /* The tensor, or the whole, may hold this many bytes for each of these. */
@@ -37,42 +39,49 @@ struct rule {
 
 /* clang-format off */
 static const struct rule allreduce[] = {
-    {FEW,                  ACROSS_PEERS, 32 * KIB,  USE(direct)},
-    {PAIR,                 UNLIMITED,    0,         USE(direct)},
-    {FEW | ALIKE,          PER_RANK,     32 * KIB,  USE(split)},
-    {FOUR | ALIKE,         UNLIMITED,    0,         USE(split)},
-    {FEW | ALIKE | NARROW, UNLIMITED,    0,         USE(split)},
-    {ANY,                  IN_ALL,       16 * KIB,  USE(doubling)},
-    {ANY,                  PER_RANK,     32 * KIB,  USE(tree)},
-    {ANY,                  UNLIMITED,    0,         USE(ring)},
+    {PIECES | FEW,          PER_RANK,     32 * KIB,  USE(direct)},
+    {PIECES | FOUR,         ACROSS_PEERS, 2 * MIB,   USE(direct)},
+    {PIECES | FEW | NARROW, ACROSS_PEERS, 2 * MIB,   USE(direct)},
+    {FEW,                   ACROSS_PEERS, 32 * KIB,  USE(direct)},
+    {PAIR,                  UNLIMITED,    0,         USE(direct)},
+    {FEW | ALIKE,           PER_RANK,     32 * KIB,  USE(split)},
+    {FOUR | ALIKE,          UNLIMITED,    0,         USE(split)},
+    {FEW | ALIKE | NARROW,  UNLIMITED,    0,         USE(split)},
+    {PIECES | FEW,          UNLIMITED,    0,         USE(turned_split)},
+    {ANY,                   IN_ALL,       16 * KIB,  USE(doubling)},
+    {ANY,                   PER_RANK,     32 * KIB,  USE(tree)},
+    {LAYERS,                UNLIMITED,    0,         USE(layered)},
+    {ANY,                   UNLIMITED,    0,         USE(ring)},
 }, reduce_or_broadcast[] = {
-    {PAIR,                 UNLIMITED,    0,         USE(pairwise)},
+    {PAIR,                  UNLIMITED,    0,         USE(pairwise)},
     {FEW | ONE_HOST,       UNLIMITED,    0,         USE(pairwise)},
-    {FEW,                  ACROSS_PEERS, 32 * KIB,  USE(pairwise)},
-    {ANY,                  PER_HOST,     64 * KIB,  USE(tree)},
-    {ANY,                  UNLIMITED,    0,         USE(chain)},
+    {FEW,                   ACROSS_PEERS, 32 * KIB,  USE(pairwise)},
+    {ANY,                   PER_HOST,     64 * KIB,  USE(tree)},
+    {ANY,                   UNLIMITED,    0,         USE(chain)},
 }, spread[] = {
-    {ANY,                  PER_HOST,     64 * KIB,  USE(tree)},
-    {ANY,                  UNLIMITED,    0,         USE(chain)},
+    {ANY,                   PER_HOST,     64 * KIB,  USE(tree)},
+    {ANY,                   UNLIMITED,    0,         USE(chain)},
 }, allgather[] = {
-    {FEW | ALIKE,          UNLIMITED,    0,         USE(pairwise)},
-    {FEW,                  IN_ALL,       32 * KIB,  USE(pairwise)},
-    {ANY,                  PER_RANK,     2 * KIB,   USE(packed_tree)},
-    {ANY,                  UNLIMITED,    0,         USE(ring)},
+    {FEW | ALIKE,           UNLIMITED,    0,         USE(pairwise)},
+    {FEW,                   IN_ALL,       32 * KIB,  USE(pairwise)},
+    {ANY,                   PER_RANK,     2 * KIB,   USE(packed_tree)},
+    {LAYERS,                UNLIMITED,    0,         USE(layered)},
+    {ANY,                   UNLIMITED,    0,         USE(ring)},
 }, reduce_scatter[] = {
-    {FEW | ALIKE,          UNLIMITED,    0,         USE(pairwise)},
-    {FEW,                  IN_ALL,       32 * KIB,  USE(pairwise)},
-    {ANY,                  PER_RANK,     4 * KIB,   USE(tree)},
-    {ANY,                  UNLIMITED,    0,         USE(ring)},
+    {FEW | ALIKE,           UNLIMITED,    0,         USE(pairwise)},
+    {FEW,                   IN_ALL,       32 * KIB,  USE(pairwise)},
+    {ANY,                   PER_RANK,     4 * KIB,   USE(tree)},
+    {LAYERS,                UNLIMITED,    0,         USE(layered)},
+    {ANY,                   UNLIMITED,    0,         USE(ring)},
 }, gather_or_scatter[] = {
-    {FEW,                  UNLIMITED,    0,         USE(pairwise)},
-    {ANY,                  PER_RANK,     8 * KIB,   USE(packed_tree)},
-    {ANY,                  UNLIMITED,    0,         USE(pairwise)},
+    {FEW,                   UNLIMITED,    0,         USE(pairwise)},
+    {ANY,                   PER_RANK,     8 * KIB,   USE(packed_tree)},
+    {ANY,                   UNLIMITED,    0,         USE(pairwise)},
 }, alltoall[] = {
-    {FEW,                  UNLIMITED,    0,         USE(pairwise)},
-    {UNEVEN,               UNLIMITED,    0,         USE(pairwise)},
-    {ANY,                  IN_ALL,       FRAME_MAX, USE(bruck)},
-    {ANY,                  UNLIMITED,    0,         USE(pairwise)},
+    {FEW,                   UNLIMITED,    0,         USE(pairwise)},
+    {UNEVEN,                UNLIMITED,    0,         USE(pairwise)},
+    {ANY,                   IN_ALL,       FRAME_MAX, USE(bruck)},
+    {ANY,                   UNLIMITED,    0,         USE(pairwise)},
 };
 /* clang-format on */
 
@@ -87,12 +96,22 @@ static const struct rule *const rules[PATTERNS] = {[PATTERN_ALLREDUCE] = allredu
                                                    [PATTERN_SCATTER] = gather_or_scatter,
                                                    [PATTERN_ALLTOALL] = alltoall};
 
+/* Several hosts of a few ranks each. An allreduce cuts its own shares, and so bears the loss of a
+ * rank or two. */
+static bool has_layers(const struct task *task)
+{
+    const struct atlas *atlas = task->atlas;
+    return atlas->host_count > 1 && atlas->fewest > 1 && atlas->most <= FEW_RANKS &&
+           atlas->most <= atlas->fewest * (task->pattern == PATTERN_ALLREDUCE ? 2 : 1);
+}
+
 static unsigned traits_of(const struct task *task)
 {
     int size = task->atlas->size, hosts = task->atlas->host_count;
     return (size <= FEW_RANKS ? FEW : 0) | (size <= 4 ? FOUR : 0) | (size <= 2 ? PAIR : 0) |
            (hosts == 1 ? ONE_HOST : 0) | (hosts == 1 || hosts == size ? ALIKE : 0) |
-           (task->starts ? UNEVEN : 0) |
+           (task->starts ? UNEVEN : 0) | (has_layers(task) ? LAYERS : 0) |
+           (task->allows_pieces && hosts == 1 ? PIECES : 0) |
            (dtype_partial_size(task->dtype, task->op) > dtype_size(task->dtype) ? NARROW : 0);
 }
 
@@ -122,7 +141,7 @@ const char *schedule_plan(struct schedule *schedule)
     schedule->chunk = elements_in(schedule->frame, task->dtype);
     schedule->part = task->pattern >= PATTERN_ALLGATHER ? task->count / schedule->size : 0;
     schedule->proof = PROOF_WITHIN;
-    schedule->needs_scratch = false;
+    schedule->needs_scratch = schedule->in_pieces = schedule->sums_as_ring = false;
 
     unsigned traits = traits_of(task);
     const struct rule *rule = rules[task->pattern];

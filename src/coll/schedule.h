@@ -33,6 +33,9 @@ struct task {
     /* Frames to keep on their way to each peer, if that is more than usual. It changes no result.
      * Where a rank passes on what it gets, all must have the same: see task_shares_depth. */
     int depth;
+    /* All ranks' executors can take steps of a *piece*, which is many frames. It changes no result.
+     */
+    bool allows_pieces;
 
     /* Where each part begins, and the last one ends. NULL if the parts are equal. */
     const int64_t *starts;        /* in the whole; for an alltoall, in the input */
@@ -46,10 +49,17 @@ static inline bool task_shares_depth(enum pattern pattern, int size)
                         pattern == PATTERN_REDUCE_SCATTER);
 }
 
-enum { STEP_MAX_PEERS = TREE_MAX_CHILDREN + 1 };
+/* With no more ranks than this, one step can take a frame from every rank, and from one more. */
+enum { FEW_RANKS = TREE_MAX_CHILDREN + 1, STEP_MAX_PEERS = FEW_RANKS + 1 };
 
-/* With no more ranks than this, one step can take a frame from every rank. */
-enum { FEW_RANKS = STEP_MAX_PEERS };
+/* Starting work on a GPU takes as long as moving a megabyte or two. A network needs overlap more.
+ */
+#define PIECE_MAX (2 * MIB)
+#define NETWORK_PIECE (512 * KIB)
+
+/* No link holds a piece. A schedule in pieces ends if each rank keeps the results of this many
+ * steps for their targets. */
+enum { BACKLOG = 32 };
 
 /* A place is a rank, or one of these. The last two are buffers of one frame's size. */
 enum {
@@ -116,7 +126,7 @@ struct schedule {
     step_function *describe;
     int64_t steps;
     enum proof proof;
-    bool needs_scratch;
+    bool needs_scratch, in_pieces;
     struct task task;
 
     /* The algorithm's own. */
@@ -124,6 +134,7 @@ struct schedule {
     int lead;            /* turns by which its sending runs ahead of its receiving */
     size_t frame;        /* the most bytes in one step */
     int64_t chunk, part; /* in elements: the most in one step, and in each of equal parts */
+    bool sums_as_ring;
     struct tree tree;
 };
 

@@ -1,5 +1,5 @@
-/* The schedules that make up one collective, in order: perhaps a barrier or an agreement on the
- * depth, one for each tensor or run of fused tensors, and perhaps another barrier.
+/* The schedules that make up one collective, in order: perhaps a barrier or a vote, one
+ * for each tensor or run of fused tensors, and perhaps another barrier.
  *
  * A schedule depends only on its task, and programs repeat their calls. So the exchange keeps the
  * steps of its latest short ones, ready to run. */
@@ -14,6 +14,9 @@ enum { MOST_KEPT_STEPS = 32 };
 
 /* For each rank. With less, an agreement on the depth would cost more than it gains. */
 #define AGREEING_MIN_BYTES (8 * FRAME_MAX)
+
+/* From here on a vote costs nothing that shows. */
+#define VOTING_MIN_BYTES (4 * MIB)
 
 struct program {
     struct schedule schedule;
@@ -115,13 +118,14 @@ struct load {
     uint8_t dtype, op;
     bool in_place;
     uint8_t depth; /* as a power of two */
+    bool allows_pieces;
 };
 
 static struct program_key key_of(const struct task *outline, struct load load)
 {
     return (struct program_key){(uint64_t)outline->root << 32 | outline->pattern << 24 |
-                                    load.dtype << 16 | load.op << 8 | load.depth << 1 |
-                                    load.in_place,
+                                    load.dtype << 16 | load.op << 8 | load.depth << 2 |
+                                    load.allows_pieces << 1 | load.in_place,
                                 load.count};
 }
 
@@ -137,6 +141,7 @@ OUT_OF_LINE static void plan_anew(struct collective *collective, struct exchange
     task->op = load.op;
     task->in_place = load.in_place;
     task->depth = 1 << load.depth;
+    task->allows_pieces |= load.allows_pieces;
     if (!task->atlas)
         task->atlas = &exchange->atlas;
     schedule_plan(schedule);
@@ -181,35 +186,6 @@ static uint8_t find_wish(struct exchange *exchange)
     return (uint8_t)(31 - __builtin_clz((unsigned)MAX(depth, 1)));
 }
 
-/* From what the signature covers, so all ranks find alike. */
-static bool needs_agreement(const struct collective *collective, const struct exchange *exchange)
-{
-    const struct task *task = &collective->task;
-    const struct layout *tensors = collective->inputs;
-    size_t largest = 0;
-    if (!exchange->lending || !task_shares_depth(task->pattern, exchange->size))
-        return false;
-    for (size_t i = 0; i < collective->tensor_count; i++)
-        largest = MAX(largest, task->pattern == PATTERN_ALLREDUCE
-                                   ? tensors[i].size
-                                   : (size_t)task->count * dtype_size(tensors[i].dtype));
-    return largest >= (size_t)exchange->size * AGREEING_MIN_BYTES;
-}
-
-OUT_OF_LINE static bool plan_agreement(struct collective *collective, struct exchange *exchange)
-{
-    static const struct task maximum = {.pattern = PATTERN_ALLREDUCE};
-    if (!needs_agreement(collective, exchange))
-        return false;
-    collective->wish = find_wish(exchange);
-    plan(collective, exchange, &maximum,
-         (struct load){.count = 1, .dtype = CONVOY_UINT8, .op = CONVOY_MAX});
-    collective->input = (struct operand){.data = (char *)&collective->wish};
-    collective->output = (struct operand){.data = (char *)&collective->agreement};
-    collective->is_plain = collective->streams = false;
-    return collective->is_agreeing = true;
-}
-
 /* Returns the depth. */
 OUT_OF_LINE static uint8_t prepare_large(struct collective *collective, struct exchange *exchange)
 {
@@ -221,12 +197,14 @@ OUT_OF_LINE static uint8_t prepare_large(struct collective *collective, struct e
     if (!lending)
         return find_wish(exchange);
     uint8_t depth = task_shares_depth(collective->task.pattern, exchange->size)
-                        ? MIN(collective->agreement, __builtin_ctz(DEPTH_MAX))
+                        ? __builtin_popcount(collective->votes & VOTE_DEPTHS)
                         : find_wish(exchange);
     lending->deepen(exchange, 1 << depth);
 
     uint64_t words[sizeof(struct frame) / sizeof(uint64_t)], fingerprint = collective->tensors_left;
-    memcpy(words, &collective->signature, sizeof words);
+    struct frame signature = collective->signature;
+    signature.dtype &= ~ALL_MARKS;
+    memcpy(words, &signature, sizeof words);
     for (size_t i = 0; i < COUNT_OF(words); i++)
         fingerprint = hash_mix(fingerprint, words[i]);
     collective->key = lending->name_landing(exchange, fingerprint);
@@ -252,8 +230,8 @@ ALWAYS_INLINE void plan_run(struct collective *collective, struct exchange *exch
     const struct task *outline = &collective->task;
     const struct layout *tensors = inputs ? inputs : outputs;
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it has inputs or outputs */
-    struct load load = {outline->count, (uint8_t)tensors->dtype, collective->signature.op, false,
-                        0};
+    struct load load = {outline->count, (uint8_t)tensors->dtype, collective->signature.op,
+                        .allows_pieces = !(collective->votes & VOTE_NO_PIECES)};
     for (size_t i = 0; i < count && outline->pattern < PATTERN_ALLGATHER; i++) {
         load.count += tensors[i].count;
         load.in_place |= inputs && outputs && inputs[i].data == outputs[i].data &&
@@ -306,15 +284,112 @@ bool collective_prepare_step(struct collective *collective, struct exchange *exc
     }
 }
 
+/* ---- Votes ----
+ *
+ * A rank cannot know how deep the others' links are, nor where their tensors lie. So a large
+ * collective begins with a vote. A small one does only if the group has had GPU tensors in this
+ * round, which a mark on their frames has told everybody. */
+
+size_t collective_size(const struct collective *collective)
+{
+    const struct layout *tensors = collective->inputs ? collective->inputs : collective->outputs;
+    if (collective->task.pattern >= PATTERN_ALLGATHER)
+        return (size_t)collective->task.count * dtype_size(tensors->dtype);
+    size_t size = 0;
+    for (size_t i = 0; i < collective->tensor_count; i++)
+        size += tensors[i].size;
+    return size;
+}
+
+void collective_agree(struct collective *collective, struct exchange *exchange, void *bytes,
+                      size_t size)
+{
+    static const struct task allreduce = {.pattern = PATTERN_ALLREDUCE};
+    plan(collective, exchange, &allreduce,
+         (struct load){(int64_t)size, CONVOY_UINT8, CONVOY_OR, .in_place = true});
+    collective->input = collective->output = (struct operand){.data = bytes};
+    collective->is_plain = collective->streams = collective->closes = false;
+    collective->is_agreeing = true;
+    collective->tensors_left = collective->tensor_count;
+    collective_next_step(collective, exchange);
+}
+
+/* The kinds between are the library's own, or leave out some ranks. */
+static bool may_vote(const struct collective *collective)
+{
+    unsigned kind = collective->signature.variant;
+    return collective->tensor_count > 0 && (kind < COLLECTIVE_BARRIER || kind > COLLECTIVE_COMMIT);
+}
+
+static bool needs_vote(const struct collective *collective, const struct exchange *exchange)
+{
+    if (!exchange->lending || !may_vote(collective))
+        return false;
+    size_t size = collective_size(collective);
+    return size >= VOTING_MIN_BYTES ||
+           (exchange->votes_from && collective->sequence >= exchange->votes_from) ||
+           (exchange->atlas.host_count > 1 && size >= (size_t)exchange->size * AGREEING_MIN_BYTES &&
+            task_shares_depth(collective->task.pattern, exchange->size));
+}
+
+static bool is_on_gpu(const struct collective *collective)
+{
+    return collective->executor && collective->executor->vote;
+}
+
+OUT_OF_LINE static void begin_vote(struct collective *collective, struct exchange *exchange)
+{
+    struct executor *executor = collective->executor;
+    unsigned depths = ((1U << find_wish(exchange)) - 1) & VOTE_DEPTHS;
+    collective->votes =
+        (uint16_t)(depths |
+                   (is_on_gpu(collective) ? executor->vote(collective, exchange) : VOTE_OF_HOST));
+    collective_agree(collective, exchange, &collective->votes, sizeof collective->votes);
+}
+
+/* No rank ends a collective before it has heard from all, so all get the mark. One that only sent
+ * gets it while its next collective, which has been planned by then, collects the debt. */
+static void note_gpu(struct collective *collective, struct exchange *exchange,
+                     const struct frame *marked)
+{
+    unsigned kind = marked->variant & ~COLLECTIVE_UNEVEN;
+    bool may_leave_debt = kind == COLLECTIVE_BROADCAST || kind == COLLECTIVE_REDUCE ||
+                          kind == COLLECTIVE_GATHER || kind == COLLECTIVE_SCATTER;
+    uint64_t sequence = collective->sequence - (uint32_t)(collective->sequence - marked->tag);
+    uint64_t from = sequence + 1 + may_leave_debt;
+    if (sequence == collective->sequence)
+        collective->signature.dtype |= MARK_GPU;
+    if (exchange->votes_from && exchange->votes_from <= from)
+        return;
+    exchange->votes_from = from;
+    exchange->programs_dropped++; /* so that no call stays prepared */
+}
+
+OUT_OF_LINE bool collective_accepts(struct collective *collective, struct exchange *exchange,
+                                    const struct frame *frame, const struct frame *expected)
+{
+    if (!signature_equal(frame, expected) || frame->length != expected->length)
+        return false;
+    if (frame->dtype & MARK_GPU)
+        note_gpu(collective, exchange, frame);
+    return true;
+}
+
+/* ---- The whole ---- */
+
 static void find_first_step(struct collective *collective, struct exchange *exchange)
 {
     collective->closes = collective->wrote = collective->is_agreeing = false;
-    collective->agreement = 0;
+    collective->votes = VOTE_OF_HOST;
     collective->awaited = exchange->rank;
     collective->tensors_left = collective->tensor_count;
-    if (unlikely(exchange->atlas.host_count > 1) && plan_agreement(collective, exchange)) {
-        /* The tensors come next. */
-    } else if (likely(collective->tensor_count == 1)) {
+    if (unlikely(is_on_gpu(collective)))
+        note_gpu(collective, exchange, &collective->signature);
+    if (unlikely(needs_vote(collective, exchange))) {
+        begin_vote(collective, exchange);
+        return;
+    }
+    if (likely(collective->tensor_count == 1)) {
         collective->tensors_left = 0;
         plan_run(collective, exchange, collective->inputs, collective->outputs, 1);
     } else if (collective->tensor_count > 0) {
@@ -335,7 +410,9 @@ void collective_start(struct collective *collective, struct exchange *exchange)
 {
     find_first_step(collective, exchange);
     bool is_one_program = collective->end && !collective->tensors_left && !collective->closes;
-    collective->first = is_one_program && collective->is_plain ? collective->step : NULL;
+    bool will_vote = exchange->votes_from && may_vote(collective);
+    collective->first =
+        is_one_program && collective->is_plain && !will_vote ? collective->step : NULL;
     collective->programs_dropped = exchange->programs_dropped;
 }
 

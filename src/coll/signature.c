@@ -34,7 +34,7 @@ static const struct {
 static void append_tensor(struct signature_text *words, const struct frame *signature,
                           unsigned kind)
 {
-    const char *dtype = convoy_dtype_name(signature->dtype);
+    const char *dtype = convoy_dtype_name(signature->dtype & ~ALL_MARKS);
     uint32_t detail = (uint32_t)(signature->tag >> 32);
     bool uneven = signature->variant & COLLECTIVE_UNEVEN;
     bool rooted = kinds[kind].arguments == ROOTED_TENSOR;

@@ -27,6 +27,13 @@ enum collective_kind {
     COLLECTIVE_UNEVEN = 0x80, /* added to a kind */
 };
 
+/* Bits of a frame's dtype that are no part of its signature. */
+enum {
+    MARK_GPU = 0x80,    /* some rank of this collective has its tensors on a GPU */
+    MARK_TICKET = 0x40, /* the payload only says where the step's result lies */
+    ALL_MARKS = MARK_GPU | MARK_TICKET
+};
+
 /* `detail` is the root, or a fingerprint: of a list of tensors, or of uneven parts and their root.
  * An uneven alltoall has no count; its frames claim one more than their part's. The sequence number
  * goes into the other half of the tag when the collective is posted. */
@@ -44,8 +51,8 @@ static inline struct frame signature_make(enum collective_kind kind, convoy_dtyp
 /* Refusals agree whatever their causes. */
 static inline bool signature_equal(const struct frame *a, const struct frame *b)
 {
-    return a->variant == b->variant && a->dtype == b->dtype && a->op == b->op && a->tag == b->tag &&
-           (likely(a->count == b->count) || a->variant == COLLECTIVE_REFUSED);
+    return a->variant == b->variant && !((a->dtype ^ b->dtype) & ~ALL_MARKS) && a->op == b->op &&
+           a->tag == b->tag && (likely(a->count == b->count) || a->variant == COLLECTIVE_REFUSED);
 }
 
 /* Such as "allreduce(sum, 1024 float32)". */

@@ -114,6 +114,7 @@ void plan_tree(struct schedule *schedule)
 /* Slow to fill, but no host sends or receives a byte twice. */
 void plan_chain(struct schedule *schedule)
 {
+    use_pieces(schedule);
     plan_with_fan(schedule, 1);
 }
 

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #define BLOCK_MIN (4 * KIB)
-#define SLAB_MIN (2 * MIB)
+#define SLAB_MIN (4 * MIB)
 
 /* One allocation, cut into blocks of one size. */
 struct slab {
@@ -57,7 +57,7 @@ static void set_out_of_memory(struct fault *fault)
     fault_set(fault, CONVOY_ERR_RESOURCE, CONVOY_ANY_PEER, "out of memory");
 }
 
-struct devices *devices_create(struct fault *fault)
+struct devices *devices_create(const struct settings *settings, convoy_id self, struct fault *fault)
 {
     const struct driver *driver = load_driver(fault);
     if (!driver)
@@ -68,6 +68,12 @@ struct devices *devices_create(struct fault *fault)
         return NULL;
     }
     devices->driver = driver;
+    devices->settings = settings;
+    devices->self = self;
+    list_init(&devices->views);
+    list_init(&devices->delegates);
+    for (int i = 0; i < BLOCK_CLASSES; i++)
+        list_init(&devices->spare_blocks[i]);
     return devices;
 }
 
@@ -83,6 +89,20 @@ bool devices_check(const struct devices *devices, int error, int gpu, const char
     return false;
 }
 
+/* The driver's own error speaks only of a bad image, or of none for this GPU. */
+static void explain_loading(const struct devices *devices, struct fault *fault)
+{
+    int driver, compiler;
+    devices->driver->find_releases(&driver, &compiler);
+    if (driver < compiler)
+        text_append(fault->text, sizeof fault->text,
+                    "; the driver, for CUDA %d.%d, is too old for code from CUDA %d.%d: update it, "
+                    "or build Convoy with an older toolkit",
+                    driver / 1000, driver % 1000 / 10, compiler / 1000, compiler % 1000 / 10);
+    else
+        text_append(fault->text, sizeof fault->text, " (see --with-cuda-arch)");
+}
+
 bool devices_open(struct devices *devices, int gpu, struct fault *fault)
 {
     if (gpu < 1 || gpu >= GPU_LIMIT) {
@@ -91,8 +111,12 @@ bool devices_open(struct devices *devices, int gpu, struct fault *fault)
         return false;
     }
     struct context **context = &devices->gpus[gpu].context;
-    return *context || devices_check(devices, devices->driver->open(gpu - 1, context), gpu,
-                                     "load Convoy's kernels (see --with-cuda-arch)", fault);
+    if (*context || devices_check(devices, devices->driver->open(gpu - 1, context), gpu,
+                                  "load Convoy's kernels", fault))
+        return true;
+    if (fault->status == CONVOY_ERR_DEVICE)
+        explain_loading(devices, fault);
+    return false;
 }
 
 void devices_drain(struct devices *devices)
@@ -121,13 +145,16 @@ void devices_destroy(struct devices *devices)
     free(devices);
 }
 
-static struct block **spares_of(struct devices *devices, size_t size)
+static struct list *spares_of(struct devices *devices, size_t size)
 {
     return &devices->spare_blocks[__builtin_ctzl(size)];
 }
 
-static void add_slab(struct devices *devices, int gpu, size_t size, struct fault *fault)
+static void add_slab(struct devices *devices, size_t size, struct fault *fault)
 {
+    int gpu = 1;
+    while (!devices->gpus[gpu].context)
+        gpu++;
     size_t count = DIVIDE_UP(SLAB_MIN, size);
     struct slab *slab = malloc(sizeof *slab + count * sizeof *slab->blocks);
     if (!slab) {
@@ -143,35 +170,31 @@ static void add_slab(struct devices *devices, int gpu, size_t size, struct fault
     }
     slab->next = devices->slabs;
     devices->slabs = slab;
-    struct block **spares = spares_of(devices, size);
     for (size_t i = 0; i < count; i++) {
-        slab->blocks[i] = (struct block){*spares, (char *)memory + i * size, size};
-        *spares = &slab->blocks[i];
+        slab->blocks[i] = (struct block){.memory = (char *)memory + i * size, .size = size};
+        list_append(spares_of(devices, size), &slab->blocks[i].node);
     }
 }
 
-struct block *block_take(struct devices *devices, int gpu, size_t size, struct fault *fault)
+struct block *block_take(struct devices *devices, size_t size, struct fault *fault)
 {
     size_t rounded = BLOCK_MIN;
     while (rounded < size)
         rounded *= 2;
-    struct block **spares = spares_of(devices, rounded);
-    if (!*spares)
-        add_slab(devices, gpu, rounded, fault);
-    struct block *block = *spares;
+    struct list *spares = spares_of(devices, rounded);
+    if (list_empty(spares))
+        add_slab(devices, rounded, fault);
+    struct block *block = list_first(spares, struct block, node);
     if (!block)
         return NULL;
-    *spares = block->next;
+    list_remove(&block->node);
     devices->pinned_in_use += rounded;
     return block;
 }
 
 void block_give_back(struct devices *devices, struct block *block)
 {
-    if (!block)
-        return;
-    struct block **spares = spares_of(devices, block->size);
-    block->next = *spares;
-    *spares = block;
+    list_remove(&block->node);
+    list_append(spares_of(devices, block->size)->next, &block->node); /* first: it is cached */
     devices->pinned_in_use -= block->size;
 }

@@ -7,13 +7,15 @@
 #define CONVOY_GPU_DEVICES_H
 
 #include "base/error.h"
+#include "base/list.h"
+#include "base/settings.h"
 #include "gpu/driver.h"
 
 enum { GPU_LIMIT = 64, BLOCK_CLASSES = 32 };
 
 /* Of pinned host memory. */
 struct block {
-    struct block *next;
+    struct list node; /* among the spares, or its user's */
     char *memory;
     size_t size;
 };
@@ -21,28 +23,40 @@ struct block {
 struct gpu {
     struct context *context;
     struct mark *spare_marks;
+    struct window *window;
+    int64_t next_try; /* to make one */
 };
 
 struct devices {
     const struct driver *driver;
-    struct gpu gpus[GPU_LIMIT];                /* but the first */
-    struct block *spare_blocks[BLOCK_CLASSES]; /* by the logarithm of their size */
+    const struct settings *settings;
+    convoy_id self;
+    struct gpu gpus[GPU_LIMIT];              /* but the first */
+    struct list spare_blocks[BLOCK_CLASSES]; /* by the logarithm of their size */
     struct slab *slabs;
     size_t pinned_in_use;
-    size_t marks_pending; /* nothing rings a bell when one is passed */
+    size_t silent_waits; /* for things that ring no bell: marks, tickets, threads */
+
+    struct list views;
+    struct fault obstacle; /* the latest reason why a window could not be made or mapped */
+    bool has_warned;       /* of that */
+
+    struct list delegates;
+    bool has_warned_of_nccl;
 };
 
 bool devices_have_module(void);
 
 /* Loads the module. On failure returns NULL and sets `fault`. */
-struct devices *devices_create(struct fault *fault);
+struct devices *devices_create(const struct settings *settings, convoy_id self,
+                               struct fault *fault);
 
 bool devices_open(struct devices *devices, int gpu, struct fault *fault);
 
 /* Waits for all that was queued on the library's own streams. */
 void devices_drain(struct devices *devices);
 
-/* All blocks and all fences have been given back. */
+/* All blocks and all fences have been given back, and no window or view is left. */
 void devices_destroy(struct devices *devices);
 
 /* Returns whether `error` is none. Otherwise describes it in `fault`, unless that is set. */
@@ -50,7 +64,7 @@ bool devices_check(const struct devices *devices, int error, int gpu, const char
                    struct fault *fault);
 
 /* At least `size` bytes, pinned through an open GPU. NULL on failure. */
-struct block *block_take(struct devices *devices, int gpu, size_t size, struct fault *fault);
+struct block *block_take(struct devices *devices, size_t size, struct fault *fault);
 void block_give_back(struct devices *devices, struct block *block);
 
 #endif

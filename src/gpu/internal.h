@@ -13,21 +13,30 @@ enum { PIECES = 8 };
 struct piece {
     struct fence fence;
     size_t size;
+    struct room slots;    /* a source's, if it goes by ticket */
+    const char *fetched;  /* a sink's: where it lies, if it has come by ticket */
+    struct ticket ticket; /* of either */
 };
 
-/* A message's pieces pass three stages in order, and are counted from its start.
+/* A message's pieces pass these stages in order, and are counted from its start.
  *
- *                 begun               ready                ended
- *   source        being packed        packed               read
+ *                 begun               ready                ended               returned
+ *   source        being packed        packed               read, or issued     its ticket is back
  *   sink          filled              being unpacked       unpacked */
 struct pipeline {
     struct payload payload;
     const struct layout *tensors;
     struct cursor cursor; /* of the GPU's work */
     size_t left;          /* bytes that are in no piece yet */
-    size_t begun, ready, ended;
+    size_t begun, ready, ended, returned;
     size_t used; /* bytes of the piece that is being read or filled */
     struct piece pieces[PIECES];
+    struct room pinned;
+
+    bool gives_tickets; /* a source does, to this reader */
+    convoy_id reader;
+    struct view *view; /* a sink's, of the window whose key it has considered */
+    bool was_revoked;
 };
 
 struct staging {
@@ -39,8 +48,6 @@ struct staging {
     struct fence streams;  /* the application's */
     struct fence leftover; /* work whose result is no longer wanted */
     bool streams_passed, finishing;
-    int gpu; /* of some tensor; 0 if all are merely pinned */
-    struct block *pinned;
     struct pipeline pipeline;
     struct offload offload;
 };
@@ -72,10 +79,17 @@ void pipeline_copy(struct staging *staging, struct piece *piece, char *packed,
 
 /* ---- source.c and sink.c ---- */
 
+_Static_assert(sizeof(struct window_key) == PAYLOAD_KEY_SIZE &&
+                   sizeof(struct ticket) == PAYLOAD_TICKET_SIZE,
+               "messages carry these as they are");
+
 extern const struct payload_methods source_methods, sink_methods;
 
-/* These return whether anything moved. The first may withdraw the send. */
+/* These return whether anything moved. Either may end the transfer. */
 bool source_advance(struct staging *staging);
 bool sink_advance(struct staging *staging);
+
+/* As sink_advance, but it leaves the transfer alone. */
+bool sink_unpack(struct staging *staging);
 
 #endif

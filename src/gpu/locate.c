@@ -62,6 +62,6 @@ enum memory_kind locate(const void *address, int *ordinal)
     if (!cuda_is_loaded() || get_attributes(COUNT_OF(names), names, values, (uintptr_t)address))
         return MEMORY_PAGEABLE;
     if (managed || type == TYPE_DEVICE)
-        return MEMORY_DEVICE;
+        return managed ? MEMORY_MANAGED : MEMORY_DEVICE;
     return type == TYPE_HOST ? MEMORY_PINNED : MEMORY_PAGEABLE;
 }

@@ -7,7 +7,7 @@
 #include <convoy.h>
 #include <stdatomic.h>
 
-enum memory_kind { MEMORY_PAGEABLE, MEMORY_PINNED, MEMORY_DEVICE /* managed too */ };
+enum memory_kind { MEMORY_PAGEABLE, MEMORY_PINNED, MEMORY_MANAGED, MEMORY_DEVICE };
 
 /* False on a host without a driver, which spares every call all else in this folder. */
 extern _Atomic bool cuda_is_possible;

@@ -1,274 +1,387 @@
-/* The executor for GPU tensors. */
+/* Takes in the sources of a collective's steps, and passes their results on. */
 #include "gpu/offload.h"
 
-#include "tensor/dtype.h"
-
+#include <stdlib.h>
 #include <string.h>
 
-/* The block is a ring of cells, and the schedule's two buffers after it. */
-enum { CELLS = 62, BUFFERS = 2, CELLS_PER_STEP = STEP_MAX_PEERS + 1, STEPS_PER_CALL = 16 };
+enum { MOST_STEPS = 2 * BACKLOG, STEPS_PER_CALL = 16 };
 
-/* The step that is being begun. */
-struct intake {
-    struct collective *collective;
-    struct offload *offload;
-    struct offloaded_step *queued;
-    const struct step *step;
-    char *sources[STEP_MAX_PEERS];
-};
+_Static_assert((int)STEP_MAX_PEERS <= READER_BITS, "each target has its bit in the ledger");
 
 static struct offload *offload_of(const struct collective *collective)
 {
     return container_of(collective->executor, struct offload, executor);
 }
 
-static char *buffer_at(const struct offload *offload, int place, size_t offset)
+/* Of all that it waits for, it names the first, unless a later one is lost. */
+static void await(struct offload *offload, struct exchange *exchange, int rank)
 {
-    return offload->block->memory + (CELLS + (place == PLACE_PACKET)) * FRAME_MAX + offset;
+    if (offload->awaited < 0 || (exchange->lending->is_lost(exchange, rank) &&
+                                 !exchange->lending->is_lost(exchange, offload->awaited)))
+        offload->awaited = rank;
 }
 
-/* Copies in the order of the GPU's other work. As if strided, since the driver would copy from host
- * to host only by waiting. */
-static void copy_buffer(const struct offload *offload, int place, size_t offset, size_t size,
-                        char *cell, enum layout_access access)
+static enum collective_state lack_memory(struct offload *offload)
 {
-    struct layout buffer = {.data = buffer_at(offload, place, 0),
-                            .dtype = CONVOY_UINT8,
-                            .gpu = (uint8_t)offload->gpu,
-                            .ndim = 1,
-                            .shape = {FRAME_MAX},
-                            .strides = {1}};
-    work_copy(offload->work, &buffer, offset, size, cell, access);
+    fault_set(&offload->work->fault, CONVOY_ERR_RESOURCE, CONVOY_ANY_PEER, "out of memory");
+    return COLLECTIVE_FAILED;
 }
 
-static char *take_cell(struct intake *intake)
+static bool send(struct offload *offload, struct exchange *exchange, int rank, struct frame frame,
+                 const void *bytes, size_t size)
 {
-    struct offload *offload = intake->offload;
-    intake->queued->cells++;
-    char *cell = offload->block->memory + offload->cells_taken++ % CELLS * FRAME_MAX;
-    /* Neither counter may wrap, since CELLS is no power of two. */
-    if (offload->cells_freed >= CELLS) {
-        offload->cells_taken -= CELLS;
-        offload->cells_freed -= CELLS;
+    void *room = exchange->methods->reserve(exchange, rank, size);
+    if (!room) {
+        await(offload, exchange, rank);
+        return false;
     }
-    return cell;
+    frame.length = (uint32_t)size;
+    if (size > 0)
+        exchange->methods->fill(exchange, rank, room, bytes, size);
+    exchange->methods->commit(exchange, rank, &frame);
+    return offload->moved = true;
 }
 
-static enum collective_state take_frames(struct intake *intake, struct exchange *exchange)
+/* Copies the next frame from that rank, which must be like `expected`. */
+static enum collective_state receive(struct collective *collective, struct exchange *exchange,
+                                     int rank, struct frame expected, void *to, size_t size)
 {
-    struct collective *collective = intake->collective;
-    const struct step *step = collective->step;
-    const void *payloads[STEP_MAX_PEERS] = {0};
-    for (int i = 0; i < step->source_count; i++) {
-        if (step->sources[i] < 0)
-            continue;
-        struct frame expected = collective_frame(collective, step_source_size(intake->step, i));
+    const void *payload;
+    expected.length = (uint32_t)size;
+    enum collective_state state = collective_peek(collective, exchange, rank, &expected, &payload);
+    if (state == COLLECTIVE_MOVED && size > 0)
+        memcpy(to, payload, size);
+    if (state == COLLECTIVE_MOVED && exchange->has_borrowed &&
+        !exchange->lending->confirm(exchange, rank))
+        state = COLLECTIVE_BLOCKED;
+    if (state == COLLECTIVE_BLOCKED)
+        await(offload_of(collective), exchange, rank);
+    if (state != COLLECTIVE_MOVED)
+        return state;
+    exchange->has_borrowed = false;
+    exchange->methods->consume(exchange, rank, size);
+    offload_of(collective)->moved = true;
+    return state;
+}
+
+/* ---- Neighbours ----
+ *
+ * Any collective may have its tensors on other GPUs than the last. So each begins with the ranks of
+ * a host showing each other their keys, and saying whose they can use. */
+
+enum greeting { SHOW_KEY, TAKE_KEY, GIVE_ANSWER, TAKE_ANSWER, GREETINGS };
+
+static enum collective_state greet_one(struct collective *collective, struct exchange *exchange,
+                                       enum greeting greeting, int rank,
+                                       struct neighbour *neighbour)
+{
+    struct offload *offload = offload_of(collective);
+    struct work *work = offload->work;
+    struct frame frame = collective->signature;
+    struct window_key key;
+    uint8_t answer = 0;
+    enum collective_state state = COLLECTIVE_BLOCKED;
+    if (greeting == SHOW_KEY) {
+        window_find_key(work->devices, work->gpu, &key);
+        state = send(offload, exchange, rank, frame, &key, sizeof key) ? COLLECTIVE_MOVED : state;
+    } else if (greeting == TAKE_KEY) {
+        state = receive(collective, exchange, rank, frame, &key, sizeof key);
+        neighbour->view = state == COLLECTIVE_MOVED ? work_view(work, &key) : NULL;
+    } else if (greeting == TAKE_ANSWER) {
+        state = receive(collective, exchange, rank, frame, &answer, sizeof answer);
+        neighbour->reads_mine = answer;
+    } else if (neighbour->view && view_poll(neighbour->view) == VIEW_OPENING) {
+        await(offload, exchange, rank);
+    } else {
+        answer = neighbour->view && view_poll(neighbour->view) == VIEW_OPEN;
+        neighbour->view = answer ? neighbour->view : NULL;
+        state = send(offload, exchange, rank, frame, &answer, 1) ? COLLECTIVE_MOVED : state;
+    }
+    return state;
+}
+
+static enum collective_state greet(struct collective *collective, struct exchange *exchange)
+{
+    struct offload *offload = offload_of(collective);
+    const struct atlas *atlas = &exchange->atlas;
+    const int *start = &atlas->host_starts[atlas->hosts[exchange->rank]];
+    int count = start[1] - start[0];
+    if (!offload->neighbours &&
+        !(offload->neighbours = calloc((size_t)count, sizeof *offload->neighbours)))
+        return lack_memory(offload);
+    for (; offload->greetings < GREETINGS * count; offload->greetings++) {
+        int place = offload->greetings % count, rank = atlas->ranks[*start + place];
         enum collective_state state =
-            collective_peek(collective, exchange, step->sources[i], &expected, &payloads[i]);
+            rank == exchange->rank ? COLLECTIVE_MOVED
+                                   : greet_one(collective, exchange, offload->greetings / count,
+                                               rank, &offload->neighbours[place]);
         if (state != COLLECTIVE_MOVED)
             return state;
     }
-    for (int i = 0; i < step->source_count; i++)
-        if (payloads[i])
-            intake->sources[i] =
-                memcpy(take_cell(intake), payloads[i], step_source_size(intake->step, i));
-    if (!collective_confirm(collective, exchange))
-        return COLLECTIVE_BLOCKED;
-    for (int i = 0; i < step->source_count; i++)
-        if (payloads[i])
-            exchange->methods->consume(exchange, step->sources[i],
-                                       step_source_size(intake->step, i));
     return COLLECTIVE_MOVED;
 }
 
-static bool is_on_own_gpu(const struct offload *offload, const struct operand *operand)
+/* Zeros unless the present step may pass to or from that rank through a window. */
+static struct neighbour neighbour_at(const struct collective *collective,
+                                     const struct exchange *exchange, int rank)
 {
-    return operand->data && operand->tensors->gpu == offload->gpu;
+    const struct atlas *atlas = &exchange->atlas;
+    int host = atlas->hosts[rank];
+    if (!collective->schedule->in_pieces || collective->step->count == 0 ||
+        host != atlas->hosts[exchange->rank])
+        return (struct neighbour){0};
+    return offload_of(collective)->neighbours[atlas->positions[rank] - atlas->host_starts[host]];
 }
 
-/* A kernel reads its own GPU's memory and the buffers in place. All else is copied. */
-static char *take_local_source(struct intake *intake, int source)
+/* ---- Sources ---- */
+
+static size_t fragment_of(const struct collective *collective)
 {
-    const struct step *step = intake->step;
-    const struct operand *input = &intake->collective->input;
-    struct offload *offload = intake->offload;
-    int place = step->sources[source];
-    if (step->reduce && place != PLACE_INPUT)
-        return buffer_at(offload, place, intake->step->bytes.from);
-    if (step->reduce && is_on_own_gpu(offload, input))
-        return input->data + intake->step->bytes.from;
-    char *cell = take_cell(intake);
-    if (place != PLACE_INPUT) {
-        copy_buffer(offload, place, intake->step->bytes.from,
-                    step_source_size(intake->step, source), cell, LAYOUT_READ);
-        return cell;
+    return collective->schedule->in_pieces ? NETWORK_FRAME : FRAME_MAX;
+}
+
+static enum collective_state take_source(struct collective *collective, struct exchange *exchange)
+{
+    struct offload *offload = offload_of(collective);
+    struct origin *origin = &offload->begun->origins[offload->source];
+    int rank = origin->rank = collective->step->sources[offload->source];
+    size_t size = step_source_size(collective->step, offload->source);
+    struct frame expected = collective_frame(collective, 0), next = {0};
+    if (!exchange->methods->peek(exchange, rank, &next)) {
+        await(offload, exchange, rank);
+        return COLLECTIVE_BLOCKED;
     }
-    each_slice (slice, input, intake->step->bytes.from, intake->step->bytes.size) {
-        work_copy(offload->work, slice.tensor, slice.offset, slice.size, cell + slice.done,
-                  LAYOUT_READ);
-        if (step->reduce || step->store != PLACE_NONE)
-            work_follow(offload->work, offload->gpu, slice.tensor->gpu);
+    enum collective_state state;
+    struct view *view = neighbour_at(collective, exchange, rank).view;
+    if (next.dtype & MARK_TICKET && view && offload->received == 0) {
+        state =
+            receive(collective, exchange, rank, expected, &origin->ticket, sizeof origin->ticket);
+        origin->view = view;
+        origin->bytes = view_find(view, &origin->ticket, size);
+        return origin->bytes ? state : COLLECTIVE_MISMATCHED;
     }
-    return cell;
+    if (size > 0 && !origin->room.memory && !(origin->room = work_pin(offload->work, size)).memory)
+        return COLLECTIVE_FAILED;
+    origin->bytes = origin->room.memory;
+    do {
+        size_t part = MIN(size - offload->received, fragment_of(collective));
+        state = receive(collective, exchange, rank, expected,
+                        part > 0 ? origin->room.memory + offload->received : NULL, part);
+        offload->received += state == COLLECTIVE_MOVED ? part : 0;
+    } while (state == COLLECTIVE_MOVED && offload->received < size);
+    return state;
 }
 
-/* Reduces into the store if that alone wants the result and a kernel can write it, or else a cell.
- * Returns whether the result is stored. */
-static bool queue_reduction(struct intake *intake, const struct exchange *exchange)
+static void queue_step(struct collective *collective, struct exchange *exchange)
 {
-    const struct step *step = intake->step;
-    const struct operand *output = &intake->collective->output;
-    struct offloaded_step *queued = intake->queued;
-    struct reduction reduction = {.dtype = intake->collective->schedule->task.dtype,
-                                  .op = intake->collective->signature.op,
-                                  .input_count = step->source_count,
-                                  .partial_inputs = step->partial_sources,
-                                  .partial_output = step->partial_result,
-                                  .divisor = exchange->size,
-                                  .count = (size_t)step->count};
-    memcpy(reduction.inputs, intake->sources, sizeof reduction.inputs);
-    bool stored = step->target_count == 0 &&
-                  (step->store != PLACE_OUTPUT || is_on_own_gpu(intake->offload, output));
-    if (!stored)
-        queued->result = take_cell(intake);
-    else if (step->store == PLACE_OUTPUT)
-        queued->result = output->data + queued->to;
-    else
-        queued->result = buffer_at(intake->offload, step->store, queued->to);
-    reduction.output = queued->result;
-    work_reduce(intake->offload->work, intake->offload->gpu, &reduction);
-    return stored;
-}
-
-/* Slices on the host are written when the step ends. */
-static void queue_output(const struct intake *intake)
-{
-    const struct step *step = intake->step;
-    const struct offload *offload = intake->offload;
-    struct offloaded_step *queued = intake->queued;
-    queued->output = intake->collective->output;
-    each_slice (slice, &queued->output, queued->to, intake->step->bytes.size) {
-        if (!slice.tensor->gpu)
-            continue;
-        if (step->reduce || step->sources[0] < 0)
-            work_follow(offload->work, slice.tensor->gpu, offload->gpu);
-        work_copy(offload->work, slice.tensor, slice.offset, slice.size,
-                  queued->result + slice.done, LAYOUT_WRITE);
-    }
-}
-
-static void queue_work(struct intake *intake, const struct exchange *exchange)
-{
-    const struct step *step = intake->step;
-    struct offloaded_step *queued = intake->queued;
-    for (int i = 0; i < step->source_count; i++)
-        if (step->sources[i] < 0)
-            intake->sources[i] = take_local_source(intake, i);
-    queued->result = intake->sources[0];
-    bool stored = step->reduce && queue_reduction(intake, exchange);
-    intake->collective->wrote |= step->store == PLACE_OUTPUT;
-    if (!stored && step->store == PLACE_OUTPUT)
-        queue_output(intake);
-    else if (!stored && step->store != PLACE_NONE)
-        copy_buffer(intake->offload, step->store, queued->to, intake->step->bytes.size,
-                    queued->result, LAYOUT_WRITE);
-    work_fence(intake->offload->work, &queued->fence);
+    struct offload *offload = offload_of(collective);
+    const struct step *step = collective->step;
+    struct offloaded_step *queued = offload->begun;
+    queued->source_count = step->source_count;
+    queued->target_count = step->target_count;
+    queued->size = step->bytes.result_size;
+    queued->fragment = fragment_of(collective);
+    queued->frame = collective_frame(collective, 0);
+    for (int i = 0; i < step->target_count; i++)
+        queued->deliveries[i] = (struct delivery){
+            .rank = step->targets[i],
+            .by_ticket = neighbour_at(collective, exchange, step->targets[i]).reads_mine};
+    if (step->count > 0)
+        compute_step(offload, collective, exchange->size, queued);
+    list_append(&offload->steps, &queued->node);
+    offload->step_count++;
+    offload->backlog += step->target_count > 0;
+    offload->begun = NULL;
+    offload->source = 0;
+    offload->moved = true;
 }
 
 static enum collective_state begin_step(struct collective *collective, struct exchange *exchange)
 {
     struct offload *offload = offload_of(collective);
     const struct step *step = collective->step;
-    if (offload->all_begun || offload->steps_begun - offload->steps_ended == OFFLOAD_DEPTH ||
-        offload->cells_taken - offload->cells_freed > CELLS - CELLS_PER_STEP)
+    if (!step || offload->step_count == MOST_STEPS ||
+        (offload->backlog == BACKLOG && step->target_count > 0))
         return COLLECTIVE_BLOCKED;
-
-    struct intake intake = {.collective = collective,
-                            .offload = offload,
-                            .queued = &offload->steps[offload->steps_begun % OFFLOAD_DEPTH],
-                            .step = step};
-    *intake.queued =
-        (struct offloaded_step){.frame = collective_frame(collective, step->bytes.result_size),
-                                .target_count = step->target_count,
-                                .to = step->bytes.to};
-    enum collective_state state = take_frames(&intake, exchange);
-    if (state != COLLECTIVE_MOVED)
-        return state;
-    memcpy(intake.queued->targets, step->targets, sizeof step->targets);
-    if (step->count > 0)
-        queue_work(&intake, exchange);
-    offload->steps_begun++;
-    offload->all_begun = !collective_next_step(collective, exchange);
-    return COLLECTIVE_MOVED;
+    if (!offload->begun && !(offload->begun = calloc(1, sizeof *offload->begun)))
+        return lack_memory(offload);
+    for (; offload->source < step->source_count; offload->source++, offload->received = 0) {
+        enum collective_state state = step->sources[offload->source] < 0
+                                          ? COLLECTIVE_MOVED
+                                          : take_source(collective, exchange);
+        if (state != COLLECTIVE_MOVED)
+            return state;
+    }
+    queue_step(collective, exchange);
+    if (!collective_next_step(collective, exchange))
+        collective->step = NULL;
+    return work_failed(offload->work) ? COLLECTIVE_FAILED : COLLECTIVE_MOVED;
 }
 
-/* If the oldest step cannot end, it is what the collective waits for. */
-static bool end_step(struct collective *collective, struct exchange *exchange)
+/* ---- Results ---- */
+
+/* If a ticket was revoked, the collective has failed, which the group is about to hear. */
+static bool conclude(struct offload *offload, struct exchange *exchange,
+                     struct offloaded_step *step)
+{
+    struct work *work = offload->work;
+    if (!work_passed(work, &step->fence) || work_failed(work))
+        return false;
+    for (struct origin *origin = step->origins; origin < step->origins + step->source_count;
+         origin++) {
+        if (origin->view && !view_return(origin->view, &origin->ticket)) {
+            await(offload, exchange, origin->rank);
+            return false;
+        }
+        origin->view = NULL;
+        work_free(work, &origin->room);
+    }
+    each_slice (slice, &step->output, step->to, step->output.tensors ? step->size : 0)
+        if (!slice.tensor->gpu)
+            layout_write(slice.tensor, slice.offset, slice.size, step->pinned.memory + slice.done);
+    unsigned readers = 0;
+    for (int i = 0; i < step->target_count; i++)
+        readers |= (unsigned)step->deliveries[i].by_ticket << i;
+    if (readers)
+        step->ticket = window_issue(work_window(work), step->slots.slots, readers);
+    return step->is_computed = offload->moved = true;
+}
+
+static bool deliver(struct offload *offload, struct exchange *exchange, struct offloaded_step *step,
+                    int target)
+{
+    struct delivery *delivery = &step->deliveries[target];
+    struct frame frame = step->frame;
+    if (delivery->by_ticket) {
+        struct ticket ticket = {step->ticket.issue, step->ticket.slot, (uint32_t)target};
+        frame.dtype |= MARK_TICKET;
+        return send(offload, exchange, delivery->rank, frame, &ticket, sizeof ticket);
+    }
+    do {
+        size_t part = MIN(step->size - delivery->sent, step->fragment);
+        if (!send(offload, exchange, delivery->rank, frame,
+                  part > 0 ? step->pinned.memory + delivery->sent : NULL, part))
+            return false;
+        delivery->sent += part;
+    } while (delivery->sent < step->size);
+    return true;
+}
+
+/* The ranks for which an earlier step still has frames. */
+struct blocked {
+    int count, ranks[BACKLOG * STEP_MAX_PEERS];
+};
+
+static bool is_blocked(const struct blocked *blocked, int rank)
+{
+    for (int i = 0; i < blocked->count; i++)
+        if (blocked->ranks[i] == rank)
+            return true;
+    return false;
+}
+
+/* Returns whether all targets are through with the result. */
+static bool serve(struct offload *offload, struct exchange *exchange, struct offloaded_step *step,
+                  struct blocked *blocked)
+{
+    bool is_through = true;
+    for (int i = 0; i < step->target_count; i++) {
+        struct delivery *delivery = &step->deliveries[i];
+        if (!delivery->is_sent && !is_blocked(blocked, delivery->rank) &&
+            !(delivery->is_sent = deliver(offload, exchange, step, i)))
+            blocked->ranks[blocked->count++] = delivery->rank;
+        is_through &= delivery->is_sent;
+    }
+    unsigned readers =
+        step->ticket.issue ? window_readers(work_window(offload->work), &step->ticket) : 0;
+    for (int i = 0; i < step->target_count; i++) {
+        if (readers >> i & 1 && step->deliveries[i].by_ticket) {
+            await(offload, exchange, step->deliveries[i].rank);
+            is_through = false;
+        }
+    }
+    return is_through;
+}
+
+static void end_steps(struct offload *offload, struct exchange *exchange)
+{
+    struct blocked blocked;
+    blocked.count = 0;
+    list_each_safe (struct offloaded_step, step, &offload->steps, node) {
+        if (!step->is_computed && !conclude(offload, exchange, step))
+            return;
+        if (!serve(offload, exchange, step, &blocked))
+            continue;
+        work_free(offload->work, &step->slots);
+        work_free(offload->work, &step->pinned);
+        offload->step_count--;
+        offload->backlog -= step->target_count > 0;
+        offload->moved = true;
+        list_remove(&step->node);
+        free(step);
+    }
+}
+
+/* ---- The executor ---- */
+
+static enum collective_state run_steps(struct collective *collective, struct exchange *exchange)
 {
     struct offload *offload = offload_of(collective);
-    struct offloaded_step *step = &offload->steps[offload->steps_ended % OFFLOAD_DEPTH];
-    void *payloads[STEP_MAX_PEERS];
-    if (offload->steps_ended == offload->steps_begun)
-        return false;
-    collective->awaited = exchange->rank;
-    if (!work_passed(offload->work, &step->fence) || work_failed(offload->work))
-        return false;
-    int target_count = step->target_count;
-    for (int i = 0; i < target_count; i++) {
-        collective->awaited = step->targets[i];
-        payloads[i] = exchange->methods->reserve(exchange, step->targets[i], step->frame.length);
-        if (!payloads[i])
-            return false;
-    }
-    for (int i = 0; i < target_count; i++) {
-        if (step->frame.length > 0)
-            exchange->methods->fill(exchange, step->targets[i], payloads[i], step->result,
-                                    step->frame.length);
-        exchange->methods->commit(exchange, step->targets[i], &step->frame);
-    }
-    each_slice (slice, &step->output, step->to, step->output.tensors ? step->frame.length : 0)
-        if (!slice.tensor->gpu)
-            layout_write(slice.tensor, slice.offset, slice.size, step->result + slice.done);
-    offload->cells_freed += step->cells;
-    offload->steps_ended++;
-    return true;
+    enum collective_state state =
+        collective->votes & VOTE_NO_PIECES ? COLLECTIVE_MOVED : greet(collective, exchange);
+    if (state != COLLECTIVE_MOVED || !offload->ready)
+        return state;
+    for (int i = 0; i < STEPS_PER_CALL && state == COLLECTIVE_MOVED; i++)
+        state = begin_step(collective, exchange);
+    if (state > COLLECTIVE_DONE)
+        return state;
+    end_steps(offload, exchange);
+    return collective->step || offload->step_count > 0 ? COLLECTIVE_BLOCKED : COLLECTIVE_DONE;
 }
 
 static enum collective_state advance(struct collective *collective, struct exchange *exchange)
 {
     struct offload *offload = offload_of(collective);
-    struct work *work = offload->work;
-    if (offload->ready && !offload->block && !work_failed(work))
-        offload->block =
-            block_take(work->devices, offload->gpu, (CELLS + BUFFERS) * FRAME_MAX, &work->fault);
-    int turns = 0;
-    for (; turns < STEPS_PER_CALL && offload->block && !work_failed(work); turns++) {
-        enum collective_state state = begin_step(collective, exchange);
-        if (state == COLLECTIVE_MISMATCHED)
-            return state;
-        bool ended = end_step(collective, exchange);
-        if (offload->all_begun && offload->steps_ended == offload->steps_begun)
-            return COLLECTIVE_DONE;
-        if (!ended && state == COLLECTIVE_BLOCKED)
-            break;
-    }
-    if (work_failed(work))
+    if (work_failed(offload->work))
         return COLLECTIVE_FAILED;
-    return turns > 0 ? COLLECTIVE_MOVED : COLLECTIVE_BLOCKED;
+    if (delegation_is_chosen(&offload->delegation, collective))
+        return delegation_advance(&offload->delegation, collective, exchange, offload->ready);
+    offload->moved = false;
+    offload->awaited = -1;
+    enum collective_state state = run_steps(collective, exchange);
+    if (work_failed(offload->work))
+        return COLLECTIVE_FAILED;
+    if (state >= COLLECTIVE_DONE)
+        return state;
+    collective->awaited = offload->awaited < 0 ? exchange->rank : offload->awaited;
+    return offload->moved ? COLLECTIVE_MOVED : COLLECTIVE_BLOCKED;
 }
 
-void offload_init(struct offload *offload, struct work *work, int gpu)
+static unsigned vote(struct collective *collective, struct exchange *exchange)
 {
-    offload->executor = (struct executor){advance, &work->fault};
-    offload->work = work;
-    offload->gpu = gpu;
+    return delegation_is_possible(&offload_of(collective)->delegation, collective, exchange)
+               ? 0
+               : VOTE_NO_NCCL;
 }
 
-struct block *offload_abandon(struct offload *offload, struct fence *fence)
+void offload_init(struct offload *offload, struct work *work, uint64_t space)
 {
-    for (; offload->steps_ended != offload->steps_begun; offload->steps_ended++)
-        fence_merge(fence, &offload->steps[offload->steps_ended % OFFLOAD_DEPTH].fence);
-    struct block *block = offload->block;
-    offload->block = NULL;
-    return block;
+    offload->executor = (struct executor){advance, work->is_on_one ? vote : NULL, &work->fault};
+    offload->work = offload->delegation.work = work;
+    offload->delegation.space = space;
+    list_init(&offload->steps);
+}
+
+void offload_abandon(struct offload *offload, struct fence *fence)
+{
+    list_each_safe (struct offloaded_step, step, &offload->steps, node) {
+        fence_merge(fence, &step->fence);
+        free(step);
+    }
+    list_init(&offload->steps);
+    free(offload->begun);
+    free(offload->neighbours);
+    offload->begun = NULL;
+    offload->neighbours = NULL;
+    delegation_abandon(&offload->delegation);
 }

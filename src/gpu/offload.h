@@ -1,42 +1,89 @@
 /* Runs a collective's steps when its tensors are on GPUs.
  *
- * The steps and frames are those of the host's executor, so ranks may mix the two and get the same
- * bits. But a step takes time here: its sources are taken in and its work is queued, and its result
- * leaves once the GPU is done. Several steps are under way at once, each in pinned cells. */
+ * A step takes time here: its sources are taken in, its work is queued, and its result leaves once
+ * the GPU is done. So many steps are under way at once, and each target is served on its own.
+ *
+ * If the vote finds all ranks on GPUs, steps are pieces, and those of one host pass them through
+ * their windows. Otherwise steps and frames are those of the host's executor. The bits are the
+ * same.
+ *
+ *   offload.c    takes sources in, and passes results on
+ *   compute.c    queues a step's work
+ *   delegate.c   hands the whole collective to NCCL instead */
 #ifndef CONVOY_GPU_OFFLOAD_H
 #define CONVOY_GPU_OFFLOAD_H
 
-#include "coll/collective.h"
-#include "gpu/work.h"
+#include "gpu/delegate.h"
 
-enum { OFFLOAD_DEPTH = 16 };
+/* A step's source. */
+struct origin {
+    const char *bytes;
+    struct room room;  /* if they had to be gathered */
+    struct view *view; /* if they came by ticket */
+    struct ticket ticket;
+    int rank;
+};
+
+struct delivery {
+    int rank;
+    bool by_ticket, is_sent;
+    size_t sent;
+};
 
 struct offloaded_step {
+    struct list node;
     struct fence fence;
-    unsigned cells;
-    char *result;
-    struct frame frame; /* that carries the result */
-    int target_count, targets[STEP_MAX_PEERS];
-    struct operand output; /* zeros, unless its slices on the host are still to get the result */
+    bool is_computed;
+    int source_count, target_count;
+    struct origin origins[STEP_MAX_PEERS];
+    struct delivery deliveries[STEP_MAX_PEERS];
+
+    /* The result. */
+    size_t size, fragment; /* in all, and in one frame */
+    struct frame frame;
+    struct room slots, pinned;
+    struct ticket ticket;  /* zeros until it is issued */
+    struct operand output; /* zeros, unless its slices on the host are still to get it */
     size_t to;
+};
+
+/* Another rank of this host. */
+struct neighbour {
+    struct view *view; /* of its window, if that is open */
+    bool reads_mine;
 };
 
 struct offload {
     struct executor executor;
     struct work *work;
-    int gpu;    /* of some tensor; it reduces, and orders the use of the buffers */
     bool ready; /* the application's streams have been waited for; its owner sets it */
+    struct delegation delegation;
 
-    struct block *block;
-    unsigned cells_taken, cells_freed, steps_begun, steps_ended;
-    bool all_begun;
-    struct offloaded_step steps[OFFLOAD_DEPTH];
+    struct neighbour *neighbours; /* by place on the host; NULL without pieces */
+    int greetings;                /* the moves of greeting them that have been made */
+
+    struct list steps;       /* whose work is queued, oldest first */
+    int step_count, backlog; /* those; and of them, the ones with targets */
+    struct room buffers;     /* the schedule's two */
+
+    /* The step that is being taken in. */
+    struct offloaded_step *begun;
+    int source;
+    size_t received;
+
+    bool moved;
+    int awaited;
 };
 
 /* For one that is zeroed. */
-void offload_init(struct offload *offload, struct work *work, int gpu);
+void offload_init(struct offload *offload, struct work *work, uint64_t space);
 
-/* Moves what is still under way to `fence`, and hands over the block that it uses. */
-struct block *offload_abandon(struct offload *offload, struct fence *fence);
+/* Moves what is still under way to `fence`. Its memory stays with the work. */
+void offload_abandon(struct offload *offload, struct fence *fence);
+
+/* For the collective's present step, whose remote sources have come. Takes tickets from the
+ * deliveries if the window is full. */
+void compute_step(struct offload *offload, struct collective *collective, int ranks,
+                  struct offloaded_step *queued);
 
 #endif

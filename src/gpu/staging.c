@@ -1,16 +1,32 @@
 /* The life of a staging, from finding its tensors to waiting out its work. */
 #include "gpu/internal.h"
 
+#include "base/text.h"
 #include "gpu/locate.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-void gpus_init(struct gpus *gpus)
+void gpus_init(struct gpus *gpus, const struct settings *settings, const convoy_id *self)
 {
+    gpus->settings = settings;
+    gpus->self = self;
     list_init(&gpus->busy);
     list_init(&gpus->ended);
     list_init(&gpus->spares);
+}
+
+void gpus_tend(struct gpus *gpus, bool (*is_live)(struct gpus *gpus, convoy_id id), int64_t now)
+{
+    if (gpus->devices)
+        list_each_safe (struct view, view, &gpus->devices->views, node)
+            view_tend(view, is_live(gpus, view->key.owner), now);
+}
+
+void gpus_end_space(struct gpus *gpus, uint64_t space)
+{
+    if (gpus->devices)
+        delegates_end_space(gpus->devices, space);
 }
 
 void gpus_drain(struct gpus *gpus)
@@ -23,26 +39,40 @@ void gpus_destroy(struct gpus *gpus)
 {
     list_each_safe (struct staging, staging, &gpus->spares, node)
         free(staging);
-    if (gpus->devices)
-        devices_destroy(gpus->devices);
+    if (!gpus->devices)
+        return;
+    delegates_destroy(gpus->devices);
+    views_destroy(gpus->devices);
+    windows_destroy(gpus->devices);
+    devices_destroy(gpus->devices);
 }
 
 bool gpus_are_awaited(const struct gpus *gpus)
 {
-    return gpus->devices && gpus->devices->marks_pending > 0;
+    return gpus->devices && gpus->devices->silent_waits > 0;
 }
 
-const char *gpus_describe_way(void)
+void gpus_describe_way(const struct gpus *gpus, convoy_id peer, bool is_near, char *text,
+                       size_t size)
 {
-    return devices_have_module() ? "through pinned host memory"
-                                 : "not at all: this build has no CUDA support";
+    static const char staged[] = "through pinned host memory";
+    const struct devices *devices = gpus->devices;
+    if (!devices_have_module())
+        text_copy(text, size, "not at all: this build has no CUDA support");
+    else if (!is_near || gpus->settings->gpu_mode == GPU_STAGING)
+        text_copy(text, size, staged);
+    else if (devices && devices->obstacle.status != CONVOY_OK &&
+             (devices->obstacle.peer == CONVOY_ANY_PEER || !views_reach(devices, peer)))
+        text_format(text, size, "through the host: %s", devices->obstacle.text);
+    else
+        text_copy(text, size, "through device windows");
 }
 
 /* NULL, with *status set, if it fails. */
 static struct staging *create(struct gpus *gpus, const char *argument, convoy_status *status)
 {
     struct fault fault;
-    if (!gpus->devices && !(gpus->devices = devices_create(&fault))) {
+    if (!gpus->devices && !(gpus->devices = devices_create(gpus->settings, *gpus->self, &fault))) {
         *status =
             fail(fault.status, "argument `%s` is in CUDA memory, but %s", argument, fault.text);
         return NULL;
@@ -56,6 +86,7 @@ static struct staging *create(struct gpus *gpus, const char *argument, convoy_st
     }
     memset(staging, 0, sizeof *staging);
     list_init(&staging->node);
+    list_init(&staging->work.blocks);
     staging->gpus = gpus;
     staging->work.devices = gpus->devices;
     return staging;
@@ -91,12 +122,12 @@ convoy_status staging_add(struct gpus *gpus, struct staging **to, void *owner, b
     int gpu = ordinal + 1;
     staging->owner = owner;
     work->lane = sends ? LANE_OUT : LANE_IN;
-    if (kind == MEMORY_DEVICE && devices_open(work->devices, gpu, &work->fault)) {
-        layout->gpu = (uint8_t)gpu;
-        staging->gpu = gpu;
-    }
-    if (!work_failed(work))
-        work_fence_stream(work, &staging->streams, gpu, tensor->stream);
+    int stream_gpu =
+        work_fence_stream(work, &staging->streams, gpu, kind != MEMORY_DEVICE, tensor->stream);
+    gpu = kind == MEMORY_DEVICE ? gpu : stream_gpu;
+    if (kind != MEMORY_PINNED && !work_failed(work) &&
+        devices_open(work->devices, gpu, &work->fault))
+        work->gpu = layout->gpu = (uint8_t)gpu;
     if (work_failed(work))
         return fail(work->fault.status, "argument `%s`: %s", argument, work->fault.text);
     return CONVOY_OK;
@@ -107,10 +138,19 @@ static bool is_source(const struct staging *staging)
     return staging->work.lane == LANE_OUT;
 }
 
+static bool are_on(int gpu, const struct layout *tensors, size_t count)
+{
+    for (size_t i = 0; tensors && i < count; i++)
+        if (tensors[i].size > 0 && tensors[i].gpu != gpu)
+            return false;
+    return gpu;
+}
+
 void staging_serve_transfer(struct staging *staging, struct transfer *transfer,
-                            const struct layout *tensors)
+                            const struct layout *tensors, size_t count)
 {
     struct pipeline *pipeline = &staging->pipeline;
+    staging->work.is_on_one = are_on(staging->work.gpu, tensors, count);
     staging->transfer = transfer;
     pipeline->tensors = tensors;
     pipeline->payload = *transfer->payload;
@@ -120,9 +160,13 @@ void staging_serve_transfer(struct staging *staging, struct transfer *transfer,
     staging_wake(staging);
 }
 
-void staging_serve_collective(struct staging *staging, struct collective *collective)
+void staging_serve_collective(struct staging *staging, struct collective *collective,
+                              uint64_t space)
 {
-    offload_init(&staging->offload, &staging->work, staging->gpu);
+    struct work *work = &staging->work;
+    work->is_on_one = are_on(work->gpu, collective->inputs, collective->tensor_count) &&
+                      are_on(work->gpu, collective->outputs, collective->tensor_count);
+    offload_init(&staging->offload, work, space);
     collective->executor = &staging->offload.executor;
     staging_wake(staging);
 }
@@ -139,22 +183,21 @@ void pipeline_rewind(struct payload *payload)
     struct pipeline *pipeline = &staging->pipeline;
     for (struct piece *piece = pipeline->pieces; piece < pipeline->pieces + PIECES; piece++)
         fence_merge(&staging->leftover, &piece->fence);
-    pipeline->begun = pipeline->ready = pipeline->ended = pipeline->used = 0;
+    pipeline->begun = pipeline->ready = pipeline->ended = pipeline->returned = pipeline->used = 0;
+    pipeline->view = NULL;
+    pipeline->was_revoked = false;
     pipeline->cursor = (struct cursor){pipeline->tensors, 0};
     pipeline->left = payload->size;
 }
 
 char *pipeline_memory(struct staging *staging, size_t number)
 {
-    struct work *work = &staging->work;
-    if (!staging->pinned && !work_failed(work)) {
-        int gpu = 1;
-        while (!work->devices->gpus[gpu].context)
-            gpu++;
-        size_t size = MIN(staging->pipeline.payload.size, PIECES * PINNED_PIECE);
-        staging->pinned = block_take(work->devices, gpu, size, &work->fault);
-    }
-    return staging->pinned ? staging->pinned->memory + number % PIECES * PINNED_PIECE : NULL;
+    struct pipeline *pipeline = &staging->pipeline;
+    if (!pipeline->pinned.memory)
+        pipeline->pinned =
+            work_pin(&staging->work, MIN(pipeline->payload.size, PIECES * PINNED_PIECE));
+    return pipeline->pinned.memory ? pipeline->pinned.memory + number % PIECES * PINNED_PIECE
+                                   : NULL;
 }
 
 void pipeline_copy(struct staging *staging, struct piece *piece, char *packed,
@@ -173,15 +216,16 @@ static void abandon_work(struct staging *staging)
 {
     work_forget(&staging->work, &staging->streams);
     pipeline_rewind(&staging->pipeline.payload);
-    if (staging->offload.block)
-        staging->pinned = offload_abandon(&staging->offload, &staging->leftover);
+    if (staging->offload.work)
+        offload_abandon(&staging->offload, &staging->leftover);
 }
 
 void staging_free(struct staging *staging)
 {
     abandon_work(staging);
+    delegation_await_end(&staging->offload.delegation);
     work_forget(&staging->work, &staging->leftover);
-    block_give_back(staging->work.devices, staging->pinned);
+    work_release(&staging->work);
     list_move(&staging->gpus->spares, &staging->node);
 }
 
@@ -210,7 +254,8 @@ static bool try_to_end(struct staging *staging)
     if (is_unpacking(staging))
         return false;
     abandon_work(staging);
-    if (!work_passed(&staging->work, &staging->leftover))
+    if (!work_passed(&staging->work, &staging->leftover) ||
+        !delegation_has_ended(&staging->offload.delegation))
         return false;
     list_move(&staging->gpus->ended, &staging->node);
     return true;
@@ -238,14 +283,14 @@ static bool advance(struct staging *staging)
     bool passed = !staging->streams_passed && work_passed(&staging->work, &staging->streams);
     staging->streams_passed |= passed;
     if (staging->finishing) {
-        bool moved = is_unpacking(staging) && sink_advance(staging);
+        bool moved = is_unpacking(staging) && sink_unpack(staging);
         return try_to_end(staging) || moved;
     }
     if (!staging->streams_passed)
         return false;
-    if (passed && staging->transfer && !is_source(staging))
-        receive_resume(staging->transfer);
-    if (!staging->gpu && !staging->pinned && !work_failed(&staging->work)) {
+    if (!staging->work.gpu && !staging->pipeline.pinned.memory && !work_failed(&staging->work)) {
+        if (staging->transfer && !is_source(staging))
+            receive_resume(staging->transfer);
         list_move(&staging->gpus->ended, &staging->node);
         return true;
     }

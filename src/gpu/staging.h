@@ -1,8 +1,8 @@
 /* The GPU's side of an operation, its *staging*. Operations with no CUDA tensor have none.
  *
  * It first waits for the work that was queued on the tensors' streams. Bytes then move in pieces on
- * the library's own streams, through pinned memory. To a message it is the source or the sink, and
- * to a collective the executor.
+ * the library's own streams, through device windows or pinned memory. To a message it is the source
+ * or the sink, and to a collective the executor.
  *
  * However an operation ends, it does so only once the GPU has done all that was queued for it. */
 #ifndef CONVOY_GPU_STAGING_H
@@ -20,9 +20,17 @@ struct gpus {
     struct list ended; /* the host has yet to hear of them */
     struct list spares;
     struct devices *devices; /* NULL until a tensor is in CUDA memory */
+    const struct settings *settings;
+    const convoy_id *self;
 };
 
-void gpus_init(struct gpus *gpus);
+void gpus_init(struct gpus *gpus, const struct settings *settings, const convoy_id *self);
+
+/* Call on each tick. */
+void gpus_tend(struct gpus *gpus, bool (*is_live)(struct gpus *gpus, convoy_id id), int64_t now);
+
+/* No more collectives will run in this space. */
+void gpus_end_space(struct gpus *gpus, uint64_t space);
 
 /* Waits for all that was queued on the library's own streams. */
 void gpus_drain(struct gpus *gpus);
@@ -41,8 +49,9 @@ bool gpus_poll(struct gpus *gpus);
 /* Whether a GPU has work whose end somebody waits for. It rings no bell. */
 bool gpus_are_awaited(const struct gpus *gpus);
 
-/* How GPU tensors travel, in words. */
-const char *gpus_describe_way(void);
+/* How GPU tensors travel from a peer, in words. `is_near` if its link crosses no network. */
+void gpus_describe_way(const struct gpus *gpus, convoy_id peer, bool is_near, char *text,
+                       size_t size);
 
 struct staging_event {
     void *owner;
@@ -62,8 +71,9 @@ convoy_status staging_add(struct gpus *gpus, struct staging **to, void *owner, b
 
 /* After the last tensor has been added, one of these. The first replaces the transfer's payload. */
 void staging_serve_transfer(struct staging *staging, struct transfer *transfer,
-                            const struct layout *tensors);
-void staging_serve_collective(struct staging *staging, struct collective *collective);
+                            const struct layout *tensors, size_t count);
+void staging_serve_collective(struct staging *staging, struct collective *collective,
+                              uint64_t space);
 
 /* The operation is over but for the GPU. The first outcome stands; `fault` is NULL on success. */
 void staging_finish(struct staging *staging, const struct fault *fault);

@@ -13,6 +13,65 @@ static bool check(struct work *work, int error, int gpu, const char *action)
     return devices_check(work->devices, error, gpu, action, &work->fault);
 }
 
+/* ---- Memory ---- */
+
+struct room work_pin(struct work *work, size_t size)
+{
+    struct block *block = work_failed(work) ? NULL : block_take(work->devices, size, &work->fault);
+    if (!block)
+        return (struct room){0};
+    list_append(&work->blocks, &block->node);
+    return (struct room){block->memory, size, block, 0};
+}
+
+struct room work_take_slots(struct work *work, size_t size, convoy_id reader)
+{
+    struct window *window = work_window(work);
+    uint64_t slots = window ? window_take(window, size, reader) : 0;
+    if (!slots)
+        return (struct room){0};
+    work->devices->silent_waits += !work->slots;
+    work->slots |= slots;
+    return (struct room){window_address(window, slots),
+                         MIN(size, (size_t)__builtin_popcountll(slots) * SLOT_SIZE), NULL, slots};
+}
+
+void work_free(struct work *work, struct room *room)
+{
+    if (room->block)
+        block_give_back(work->devices, room->block);
+    if (room->slots) {
+        window_free(work_window(work), room->slots);
+        work->slots &= ~room->slots;
+        work->devices->silent_waits -= !work->slots;
+    }
+    *room = (struct room){0};
+}
+
+struct view *work_view(struct work *work, const struct window_key *key)
+{
+    struct view *view = view_open(work->devices, work->gpu, key);
+    if (!view)
+        return NULL;
+    put_bytes(&work->views, &view, sizeof(struct view *));
+    if (!work->views.failed)
+        return view;
+    view_release(view);
+    return NULL;
+}
+
+void work_release(struct work *work)
+{
+    list_each_safe (struct block, block, &work->blocks, node)
+        block_give_back(work->devices, block);
+    work_free(work, &(struct room){.slots = work->slots});
+    for (size_t i = 0; i < work->views.size / sizeof(struct view *); i++)
+        view_release(((struct view **)work->views.data)[i]);
+    writer_free(&work->views);
+}
+
+/* ---- Work ---- */
+
 static void note_queued(struct work *work, int error, int gpu, const char *action)
 {
     if (check(work, error, gpu, action))
@@ -36,8 +95,23 @@ void work_copy(struct work *work, const struct layout *layout, size_t offset, si
         layout_write(layout, offset, size, packed);
 }
 
-void work_reduce(struct work *work, int gpu, const struct reduction *reduction)
+/* The driver would copy from host to host only by waiting, so that takes the kernel for strides. */
+void work_move(struct work *work, void *to, const void *from, size_t size, bool both_pinned)
 {
+    struct layout bytes = {.data = to,
+                           .dtype = CONVOY_UINT8,
+                           .gpu = (uint8_t)work->gpu,
+                           .contiguous = !both_pinned,
+                           .ndim = 1,
+                           .shape = {(int64_t)ROUND_UP(size, CACHE_LINE)},
+                           .strides = {1}};
+    if (to != from)
+        work_copy(work, &bytes, 0, size, (void *)from, LAYOUT_WRITE);
+}
+
+void work_reduce(struct work *work, const struct reduction *reduction)
+{
+    int gpu = work->gpu;
     if (!work_failed(work))
         note_queued(work,
                     work->devices->driver->reduce(context_of(work, gpu), work->lane, reduction),
@@ -48,7 +122,7 @@ static void put_aside(struct devices *devices, struct mark *mark)
 {
     mark->next = devices->gpus[mark->gpu].spare_marks;
     devices->gpus[mark->gpu].spare_marks = mark;
-    devices->marks_pending--;
+    devices->silent_waits--;
 }
 
 static bool add_mark(struct work *work, struct fence *fence, int gpu, void *stream)
@@ -61,9 +135,10 @@ static bool add_mark(struct work *work, struct fence *fence, int gpu, void *stre
         fault_set(&work->fault, CONVOY_ERR_RESOURCE, CONVOY_ANY_PEER, "out of memory");
         return false;
     }
-    devices->marks_pending++;
+    devices->silent_waits++;
     mark->gpu = gpu;
     mark->stream = stream;
+    mark->is_own = stream == devices->driver->lane_stream(context_of(work, gpu), work->lane);
     if (!check(work, devices->driver->record(context_of(work, gpu), stream, &mark->event), gpu,
                "record an event in a stream")) {
         put_aside(devices, mark);
@@ -101,28 +176,36 @@ void work_fence(struct work *work, struct fence *fence)
         mark_lane(work, fence, __builtin_ctzll(work->unfenced));
 }
 
-void work_fence_stream(struct work *work, struct fence *fence, int gpu, void *stream)
+int work_fence_stream(struct work *work, struct fence *fence, int gpu, bool is_shared, void *stream)
 {
     int ordinal = gpu - 1;
-    if (!check(work, work->devices->driver->stream_ordinal(stream, &ordinal), gpu,
+    if (!check(work, work->devices->driver->stream_ordinal(stream, is_shared, &ordinal), gpu,
                "take the tensor's stream"))
-        return;
+        return gpu;
     gpu = ordinal + 1;
     for (const struct mark *mark = fence->marks; mark; mark = mark->next)
         if (mark->gpu == gpu && mark->stream == stream)
-            return;
+            return gpu;
     if (devices_open(work->devices, gpu, &work->fault))
         add_mark(work, fence, gpu, stream);
+    return gpu;
 }
 
-/* An error here has ended all work of its context, so the mark counts as passed. */
+/* A query that fails says nothing of the work. The operation fails, and so starts no more; what it
+ * has queued is waited for. */
 bool work_passed(struct work *work, struct fence *fence)
 {
+    const struct driver *driver = work->devices->driver;
     for (struct mark *mark; (mark = fence->marks);) {
+        struct context *context = context_of(work, mark->gpu);
         bool done = false;
-        int error = work->devices->driver->query(context_of(work, mark->gpu), mark->event, &done);
-        if (check(work, error, mark->gpu, "finish queued work") && !done)
-            return false;
+        if (check(work, driver->query(context, mark->event, &done), mark->gpu,
+                  "finish queued work")) {
+            if (!done)
+                return false;
+        } else if (mark->is_own) {
+            driver->drain(context, work->lane);
+        }
         fence->marks = mark->next;
         put_aside(work->devices, mark);
     }

@@ -101,7 +101,7 @@ static void name_first_loss(struct group *group)
 void roster_begin_round(struct group *group)
 {
     group->debt = (struct debt){0};
-    group->next_sequence = 0;
+    group->next_sequence = group->exchange.votes_from = 0;
     group->broken_from = UINT64_MAX;
     group->straggler = group->unreachable = CONVOY_ANY_PEER;
     group->mismatch[0] = '\0';

@@ -70,7 +70,7 @@ static void give_payload(convoy_request *request)
     errand->cursor = (struct cursor){tensors, 0};
     errand->transfer.payload = request->kind == REQUEST_PROBE ? NULL : &errand->payload;
     if (unlikely(request->staging))
-        staging_serve_transfer(request->staging, &errand->transfer, tensors);
+        staging_serve_transfer(request->staging, &errand->transfer, tensors, request->tensor_count);
 }
 
 void request_start_errand(convoy_request *request)

@@ -156,9 +156,14 @@ static void deepen(struct exchange *exchange, int depth)
             channel_deepen(group->channels[rank], depth);
 }
 
+static bool is_lost(struct exchange *exchange, int rank)
+{
+    return group_of(exchange)->core.seats[rank].dead_end;
+}
+
 const struct exchange_lending exchange_lending = {
     can_lend,     lend,   escort,   confirm,    find_borrower, revoke_loans,
-    name_landing, expect, withdraw, find_depth, deepen};
+    name_landing, expect, withdraw, find_depth, deepen,        is_lost};
 
 static bool is_early(const convoy_member *member, uint64_t space)
 {

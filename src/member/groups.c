@@ -70,6 +70,7 @@ static void port_renewed(struct group *core)
     convoy_group *group = host_of(core);
     convoy_member *member = group->member;
     uint64_t old_space = group->message_space;
+    gpus_end_space(&member->gpus, group->collective_space);
     adopt_spaces(group);
     if (core->id == WORLD_ID && !groups_is_out(group))
         keeper_note_quorum(member);

@@ -30,7 +30,7 @@ static void init_parts(convoy_member *member)
                             &groups->absent.all_relics};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
-    gpus_init(&member->gpus);
+    gpus_init(&member->gpus, &member->settings, &member->card.id);
     messages_init(&member->messages, &member->settings, &member->alarm);
     links_init(&member->links, &(struct link_host){0});
 }

@@ -189,6 +189,12 @@ bool member_poll(convoy_member *member, bool thorough)
     return moved;
 }
 
+static bool is_live(struct gpus *gpus, convoy_id id)
+{
+    const struct peer *peer = table_get(&container_of(gpus, convoy_member, gpus)->peers.by_id, id);
+    return peer && peer->fault.status == CONVOY_OK;
+}
+
 void member_tend(convoy_member *member, int64_t now)
 {
     size_t running = member->requests.running;
@@ -204,6 +210,7 @@ void member_tend(convoy_member *member, int64_t now)
     links_tend(&member->links);
     peer_take_link_changes(member);
     messages_tend(&member->messages, now);
+    gpus_tend(&member->gpus, is_live, now);
     keeper_tend(&member->keeper, now);
     groups_tend(member, now);
     requests_take_events(member);

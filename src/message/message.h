@@ -22,7 +22,11 @@ enum {
     MESSAGE_DESCRIBED = 1, /* `count` is the size of the preamble, not a number of elements */
     MESSAGE_RENDEZVOUS = 2,
     MESSAGE_WANTED = 4, /* in answer to FRAME_WANT */
+    MESSAGE_KEYED = 8,  /* its payload begins with its source's key */
 };
+
+/* The variant of a FRAME_DATA whose payload is a ticket, for as many bytes as its `tag` says. */
+enum { DATA_TICKET = 1 };
 
 #define EAGER_MAX (128 * KIB)
 #define PREAMBLE_MAX (8 + CONVOY_MAX_META + (size_t)CONVOY_MAX_TENSORS * (2 + 8 * CONVOY_MAX_DIMS))
@@ -135,6 +139,8 @@ struct convoy_message {
     size_t cost;           /* in credit */
     bool rendezvous, wanted, claimed;
     bool has_landing;
+    void *key; /* that its source has offered, or NULL */
+    bool takes_tickets;
     bool unpulled;  /* its sink is not ready */
     bool unwanted;  /* the rest of it goes nowhere */
     bool withdrawn; /* a claimed one whose rest will never come */
@@ -170,7 +176,7 @@ struct transfer {
 
     /* A send's. */
     enum send_stage stage;
-    bool rendezvous;
+    bool rendezvous, is_keyed, gives_tickets;
     size_t preamble_sent, left;
     struct lender lender;
 
@@ -306,7 +312,7 @@ static inline void receive_forget(struct transfer *receive)
     queue_remove(&receive->item);
 }
 
-/* Its sink has become ready. */
+/* Its sink may have become ready, or have fetched all. */
 void receive_resume(struct transfer *receive);
 
 /* Whether a tensor can take the message's one of this index. If not, sets `fault`. */

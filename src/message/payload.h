@@ -7,6 +7,31 @@
 struct payload;
 struct stores;
 
+enum { PAYLOAD_KEY_SIZE = 48, PAYLOAD_TICKET_SIZE = 16 };
+
+enum payload_answer { PAYLOAD_UNDECIDED, PAYLOAD_DECLINES, PAYLOAD_ACCEPTS };
+
+/* The bulk operation, for a source and a sink on one host that have a way past the link. The source
+ * offers a key with its announcement. If the sink accepts, some frames carry tickets for bytes in
+ * place of the bytes. A source that is given up revokes its tickets. */
+struct payload_tickets {
+    /* A source's. The first may have no key to offer. */
+    bool (*offer)(struct payload *payload, void *key);
+    void (*note_acceptance)(struct payload *payload, convoy_id reader);
+    /* Whether the bytes that are available go by ticket. `issue` writes it, and passes over them.
+     */
+    bool (*has_ticket)(struct payload *payload);
+    void (*issue)(struct payload *payload, void *ticket);
+    bool (*has_all_back)(struct payload *payload);
+
+    /* A sink's. While it is undecided, or has yet to fetch all, its owner calls receive_resume
+     * later. It never has fetched all if a ticket was revoked. */
+    enum payload_answer (*consider)(struct payload *payload, const void *key);
+    bool (*fetch)(struct payload *payload, const void *ticket,
+                  size_t size); /* false for nonsense */
+    bool (*has_fetched_all)(const struct payload *payload);
+};
+
 /* Bytes are taken and given in order. No method calls back into the messages. */
 struct payload_methods {
     /* A source's. `stores` is as in struct rail. */
@@ -27,6 +52,8 @@ struct payload_methods {
     bool (*has_room)(const struct payload *payload);
     /* Starts over, for another message. */
     void (*rewind)(struct payload *payload);
+
+    const struct payload_tickets *tickets; /* or NULL */
 };
 
 struct payload {

@@ -60,6 +60,7 @@ static void free_message(convoy_message *message)
     if (unlikely(mailbox->in.leftover))
         parting_shrink_leftovers(mailbox);
     return_credit(mailbox, message->cost);
+    free(message->key);
     free(message->preamble);
     free(message->descriptors);
     spares_give(&mailbox->messages->spares, message->buffer, message->size);
@@ -102,20 +103,42 @@ static void deliver(const struct transfer *receive, const void *bytes, size_t si
 /* Its bytes come after those of all that were pulled before. */
 static void pull(convoy_message *message)
 {
-    const struct payload *sink = message->receive->payload;
+    struct payload *sink = message->receive->payload;
     struct mailbox *mailbox = message->mailbox;
+    enum payload_answer answer = message->key && sink->methods->tickets
+                                     ? sink->methods->tickets->consider(sink, message->key)
+                                     : PAYLOAD_DECLINES;
     list_move(&mailbox->in.pulled, &message->peer_item.node);
-    message->unpulled = sink->methods->is_ready && !sink->methods->is_ready(sink);
+    message->unpulled =
+        answer == PAYLOAD_UNDECIDED || (sink->methods->is_ready && !sink->methods->is_ready(sink));
     if (message->unpulled)
         return;
+    message->takes_tickets = answer == PAYLOAD_ACCEPTS;
     open_landing(message);
-    link_note(mailbox->link, FRAME_PULL, 0, 0, message->number);
+    link_note(mailbox->link, FRAME_PULL, 0, message->takes_tickets, message->number);
+}
+
+/* Ends a message that has come whole. If it never will, its sender aborts it or closes the link. */
+static void conclude(convoy_message *message)
+{
+    const struct payload *sink = message->receive ? message->receive->payload : NULL;
+    if (message->received < message->size || unlikely(message->revoked) ||
+        (unlikely(message->takes_tickets) &&
+         (!sink || !sink->methods->tickets->has_fetched_all(sink))))
+        return;
+    message->mailbox->in.receipt.arrived++;
+    if (message->mailbox->in.opening == message)
+        message->mailbox->in.opening = NULL;
+    if (message->receive || message->unwanted)
+        end_message(message, NULL);
 }
 
 void receive_resume(struct transfer *receive)
 {
     if (receive->message && receive->message->unpulled)
         pull(receive->message);
+    else if (receive->message && receive->message->takes_tickets)
+        conclude(receive->message);
 }
 
 void receive_bind(convoy_message *message, struct transfer *receive)
@@ -187,13 +210,19 @@ static bool take_tensor_bytes(convoy_message *message, const void *payload, size
      */
     struct link *link = message->mailbox->link;
     message->revoked |= !link_confirm(link) && !link_crosses_network(link);
-    if (message->received < message->size || unlikely(message->revoked))
-        return true;
-    message->mailbox->in.receipt.arrived++;
-    if (message->mailbox->in.opening == message)
-        message->mailbox->in.opening = NULL;
-    if (message->receive || message->unwanted)
-        end_message(message, NULL);
+    conclude(message);
+    return true;
+}
+
+static bool take_ticket(convoy_message *message, const struct frame *frame, const void *ticket)
+{
+    struct payload *sink = message->receive ? message->receive->payload : NULL;
+    if (!message->takes_tickets || frame->length != PAYLOAD_TICKET_SIZE || frame->tag == 0 ||
+        frame->tag > message->size - message->received ||
+        (sink && !sink->methods->tickets->fetch(sink, ticket, frame->tag)))
+        return false;
+    message->received += frame->tag;
+    conclude(message);
     return true;
 }
 
@@ -304,7 +333,13 @@ LINKER_INLINE bool receive_at_once(struct address *address, const struct vector 
     return true;
 }
 
-static convoy_message *create_message(struct mailbox *mailbox, const struct frame *frame)
+static size_t key_size_of(const struct frame *frame)
+{
+    return frame->variant & MESSAGE_KEYED ? PAYLOAD_KEY_SIZE : 0;
+}
+
+static convoy_message *create_message(struct mailbox *mailbox, const struct frame *frame,
+                                      const char *payload)
 {
     size_t preamble_size = frame->variant & MESSAGE_DESCRIBED ? frame->count : 0;
     convoy_message *message = malloc(sizeof *message);
@@ -325,17 +360,19 @@ static convoy_message *create_message(struct mailbox *mailbox, const struct fram
                                 .wanted = frame->variant & MESSAGE_WANTED};
     queue_item_init(&message->peer_item);
     queue_item_init(&message->member_item);
+    if (key_size_of(frame) && (message->key = malloc(PAYLOAD_KEY_SIZE))) /* it only adds speed */
+        memcpy(message->key, payload, PAYLOAD_KEY_SIZE);
     charge(message, FRAME_OVERHEAD + preamble_size);
     mailbox->in.opening = message;
     return message;
 }
 
-static bool take_vector(struct mailbox *mailbox, const struct frame *frame, const void *payload)
+static bool take_vector(struct mailbox *mailbox, const struct frame *frame, const char *payload)
 {
     size_t element = dtype_size(frame->dtype);
     if (element == 0 || frame->count > INT64_MAX / element)
         return false;
-    convoy_message *message = create_message(mailbox, frame);
+    convoy_message *message = create_message(mailbox, frame, payload);
     if (!message)
         return false;
     message->tensor_count = 1;
@@ -346,12 +383,15 @@ static bool take_vector(struct mailbox *mailbox, const struct frame *frame, cons
         return false;
     if (frame->variant & MESSAGE_WANTED)
         match_renew_wants(mailbox, frame->space, frame->tag);
-    return frame->length == 0 || take_more(mailbox, payload, frame->length);
+    size_t skipped = key_size_of(frame);
+    return frame->length == skipped ||
+           take_more(mailbox, payload + skipped, frame->length - skipped);
 }
 
-static bool take_message(struct mailbox *mailbox, const struct frame *frame, const void *payload)
+static bool take_message(struct mailbox *mailbox, const struct frame *frame, const char *payload)
 {
-    if (unlikely(mailbox->in.opening || frame->tag == CONVOY_ANY_TAG))
+    size_t skipped = key_size_of(frame);
+    if (unlikely(mailbox->in.opening || frame->tag == CONVOY_ANY_TAG || frame->length < skipped))
         return false;
     if (frame->variant == 0 && deliver_whole(mailbox, frame, payload))
         return true;
@@ -362,8 +402,9 @@ static bool take_message(struct mailbox *mailbox, const struct frame *frame, con
     mailbox->in.wants_open -= wanted;
     if (!(frame->variant & MESSAGE_DESCRIBED))
         return take_vector(mailbox, frame, payload);
-    return frame->count > 0 && frame->count <= PREAMBLE_MAX && create_message(mailbox, frame) &&
-           take_more(mailbox, payload, frame->length);
+    return frame->count > 0 && frame->count <= PREAMBLE_MAX &&
+           create_message(mailbox, frame, payload) &&
+           take_more(mailbox, payload + skipped, frame->length - skipped);
 }
 
 /* The rest of this message will never come. */
@@ -415,12 +456,13 @@ static void take_abort(struct mailbox *mailbox, uint64_t number)
         match_renew_wants(mailbox, space, tag);
 }
 
-/* The message whose tensors come next. One that was revoked may have come whole before its abort.
- */
+/* The message whose tensors come next. One may have all its frames, and wait for its sink or for
+ * its abort. */
 static convoy_message *first_pulled(const struct mailbox *mailbox)
 {
     list_each (convoy_message, message, &mailbox->in.pulled, peer_item.node)
-        if (likely(!message->unpulled && !(message->revoked && message->received == message->size)))
+        if (likely(!message->unpulled && !((message->revoked || message->takes_tickets) &&
+                                           message->received == message->size)))
             return message;
     return NULL;
 }
@@ -443,7 +485,8 @@ bool receive_take_frame(struct mailbox *mailbox, const struct frame *frame, cons
     case FRAME_DATA:
         pulled = first_pulled(mailbox);
         return pulled && pulled->number == frame->count &&
-               take_tensor_bytes(pulled, payload, frame->length);
+               (frame->variant == DATA_TICKET ? take_ticket(pulled, frame, payload)
+                                              : take_tensor_bytes(pulled, payload, frame->length));
     case FRAME_ABORT:
         take_abort(mailbox, frame->count);
         return true;
@@ -481,6 +524,9 @@ static void detach(convoy_message *message, uint64_t space, const struct fault *
     message->unwanted = true;
     if (message->unpulled)
         message_decline(message, quit);
+    else if (message->takes_tickets)
+        link_note(message->mailbox->link, FRAME_DISCARD, 0,
+                  quit ? CONVOY_ERR_PEER_LOST : CONVOY_ERR_CANCELLED, message->number);
 }
 
 void receive_end_space(struct mailbox *mailbox, uint64_t space, const struct fault *fault,

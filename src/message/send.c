@@ -57,12 +57,14 @@ static size_t count_available(struct payload *source)
     return likely(!source->methods->available) ? SIZE_MAX : source->methods->available(source);
 }
 
-/* Writes the next piece of a message under `frame`: of its preamble, or else of its tensors. */
-static bool write_piece(struct transfer *send, struct frame *frame, bool tensors)
+/* Writes the next piece of a message under `frame`: of its preamble, or else of its tensors. `key`
+ * goes before it, unless that is NULL. */
+static bool write_piece(struct transfer *send, struct frame *frame, bool tensors, const char *key)
 {
     struct link *link = send->address.mailbox->link;
     size_t preamble_left = send->preamble.size - send->preamble_sent;
-    size_t length = preamble_left           ? MIN(preamble_left, FRAME_MAX)
+    size_t key_size = key ? PAYLOAD_KEY_SIZE : 0;
+    size_t length = preamble_left           ? MIN(preamble_left, FRAME_MAX - key_size)
                     : tensors && send->left ? fragment_size(link, send)
                                             : 0;
     if (!preamble_left && length > 0) {
@@ -71,9 +73,11 @@ static bool write_piece(struct transfer *send, struct frame *frame, bool tensors
             return false;
         length = MIN(length, available);
     }
-    void *room = link_reserve(link, length);
+    char *room = link_reserve(link, key_size + length);
     if (!room)
         return false;
+    if (key)
+        room = mempcpy(room, key, key_size);
     if (preamble_left) {
         memcpy(room, send->preamble.data + send->preamble_sent, length);
         send->preamble_sent += length;
@@ -83,7 +87,7 @@ static bool write_piece(struct transfer *send, struct frame *frame, bool tensors
     }
     if (frame->kind == FRAME_DATA)
         link_escort(link, length, &send->lender);
-    frame->length = (uint32_t)length;
+    frame->length = (uint32_t)(key_size + length);
     link_commit(link, frame);
     return true;
 }
@@ -107,16 +111,23 @@ static bool open_message(struct transfer *send, bool wanted)
     struct outbound *out = &send->address.mailbox->out;
     size_t size = send->left;
     bool described = send->preamble.size > 0;
+    const struct payload_tickets *tickets = send->payload->methods->tickets;
+    char key[PAYLOAD_KEY_SIZE];
     send->rendezvous = wanted || size > out->eager_limit;
+    send->is_keyed = send->rendezvous && size > 0 && tickets &&
+                     !link_crosses_network(send->address.mailbox->link) &&
+                     tickets->offer(send->payload, key);
+    send->gives_tickets = false;
     struct frame frame = {
         .kind = FRAME_MESSAGE,
         .variant = (uint8_t)((described ? MESSAGE_DESCRIBED : 0) | (wanted ? MESSAGE_WANTED : 0) |
-                             (send->rendezvous ? MESSAGE_RENDEZVOUS : 0)),
+                             (send->rendezvous ? MESSAGE_RENDEZVOUS : 0) |
+                             (send->is_keyed ? MESSAGE_KEYED : 0)),
         .dtype = described ? 0 : (uint8_t)send->payload->dtype,
         .space = send->address.space,
         .tag = send->address.tag,
         .count = described ? send->preamble.size : (uint64_t)send->payload->count};
-    if (!write_piece(send, &frame, !send->rendezvous))
+    if (!write_piece(send, &frame, !send->rendezvous, send->is_keyed ? key : NULL))
         return false;
     out->credit -= (int64_t)(FRAME_OVERHEAD + send->preamble.size + (send->rendezvous ? 0 : size));
     send->number = out->opened++;
@@ -129,7 +140,7 @@ static bool open_message(struct transfer *send, bool wanted)
 
 static bool continue_opening(struct transfer *send)
 {
-    if (!write_piece(send, &(struct frame){.kind = FRAME_MORE}, true))
+    if (!write_piece(send, &(struct frame){.kind = FRAME_MORE}, true, NULL))
         return false;
     after_opening_piece(send);
     return true;
@@ -157,14 +168,38 @@ static bool lend_piece(struct transfer *send, struct frame frame)
     return true;
 }
 
+static bool write_ticket(struct transfer *send, struct frame frame)
+{
+    struct link *link = send->address.mailbox->link;
+    void *room = link_reserve(link, PAYLOAD_TICKET_SIZE);
+    if (!room)
+        return false;
+    frame.variant = DATA_TICKET;
+    frame.length = PAYLOAD_TICKET_SIZE;
+    frame.tag = count_available(send->payload);
+    send->payload->methods->tickets->issue(send->payload, room);
+    send->left -= frame.tag;
+    link_commit(link, &frame);
+    return true;
+}
+
+static bool has_all_back(struct transfer *send)
+{
+    return link_returned(send->address.mailbox->link, &send->lender) &&
+           (!send->gives_tickets || send->payload->methods->tickets->has_all_back(send->payload));
+}
+
 static bool continue_pulled(struct transfer *send)
 {
     struct frame frame = {.kind = FRAME_DATA, .count = send->number};
-    if (!lend_piece(send, frame) && !write_piece(send, &frame, true))
+    bool wrote = send->gives_tickets && send->payload->methods->tickets->has_ticket(send->payload)
+                     ? write_ticket(send, frame)
+                     : lend_piece(send, frame) || write_piece(send, &frame, true, NULL);
+    if (!wrote)
         return false;
     if (send->left > 0)
         return true;
-    if (link_returned(send->address.mailbox->link, &send->lender))
+    if (has_all_back(send))
         complete(send);
     else
         move_to(&send->address.mailbox->out.lent, send);
@@ -174,8 +209,7 @@ static bool continue_pulled(struct transfer *send)
 bool send_settle(struct mailbox *mailbox)
 {
     bool settled = false;
-    for (struct transfer *send;
-         (send = first(&mailbox->out.lent)) && link_returned(mailbox->link, &send->lender);) {
+    for (struct transfer *send; (send = first(&mailbox->out.lent)) && has_all_back(send);) {
         complete(send);
         settled = true;
     }
@@ -401,7 +435,21 @@ static void take_discard(struct transfer *send, uint64_t outcome)
     else if (outcome != CONVOY_OK)
         fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,
                   "the group's membership has changed");
-    finish(send, outcome == CONVOY_OK ? NULL : &fault);
+    if (send->stage == SEND_OFFERED)
+        finish(send, outcome == CONVOY_OK ? NULL : &fault);
+    else if (outcome != CONVOY_OK)
+        send_withdraw(send, &fault);
+}
+
+/* A receive that is given up returns no more tickets, and says so. */
+static struct transfer *find_giving_tickets(const struct outbound *out, uint64_t number)
+{
+    const struct list *lists[] = {&out->pulled, &out->lent};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_each (struct transfer, send, lists[i], item.node)
+            if (send->number == number && send->gives_tickets)
+                return send;
+    return NULL;
 }
 
 /* An answer to an offer that is no longer there has crossed with its withdrawal. */
@@ -409,6 +457,8 @@ static void take_answer(struct outbound *out, const struct frame *frame)
 {
     struct transfer *send =
         transfer_of(queue_find(&out->offered, (struct queue_key){0, frame->count}));
+    if (!send && frame->kind == FRAME_DISCARD)
+        send = find_giving_tickets(out, frame->count);
     if (!send)
         return;
     if (frame->kind != FRAME_PULL) {
@@ -416,6 +466,9 @@ static void take_answer(struct outbound *out, const struct frame *frame)
         return;
     }
     send->stage = SEND_PULLED;
+    send->gives_tickets = send->is_keyed && frame->tag;
+    if (send->gives_tickets)
+        send->payload->methods->tickets->note_acceptance(send->payload, send->address.mailbox->id);
     move_to(&out->pulled, send);
 }
 

@@ -7,7 +7,7 @@
 #include <convoy.h>
 #include <string.h>
 
-enum { REDUCE_MAX_INPUTS = 8 };
+enum { REDUCE_MAX_INPUTS = 9 };
 
 /* output[i] = ((inputs[0][i] op inputs[1][i]) op inputs[2][i]) ...
  *

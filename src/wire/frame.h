@@ -37,7 +37,7 @@ enum frame_kind {
     FRAME_GRANT,      /* the same, but in addition to what the window had at first */
     FRAME_MESSAGE,    /* opens a message, and carries its first bytes */
     FRAME_MORE,       /* continues the last message opened */
-    FRAME_PULL,       /* asks for the tensors of message number `count` */
+    FRAME_PULL,       /* asks for the tensors of message number `count`; by ticket if `tag` is 1 */
     FRAME_DATA,       /* carries them */
     FRAME_DISCARD,    /* declines them; `tag` is the status with which their send ends */
     FRAME_ABORT,      /* withdraws message number `count` */

@@ -14,7 +14,8 @@ static const char usage[] =
     "Runs the cases that suit RANKS and whose names start with a PREFIX; by default, all but\n"
     "heavy.*. CONVOY_PATHS chooses the one path to test; for mpi it is mpi,tcp, since joiners\n"
     "never get mpi.\n"
-    "  --gpu                 put most tensors in CUDA memory\n"
+    "  --gpu                 put most tensors in CUDA memory, on any device\n"
+    "  --own-gpu             put all on one device for each rank, so that windows serve\n"
     "  --list                print the names of all cases\n"
     "  --seed NUMBER         repeat a run\n"
     "  --thread-level LEVEL  of MPI: single, funneled (default), serialized or multiple\n"
@@ -30,7 +31,7 @@ static const struct test_case *const tables[] = {
 struct options {
     uint64_t seed;
     int thread_level, watchdog;
-    bool list, gpu;
+    bool list, gpu, own_gpu;
     char **prefixes;
 };
 
@@ -76,10 +77,13 @@ static bool names_a_case(const char *prefix)
 
 static struct options parse_options(int argc, char **argv)
 {
-    static const struct option known[] = {
-        {"list", no_argument, NULL, 'l'},           {"gpu", no_argument, NULL, 'g'},
-        {"seed", required_argument, NULL, 's'},     {"thread-level", required_argument, NULL, 't'},
-        {"watchdog", required_argument, NULL, 'w'}, {0}};
+    static const struct option known[] = {{"list", no_argument, NULL, 'l'},
+                                          {"gpu", no_argument, NULL, 'g'},
+                                          {"seed", required_argument, NULL, 's'},
+                                          {"thread-level", required_argument, NULL, 't'},
+                                          {"watchdog", required_argument, NULL, 'w'},
+                                          {"own-gpu", no_argument, NULL, 'o'},
+                                          {0}};
     struct options options = {derive((uint64_t)now_us(), (uint64_t)getpid()) % 1000000000,
                               MPI_THREAD_FUNNELED, .watchdog = 60};
     for (int letter; (letter = getopt_long(argc, argv, "", known, NULL)) != -1;) {
@@ -87,6 +91,8 @@ static struct options parse_options(int argc, char **argv)
             options.list = true;
         else if (letter == 'g')
             options.gpu = true;
+        else if (letter == 'o')
+            options.gpu = options.own_gpu = true;
         else if (letter == 's')
             options.seed = parse_number(optarg, UINT64_MAX);
         else if (letter == 't')
@@ -159,7 +165,8 @@ static void run_cases(struct options *options)
     side_broadcast(&options->seed, sizeof options->seed, 0);
 
     if (options->gpu)
-        samples_use_gpus(derive(options->seed, (uint64_t)job.rank));
+        samples_use_gpus(derive(options->seed, (uint64_t)job.rank),
+                         options->own_gpu ? job.rank : -1);
     int report = divert_stdout(), passed = 0;
     job = job_found(&job, NULL, NULL);
     for (size_t i = 0; i < LENGTH(tables); i++) {

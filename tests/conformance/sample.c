@@ -12,6 +12,7 @@
 enum { FILLER = 0xa5, MARGIN = 64 };
 
 static _Atomic uint64_t gpu_draws; /* 0 while all samples are on the host */
+static int own_device;
 static convoy_member *sharer;
 
 void samples_share(convoy_member *member)
@@ -19,9 +20,10 @@ void samples_share(convoy_member *member)
     sharer = member;
 }
 
-void samples_use_gpus(uint64_t seed)
+void samples_use_gpus(uint64_t seed, int rank)
 {
     gpu_start();
+    own_device = rank < 0 ? -1 : rank % cuda.device_count;
     gpu_draws = seed | 1;
 }
 
@@ -31,10 +33,11 @@ static void maybe_move_to_gpu(struct sample *sample)
     static const enum gpu_kind kinds[] = {GPU_PLAIN,  GPU_PLAIN,  GPU_PLAIN,   GPU_PLAIN,
                                           GPU_POOLED, GPU_POOLED, GPU_MANAGED, GPU_PINNED};
     struct dice dice = {derive(atomic_fetch_add(&gpu_draws, 2), 0)};
-    if (one_in(&dice, 8))
+    bool mixes = own_device < 0;
+    if (mixes && one_in(&dice, 8))
         return;
-    int device = one_in(&dice, 2) ? 0 : draw_below(&dice, cuda.device_count);
-    enum gpu_kind kind = kinds[draw_below(&dice, LENGTH(kinds))];
+    int device = !mixes ? own_device : one_in(&dice, 2) ? 0 : draw_below(&dice, cuda.device_count);
+    enum gpu_kind kind = kinds[draw_below(&dice, LENGTH(kinds) - !mixes)];
     sample->gpu = gpu_allocate(device, kind, sample->block_size, one_in(&dice, 2));
     gpu_upload(&sample->gpu, sample->block);
     sample->tensor.data = sample->gpu.data + ((unsigned char *)sample->tensor.data - sample->block);

@@ -16,8 +16,9 @@ struct sample {
     struct gpu_memory gpu; /* if it has data, the tensor lies there and `block` is a mirror */
 };
 
-/* From now on most samples lie in CUDA memory, of any kind and device. */
-void samples_use_gpus(uint64_t seed);
+/* From now on most samples lie in CUDA memory, of any kind and device. Unless `rank` is negative,
+ * all do, and on that rank's device. */
+void samples_use_gpus(uint64_t seed, int rank);
 
 /* From now on samples lie in memory from convoy_alloc on `member`, or with NULL no longer. */
 void samples_share(convoy_member *member);

@@ -9,9 +9,17 @@
 enum { SMALL = 1000, MEDIUM = 100000, LARGE = 700000 };
 
 /* Cases named standin_* count calls or plant errors, which takes the stand-in. */
-extern const rig_case stream_cases[], bit_cases[], loss_cases[], standin_cases[];
+extern const rig_case stream_cases[], bit_cases[], loss_cases[], standin_cases[], window_cases[],
+    nccl_cases[];
 
-enum { ERROR_OUT_OF_MEMORY = 2, ERROR_LAUNCH_FAILED = 719 };
+enum { ERROR_OUT_OF_MEMORY = 2, ERROR_LAUNCH_FAILED = 719, ERROR_CAPTURE_UNSUPPORTED = 900 };
+
+/* Whether the driver is the stand-in. The four after it are its functions: see standin.h. */
+bool on_standin(void);
+long standin_count(const char *counter);
+long standin_calls_of(const char *function);
+void standin_plant(const char *function, int after_calls, int error);
+void *standin_function(const char *name);
 
 /* As rig_found and rig_finish, on a host that seems to have a driver's kernel module. */
 void start_members(int count, rig_role *role);
@@ -41,6 +49,16 @@ gate *gate_close(const struct words *words, uint64_t first, uint64_t step);
 void pass_words(convoy_member *member, const struct words *words, uint64_t pattern);
 
 void sum_words(convoy_member *member, const struct words *words);
+
+/* Fails unless each of so many collectives gives the same bits on the GPU as on the host. */
+enum { COMPARED_CALLS = 9 };
+struct comparison {
+    convoy_dtype dtype; /* bfloat16, float32 or float64 */
+    size_t bytes;
+    bool is_inexact; /* so that the order of a sum shows */
+    bool is_strided;
+};
+void compare_collectives(convoy_member *member, struct comparison how);
 
 /* Fails unless the request stays unfinished for a while. */
 void expect_pending(convoy_request *request);

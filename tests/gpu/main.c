@@ -4,6 +4,34 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+bool on_standin(void)
+{
+    return dlsym(dlopen("libcuda.so.1", RTLD_NOW), "standin_calls");
+}
+
+void *standin_function(const char *name)
+{
+    void *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+    EXPECT(function);
+    return function;
+}
+
+long standin_count(const char *counter)
+{
+    return ((long (*)(void))standin_function(counter))();
+}
+
+long standin_calls_of(const char *function)
+{
+    return ((long (*)(const char *))standin_function("standin_calls"))(function);
+}
+
+void standin_plant(const char *function, int after_calls, int error)
+{
+    ((void (*)(const char *, int, int))standin_function("standin_fail"))(function, after_calls,
+                                                                         error);
+}
+
 struct words words_allocate(int device, enum gpu_kind kind, size_t count)
 {
     if (cuda.device_count == 0)
@@ -47,6 +75,7 @@ gate *gate_close(const struct words *words, uint64_t first, uint64_t step)
     gate *word = (gate *)gpu_allocate(device, GPU_PINNED, sizeof *word, true).data;
     *word = 0;
     words_fill(&source, first, step);
+    words_check(&source, first, step);
     CUDA_OK(cuda_use(&cuda, device));
     CUDA_OK(cuda.StreamWaitValue32(words->memory.stream, (void *)word, 1, 0));
     gpu_upload(&words->memory, source.memory.data);
@@ -57,6 +86,8 @@ void start_members(int count, rig_role *role)
 {
     rig_shell(RIG_NO_HOST, "test -e /dev/nvidiactl || { mount -t tmpfs none /proc/driver && "
                            "mkdir /proc/driver/nvidia; }");
+    if (rig_current_fabric == RIG_HOSTS) /* each has a /proc of its own */
+        EXPECT(dlopen("libcuda.so.1", RTLD_NOW));
     rig_found(count, role);
 }
 
@@ -98,7 +129,7 @@ void expect_pending(convoy_request *request)
 
 int main(int argc, char **argv)
 {
-    static const rig_case *const tables[] = {stream_cases, bit_cases, loss_cases, standin_cases,
-                                             NULL};
+    static const rig_case *const tables[] = {stream_cases, bit_cases,  loss_cases, standin_cases,
+                                             window_cases, nccl_cases, NULL};
     return rig_main(argc, argv, tables);
 }

@@ -153,6 +153,7 @@ static void free_and_allocate(convoy_member *member)
         struct words words = words_allocate(0, GPU_PLAIN, round == 2 ? LARGE : MEDIUM);
         pass_words(member, &words, round);
         gpu_free(&words.memory);
+        EXPECT(!on_standin() || standin_count("standin_mappings") <= 1); /* a window or its view */
     }
 }
 
@@ -161,7 +162,66 @@ static void address_is_reused(void)
     run_members(2, free_and_allocate);
 }
 
+/* Such memory belongs to no GPU, and the default stream is that of the caller's. */
+static void send_from_other_device(convoy_member *member)
+{
+    for (enum gpu_kind kind = GPU_MANAGED; kind <= GPU_PINNED; kind++) {
+        struct words words = words_allocate(0, kind, SMALL);
+        convoy_request *request;
+        if (my_rank() == 1) {
+            EXPECT_OK(convoy_recv(member, 0, 0, &words.tensor, NULL, NULL));
+            words_check(&words, kind, 1);
+            continue;
+        }
+        struct words warm = words_allocate(1, GPU_PLAIN, SMALL);
+        EXPECT_OK(convoy_send(member, 0, 1, &warm.tensor, NULL));
+        words.memory.device = warm.memory.device;
+        words.memory.stream = words.tensor.stream = NULL;
+        gate *open = gate_close(&words, kind, 1);
+        CUDA_OK(cuda_use(&cuda, words.memory.device));
+        EXPECT_OK(convoy_send(member, 1, 0, &words.tensor, &request));
+        expect_pending(request);
+        *open = 1;
+        EXPECT_OK(convoy_wait(request));
+        EXPECT_OK(convoy_recv(member, 0, 1, &warm.tensor, NULL, NULL));
+    }
+}
+
+static void default_stream_is_the_callers(void)
+{
+    run_members(2, send_from_other_device);
+}
+
+/* The progress thread does all of the first sum, from mapping the windows on, and this one the
+ * second. */
+static void sum_while_capturing(convoy_member *member)
+{
+    convoy_group *world = convoy_world(member);
+    struct words words = words_allocate(my_rank(), GPU_PLAIN, LARGE);
+    convoy_request *request;
+    void *stream, *graph;
+    words_fill(&words, 3, 1);
+    CUDA_OK(cuda_use(&cuda, words.memory.device));
+    CUDA_OK(cuda.StreamCreate(&stream, CUDA_NON_BLOCKING));
+    CUDA_OK(cuda.StreamBeginCapture(stream, 0));
+    EXPECT_OK(convoy_allreduce(world, &words.tensor, &words.tensor, CONVOY_SUM, &request));
+    if (my_rank() == 0)
+        rig_await("summed", 1);
+    EXPECT_OK(convoy_wait(request));
+    rig_mark("summed");
+    EXPECT_OK(convoy_allreduce(world, &words.tensor, &words.tensor, CONVOY_SUM, NULL));
+    CUDA_OK(cuda.StreamEndCapture(stream, &graph));
+    words_check(&words, 12, 4);
+}
+
+static void capture_is_not_spoilt(void)
+{
+    run_members(2, sum_while_capturing);
+}
+
 const rig_case stream_cases[] = {
+    RIG_CASE(default_stream_is_the_callers, RIG_SHM),
+    RIG_CASE(capture_is_not_spoilt, RIG_SHM),
     RIG_CASE(host_program_gets_no_context, RIG_SHM),
     RIG_CASE(only_the_tensors_device, RIG_SHM),
     RIG_CASE(allocated_before_init, RIG_SHM),

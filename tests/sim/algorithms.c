@@ -30,6 +30,14 @@ static bool has_root(enum pattern pattern)
            pattern == PATTERN_GATHER || pattern == PATTERN_SCATTER;
 }
 
+static void note(char *seen, size_t seen_size, const char *algorithm)
+{
+    char word[32];
+    text_format(word, sizeof word, " %s", algorithm);
+    if (!strstr(seen, word))
+        text_append(seen, seen_size, "%s", word);
+}
+
 /* Sizes run from nothing to several frames for each rank, so they pass every limit in the table. */
 static void check_pattern(enum pattern pattern, int size, const uint64_t *hosts, char *seen,
                           size_t seen_size)
@@ -40,6 +48,7 @@ static void check_pattern(enum pattern pattern, int size, const uint64_t *hosts,
         spans_hosts |= hosts[rank] != hosts[0];
     int depth = spans_hosts && one_in(2) ? (int)random_between(1, 32) : 0;
     int64_t most = (int64_t)FRAME_MAX * (6 + 2 * depth) * (cuts ? 1 : size);
+    most *= one_in(8) ? (int64_t)(PIECE_MAX / FRAME_MAX) : 1;
     for (int64_t bytes = 0; bytes < most; bytes = bytes * 8 + 8) {
         struct trial trial = {.pattern = pattern,
                               .dtype = one_in(4) ? CONVOY_BFLOAT16 : CONVOY_COMPLEX128,
@@ -50,11 +59,16 @@ static void check_pattern(enum pattern pattern, int size, const uint64_t *hosts,
                               .depth = depth};
         trial.count =
             random_between(bytes, MIN(8 * bytes, most)) / (int64_t)dtype_size(trial.dtype);
-        const char *algorithm = trial_run(&trial).algorithm;
-        char word[32];
-        text_format(word, sizeof word, " %s", algorithm);
-        if (!strstr(seen, word))
-            text_append(seen, seen_size, "%s", word);
+        struct costs in_frames = trial_run(&trial);
+        trial.in_pieces = true;
+        struct costs in_pieces = trial_run(&trial);
+        /* A scratch buffer may hold parts from several ranks, and has one order for all. */
+        require(in_frames.needs_scratch || in_pieces.order == in_frames.order, NULL,
+                "collectives: %s in pieces sums %" PRId64 " elements of %d ranks in another order "
+                "than %s",
+                in_pieces.algorithm, trial.count, size, in_frames.algorithm);
+        note(seen, seen_size, in_frames.algorithm);
+        note(seen, seen_size, in_pieces.algorithm);
     }
 }
 

@@ -21,6 +21,7 @@ struct line {
 struct symbols {
     struct line line;
     uint64_t *elements; /* NULL if `line` gives them */
+    uint64_t order;
 };
 
 struct sent {
@@ -29,6 +30,7 @@ struct sent {
     int64_t count, claim, round;
     uint64_t heard;
     bool partial;
+    int *unread; /* of the frames that carry the same result */
 };
 
 struct player {
@@ -39,7 +41,9 @@ struct player {
     struct sent **inbox; /* by source */
     uint8_t *linked;
     uint64_t *buffers[2];
+    uint64_t buffer_orders[2];
     bool partial_buffers[2], done, queued;
+    int backlog;
     int64_t round, stored;
     uint64_t coverage, bytes_sent;
     uint64_t heard; /* a bit for each rank, modulo 64 */
@@ -53,6 +57,7 @@ static struct line sum_of_inputs;
 static uint64_t *bytes_off_host;
 static int *ready, ready_count;
 static const char *algorithm;
+static uint64_t order;
 
 const char *pattern_name(enum pattern pattern)
 {
@@ -174,8 +179,10 @@ static void store_output(int rank, const struct step *step, const struct symbols
         check(element_of(result, i) == expected_at(rank, step->to + i).first, rank,
               "stores a wrong result");
     /* Ranges that tile the output cancel out, but for its two ends. */
-    player->coverage +=
+    uint64_t range =
         hash_mix(3, (uint64_t)(step->to + step->count)) - hash_mix(3, (uint64_t)step->to);
+    player->coverage += range;
+    order += range * hash_mix(result->order, (uint64_t)rank);
     player->stored += step->count;
 }
 
@@ -193,6 +200,8 @@ static bool can_run(int rank, const struct step *step)
     for (int i = 0; i < step->source_count; i++)
         if (step->sources[i] >= 0 && !players[rank].inbox[step->sources[i]])
             return false;
+    if (players[rank].collective.schedule->in_pieces)
+        return step->target_count == 0 || players[rank].backlog < BACKLOG;
     for (int i = 0; i < step->target_count; i++) {
         int frames = 0;
         for (const struct sent *sent = players[step->targets[i]].inbox[rank]; sent;
@@ -240,6 +249,10 @@ static struct symbols receive(int rank, int source, int64_t count, int64_t claim
     player->round = MAX(player->round, sent->round);
     player->heard |= sent->heard;
     player->inbox[source] = sent->next;
+    if (sent->unread && --*sent->unread == 0) {
+        free(sent->unread);
+        players[source].backlog--;
+    }
     free(sent);
     wake(source);
     return symbols;
@@ -256,12 +269,13 @@ static struct symbols take_source(int rank, const struct step *step, int index)
     if (place == PLACE_INPUT) {
         check(!partial && step->from >= 0 && step->from + step->count <= input_count(rank), rank,
               "reads outside its input");
-        return (struct symbols){.line = advance(input_of(rank), step->from)};
+        return (struct symbols){advance(input_of(rank), step->from), .order = (uint64_t)rank};
     }
     check(place != PLACE_OUTPUT && partial == players[rank].partial_buffers[place == PLACE_PACKET],
           rank, "reads its output, or takes a buffer for what it is not");
     return (struct symbols){
-        .elements = copy_of(buffer_at(rank, place, step->from, step->count, partial), step->count)};
+        .elements = copy_of(buffer_at(rank, place, step->from, step->count, partial), step->count),
+        .order = players[rank].buffer_orders[place == PLACE_PACKET]};
 }
 
 /* Takes over `term`. */
@@ -273,14 +287,17 @@ static void add(struct symbols *sum, struct symbols term, int64_t count)
     if (elements != term.elements)
         free(term.elements);
     *sum = (struct symbols){{sum->line.first + term.line.first, sum->line.slope + term.line.slope},
-                            elements};
+                            elements,
+                            hash_mix(hash_mix(4, sum->order), term.order)};
 }
 
-static void send(int rank, int target, const struct step *step, const struct symbols *result)
+static void send(int rank, int target, const struct step *step, const struct symbols *result,
+                 int *unread)
 {
     struct player *player = &players[rank];
     size_t bytes = bytes_of(player, step->count, step->partial_result);
-    check(target != rank && bytes <= FRAME_MAX, rank, "sends to itself, or more than a frame");
+    check(target != rank && bytes <= (unread ? PIECE_MAX : FRAME_MAX), rank,
+          "sends to itself, or too much at once");
     if (step->lands_at >= 0 && step->count > 0)
         check(!step->partial_result && step->lands_at + step->count <= output_count(target) &&
                   element_of(result, 0) == expected_at(target, step->lands_at).first,
@@ -289,12 +306,14 @@ static void send(int rank, int target, const struct step *step, const struct sym
     while (*end)
         end = &(*end)->next;
     *end = allocate(1, sizeof **end);
-    **end = (struct sent){.symbols = {result->line, copy_of(result->elements, step->count)},
-                          .count = step->count,
-                          .claim = step->claim,
-                          .round = player->round + 1,
-                          .heard = player->heard,
-                          .partial = step->partial_result};
+    **end = (struct sent){
+        .symbols = {result->line, copy_of(result->elements, step->count), result->order},
+        .count = step->count,
+        .claim = step->claim,
+        .round = player->round + 1,
+        .heard = player->heard,
+        .partial = step->partial_result};
+    (*end)->unread = unread;
     player->linked[target] = players[target].linked[rank] = true;
     player->bytes_sent += bytes;
     if (atlas.hosts[target] != atlas.hosts[rank])
@@ -312,8 +331,13 @@ static void run_step(int rank, const struct step *step)
     struct symbols result = take_source(rank, step, 0);
     for (int i = 1; i < step->source_count; i++)
         add(&result, take_source(rank, step, i), step->count);
+    int *unread = NULL;
+    if (step->target_count > 0 && players[rank].collective.schedule->in_pieces) {
+        *(unread = allocate(1, sizeof *unread)) = step->target_count;
+        players[rank].backlog++;
+    }
     for (int i = 0; i < step->target_count; i++)
-        send(rank, step->targets[i], step, &result);
+        send(rank, step->targets[i], step, &result, unread);
     if (step->count > 0 && step->store == PLACE_OUTPUT) {
         store_output(rank, step, &result);
     } else if (step->count > 0 && step->store != PLACE_NONE) {
@@ -322,6 +346,7 @@ static void run_step(int rank, const struct step *step)
         for (int64_t i = 0; i < step->count; i++)
             buffer[i] = element_of(&result, i);
         players[rank].partial_buffers[step->store == PLACE_PACKET] = step->partial_result;
+        players[rank].buffer_orders[step->store == PLACE_PACKET] = result.order;
     }
     free(result.elements);
 }
@@ -356,6 +381,7 @@ static void seat_player(int rank)
     struct task *task = &player->collective.task;
     collective_describe(&player->collective, trial->pattern, &player->tensor, NULL, 1);
     task->root = trial->root;
+    task->allows_pieces = trial->in_pieces;
     if (trial->pattern >= PATTERN_ALLGATHER && !own_parts)
         task->count = starts[trial->size];
     if (trial->uneven) {
@@ -452,6 +478,7 @@ struct costs trial_run(const struct trial *wanted)
     struct costs costs = {0};
     trial = wanted;
     ready_count = 0;
+    order = 0;
     set_up(&costs);
     while (ready_count > 0) {
         int rank = ready[--ready_count];
@@ -465,5 +492,6 @@ struct costs trial_run(const struct trial *wanted)
     for (int rank = 0; rank < trial->size; rank++)
         check_end(rank);
     clear_away(&costs);
+    costs.order = order;
     return costs;
 }

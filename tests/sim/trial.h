@@ -12,6 +12,7 @@ struct trial {
     int64_t count;         /* of the tensor, or of a part */
     bool uneven;           /* parts have from none to twice that count */
     int depth;             /* as in struct task; where ranks may differ, they have up to this */
+    bool in_pieces;        /* no link holds anything, but each rank its backlog */
 };
 
 /* Of the member for which each is greatest. */
@@ -21,6 +22,7 @@ struct costs {
     uint64_t bytes_sent, bytes_off_host; /* the second is of a whole host */
     int links;
     bool needs_scratch;
+    uint64_t order; /* a hash of the order in which each element of each output was summed */
 };
 
 /* Ends the process unless every send meets its receive, no rank is left waiting, each element of

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { STACK_DEPTH = 8, FUNCTIONS = 64 };
+enum { STACK_DEPTH = 8, FUNCTIONS = 96 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool initialised;
@@ -30,6 +30,12 @@ void violation(const char *format, ...)
     vfprintf(stderr, format, arguments);
     fputs("\n", stderr);
     abort();
+}
+
+bool is_set(const char *variable, const char *value)
+{
+    const char *found = getenv(variable);
+    return found && strcmp(found, value) == 0;
 }
 
 static struct tally *tally_of(const char *function)
@@ -71,6 +77,8 @@ CUresult call_begin(const char *function, bool needs_context)
         return tally->error;
     if (!initialised)
         return CUDA_ERROR_NOT_INITIALIZED;
+    if (!capture_allows(function))
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     if (needs_context && (!current_context() || current_context()->holders == 0))
         violation("%s without a current context", function);
     return CUDA_SUCCESS;
@@ -98,6 +106,7 @@ CUresult cuInit(unsigned Flags)
         context->legacy = (struct CUstream_st){context, .last = &context->legacy.first};
     }
     initialised = true;
+    tally_of(__func__)->calls++;
     pthread_mutex_unlock(&lock);
     return Flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
@@ -112,17 +121,26 @@ CUresult cuGetErrorName(CUresult error, const char **pStr)
     NAME_IF(CUDA_ERROR_OUT_OF_MEMORY);
     NAME_IF(CUDA_ERROR_INVALID_HANDLE);
     NAME_IF(CUDA_ERROR_INVALID_CONTEXT);
-    NAME_IF(CUDA_ERROR_ALREADY_MAPPED);
+    NAME_IF(CUDA_ERROR_INVALID_DEVICE);
+    NAME_IF(CUDA_ERROR_INVALID_IMAGE);
+    NAME_IF(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    NAME_IF(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     NAME_IF(CUDA_ERROR_LAUNCH_FAILED);
     return *pStr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDriverGetVersion(int *driverVersion)
+{
+    const char *chosen = getenv("STANDIN_DRIVER");
+    *driverVersion = chosen ? (int)strtol(chosen, NULL, 10) : CUDA_VERSION;
+    return CUDA_SUCCESS;
 }
 
 /* Of the lists that CUDA_VISIBLE_DEVICES may hold, only "0" is modelled. */
 CUresult cuDeviceGetCount(int *count)
 {
     CALL(false);
-    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-    *count = visible && strcmp(visible, "0") == 0 ? 1 : DEVICES;
+    *count = is_set("CUDA_VISIBLE_DEVICES", "0") ? 1 : DEVICES;
     return CUDA_SUCCESS;
 }
 

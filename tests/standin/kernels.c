@@ -18,13 +18,20 @@ struct launch {
 };
 
 static CUfunction kernels;
-static int running_device;
+static int running_device, launches_to_hook;
+static void (*_Atomic interruption)(void);
+
+void standin_interrupt_kernel(int after_launches, void (*hook)(void))
+{
+    launches_to_hook = after_launches;
+    interruption = hook;
+}
 
 static void *reach(const void *address, size_t size)
 {
     if ((uintptr_t)address % size)
         violation("a kernel touches %zu bytes at %p, which is misaligned", size, address);
-    return memory_reach(address, size, running_device);
+    return standin_reach(address, size, running_device, true);
 }
 
 #define REGISTER_KERNEL(name, type)                                                  \
@@ -43,7 +50,10 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
     CALL(true);
     static const uint32_t fat_binary_magic = 0xba55ed50;
-    if (memcmp(image, &fat_binary_magic, sizeof fat_binary_magic) != 0)
+    int driver;
+    cuDriverGetVersion(&driver);
+    if (memcmp(image, &fat_binary_magic, sizeof fat_binary_magic) != 0 ||
+        driver / 1000 < CUDA_VERSION / 1000)
         return CUDA_ERROR_INVALID_IMAGE;
     *module = (CUmodule)image;
     return CUDA_SUCCESS;
@@ -72,8 +82,13 @@ static bool run_launch(void *data)
 {
     const struct launch *launch = data;
     running_device = launch->device;
-    for (uint64_t thread = launch->threads; thread-- > 0;)
+    void (*hook)(void) = interruption;
+    hook = hook && launches_to_hook-- == 0 ? hook : NULL;
+    for (uint64_t thread = launch->threads; thread-- > 0;) {
         launch->kernel->run(launch->arguments, thread, launch->threads);
+        if (hook && thread == launch->threads / 2)
+            hook();
+    }
     return true;
 }
 
@@ -89,5 +104,5 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
         violation("only launches in one dimension are modelled");
     struct launch launch = {f, current_context()->device, (uint64_t)gridDimX * blockDimX, {0}};
     memcpy(launch.arguments, kernelParams[0], f->arguments_size);
-    return stream_queue(hStream, run_launch, &launch, sizeof launch);
+    return standin_queue(hStream, run_launch, &launch, sizeof launch);
 }

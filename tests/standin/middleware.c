@@ -9,12 +9,6 @@ CUresult cuGetErrorString(CUresult error, const char **pStr)
     return cuGetErrorName(error, pStr);
 }
 
-CUresult cuDriverGetVersion(int *driverVersion)
-{
-    *driverVersion = CUDA_VERSION;
-    return CUDA_SUCCESS;
-}
-
 /* It has none of the optional features. */
 CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
 {
@@ -77,15 +71,12 @@ REFUSED(cuDeviceCanAccessPeer)
 REFUSED(cuDeviceGetPCIBusId)
 REFUSED(cuDeviceGetUuid_v2)
 REFUSED(cuGetProcAddress_v2)
-REFUSED(cuMemAddressFree)
-REFUSED(cuMemAddressReserve)
-REFUSED(cuMemCreate)
-REFUSED(cuMemExportToShareableHandle)
+REFUSED(cuIpcCloseMemHandle)
+REFUSED(cuIpcGetMemHandle)
+REFUSED(cuIpcOpenMemHandle_v2)
 REFUSED(cuMemGetAccess)
 REFUSED(cuMemGetAllocationGranularity)
 REFUSED(cuMemGetAllocationPropertiesFromHandle)
-REFUSED(cuMemImportFromShareableHandle)
-REFUSED(cuMemMap)
 REFUSED(cuMemPoolDestroy)
 REFUSED(cuMemPoolExportPointer)
 REFUSED(cuMemPoolExportToShareableHandle)
@@ -94,10 +85,7 @@ REFUSED(cuMemPoolImportFromShareableHandle)
 REFUSED(cuMemPoolImportPointer)
 REFUSED(cuMemPoolSetAccess)
 REFUSED(cuMemRangeGetAttribute)
-REFUSED(cuMemRelease)
 REFUSED(cuMemRetainAllocationHandle)
-REFUSED(cuMemSetAccess)
-REFUSED(cuMemUnmap)
 REFUSED(cuMemcpyDtoDAsync_v2)
 REFUSED(cuMemcpyHtoD_v2)
 REFUSED(cuStreamAddCallback)

@@ -1,4 +1,4 @@
-/* Streams, events and copies. */
+/* Streams, their capture, events and copies. */
 #include "standin.h"
 
 #include <stdatomic.h>
@@ -19,6 +19,15 @@ struct CUevent_st {
     bool asked;
 };
 
+static _Atomic long pending;
+static bool is_capturing, is_spoilt;
+static _Thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+long standin_pending(void)
+{
+    return pending;
+}
+
 static CUstream resolve(CUstream stream)
 {
     return (uintptr_t)stream <= 2 ? &current_context()->legacy : stream;
@@ -32,6 +41,7 @@ static bool run_until(CUstream stream, uint64_t position)
         if (!(stream->first = operation->next))
             stream->last = &stream->first;
         stream->done++;
+        pending--;
         free(operation);
     }
     return true;
@@ -62,10 +72,11 @@ static void *queue(CUstream stream, bool (*run)(void *data), size_t size)
     *stream->last = operation;
     stream->last = &operation->next;
     stream->queued++;
+    pending++;
     return operation->data;
 }
 
-CUresult stream_queue(CUstream stream, bool (*run)(void *data), const void *data, size_t size)
+CUresult standin_queue(CUstream stream, bool (*run)(void *data), const void *data, size_t size)
 {
     memcpy(queue(stream, run, size), data, size);
     return CUDA_SUCCESS;
@@ -110,9 +121,52 @@ CUresult cuStreamGetCtx(CUstream hStream, CUcontext *pctx)
 CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus)
 {
     CALL(true);
-    (void)hStream;
-    *captureStatus = CU_STREAM_CAPTURE_STATUS_NONE;
+    *captureStatus = resolve(hStream)->is_captured ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                   : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
+{
+    CALL(true);
+    if (mode != CU_STREAM_CAPTURE_MODE_GLOBAL || is_capturing)
+        violation("only one capture at a time is modelled, in the default mode");
+    is_capturing = resolve(hStream)->is_captured = true;
+    is_spoilt = false;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
+{
+    CALL(true);
+    is_capturing = resolve(hStream)->is_captured = false;
+    *phGraph = NULL;
+    return is_spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return CUDA_SUCCESS;
+}
+
+/* CUDA does not list the calls that are unsafe. These are all that wait, ask or allocate. */
+bool capture_allows(const char *function)
+{
+    static const char *const unsafe[] = {"cuEventQuery", "cuStreamSynchronize", "cuMem",
+                                         "cuModule"};
+    if (!is_capturing || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
+        strcmp(function, "cuMemcpyAsync") == 0)
+        return true;
+    for (size_t i = 0; i < sizeof unsafe / sizeof *unsafe; i++) {
+        if (strncmp(function, unsafe[i], strlen(unsafe[i])) == 0) {
+            is_spoilt = true;
+            return false;
+        }
+    }
+    return true;
 }
 
 CUresult cuStreamSynchronize(CUstream hStream)
@@ -167,7 +221,7 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags)
 {
     CALL(true);
     (void)Flags;
-    return stream_queue(hStream, reach_event, hEvent, sizeof *hEvent);
+    return standin_queue(hStream, reach_event, hEvent, sizeof *hEvent);
 }
 
 struct gate {
@@ -178,7 +232,8 @@ struct gate {
 static bool pass_gate(void *data)
 {
     const struct gate *gate = data;
-    return *(_Atomic uint32_t *)memory_reach(gate->word, sizeof(uint32_t), -1) >= gate->least;
+    return *(_Atomic uint32_t *)standin_reach(gate->word, sizeof(uint32_t), 0, false) >=
+           gate->least;
 }
 
 /* CUDA 11 has both this and an older one. */
@@ -187,22 +242,30 @@ CUresult cuStreamWaitValue32_v2(CUstream stream, CUdeviceptr addr, cuuint32_t va
     CALL(true);
     (void)flags;
     /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-    return stream_queue(stream, pass_gate, &(struct gate){(void *)addr, value},
-                        sizeof(struct gate));
+    return standin_queue(stream, pass_gate, &(struct gate){(void *)addr, value},
+                         sizeof(struct gate));
 }
 
 struct copy {
     char *to;
     const char *from; /* NULL if it was pageable, and is in `bytes` */
     size_t size;
+    int device;
     char bytes[];
 };
 
 static bool run_copy(void *data)
 {
     const struct copy *copy = data;
-    memcpy(is_pageable(copy->to) ? copy->to : memory_reach(copy->to, copy->size, -1),
-           copy->from ? memory_reach(copy->from, copy->size, -1) : copy->bytes, copy->size);
+    bool is_staged = is_pageable(copy->to) || !copy->from;
+    char *to =
+        is_pageable(copy->to) ? copy->to : standin_reach(copy->to, copy->size, copy->device, false);
+    const char *from =
+        copy->from ? standin_reach(copy->from, copy->size, copy->device, false) : copy->bytes;
+    if (to < from + copy->size && from < to + copy->size)
+        violation("a copy overlaps itself");
+    memcpy(to, from, copy->size);
+    count_host_bytes(is_staged ? copy->size : 0);
     return true;
 }
 
@@ -214,7 +277,7 @@ CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstr
     if (ByteCount == 0)
         return CUDA_SUCCESS;
     struct copy *copy = queue(hStream, run_copy, sizeof *copy + kept);
-    *copy = (struct copy){to, kept ? NULL : from, ByteCount};
+    *copy = (struct copy){to, kept ? NULL : from, ByteCount, current_context()->device};
     memcpy(copy->bytes, from, kept);
     if (is_pageable(to) || (is_on_host(to) && is_on_host(from)))
         finish(resolve(hStream));

@@ -43,6 +43,24 @@ static void *shared_stream(int device)
     return streams[device];
 }
 
+static void *allocate_expandable(int device, size_t size)
+{
+    /* The driver's CUmemAllocationProp and CUmemAccessDesc. */
+    enum { PINNED = 1, ON_DEVICE = 1, READ_AND_WRITE = 3, GRANULE = 2 << 20 };
+    const int properties[8] = {PINNED, 0, ON_DEVICE, device};
+    const int access[] = {ON_DEVICE, device, READ_AND_WRITE};
+    size_t half = (size / GRANULE + 1) * GRANULE;
+    void *base, *handle;
+    CUDA_OK(cuda.MemAddressReserve(&base, 2 * half, 0, NULL, 0));
+    for (size_t i = 0; i < 2; i++) {
+        CUDA_OK(cuda.MemCreate(&handle, half, properties, 0));
+        CUDA_OK(cuda.MemMap((char *)base + i * half, half, 0, handle, 0));
+        CUDA_OK(cuda.MemRelease(handle));
+    }
+    CUDA_OK(cuda.MemSetAccess(base, 2 * half, access, 1));
+    return (char *)base + half - size / 1024 * 512;
+}
+
 struct gpu_memory gpu_allocate(int device, enum gpu_kind kind, size_t size, bool default_stream)
 {
     CUDA_OK(cuda_use(&cuda, device));
@@ -51,6 +69,8 @@ struct gpu_memory gpu_allocate(int device, enum gpu_kind kind, size_t size, bool
         CUDA_OK(cuda.MemAlloc(&data, size));
     else if (kind == GPU_POOLED)
         CUDA_OK(cuda.MemAllocAsync(&data, size, stream));
+    else if (kind == GPU_EXPANDABLE)
+        data = allocate_expandable(device, size);
     else if (kind == GPU_MANAGED)
         CUDA_OK(cuda.MemAllocManaged(&data, size, CUDA_ATTACH_GLOBAL));
     else

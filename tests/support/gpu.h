@@ -6,8 +6,9 @@
 
 #include <stdbool.h>
 
-/* Pooled memory is stream-ordered, and cannot be exported. */
-enum gpu_kind { GPU_PLAIN, GPU_POOLED, GPU_MANAGED, GPU_PINNED };
+/* Pooled memory is stream-ordered. Expandable memory is as PyTorch's segments of that name: it lies
+ * across mappings that were made by hand, and is never freed here. */
+enum gpu_kind { GPU_PLAIN, GPU_POOLED, GPU_EXPANDABLE, GPU_MANAGED, GPU_PINNED };
 
 struct gpu_memory {
     unsigned char *data;
