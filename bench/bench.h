@@ -27,6 +27,7 @@ enum {
     TAKES_FAULTS = 1 << 9,
     TAKES_VERSUS_MPI = 1 << 10,
     TAKES_VERSUS_DTYPE = 1 << 11,
+    TAKES_VERSUS_NCCL = 1 << 12,
 };
 
 struct options;
@@ -52,7 +53,7 @@ struct options {
     int round_ms, window, trials, idle_ms, peer_timeout_ms;
     convoy_dtype dtype, versus_dtype; /* the second may be 0 */
     char placements[3];               /* H, D or M for ranks 0 and 1; empty without a GPU */
-    bool json, versus_mpi, rewrite, in_place, library_memory;
+    bool json, versus_mpi, versus_nccl, rewrite, in_place, library_memory;
     double launched; /* the time before MPI_Init */
 };
 

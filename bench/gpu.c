@@ -52,12 +52,17 @@ char *gpu_place(char *host, size_t bytes, char placement)
     return memory;
 }
 
+void gpu_wait(void)
+{
+    check(cuda.StreamSynchronize(NULL));
+}
+
 static double time_copies(void *to, const void *from, size_t bytes, int count)
 {
     double start = now();
     for (int i = 0; i < count; i++)
         check(cuda.MemcpyAsync(to, from, bytes, NULL));
-    check(cuda.StreamSynchronize(NULL));
+    gpu_wait();
     return now() - start;
 }
 

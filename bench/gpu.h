@@ -23,4 +23,7 @@ struct copy_rates {
 };
 struct copy_rates gpu_copy_rates(size_t bytes, int iterations);
 
+/* For all that is queued on the default stream. */
+void gpu_wait(void);
+
 #endif

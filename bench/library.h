@@ -54,7 +54,11 @@ struct library {
     void (*plan_free)(void);
 };
 
-extern const struct library convoy_library, mpi_library;
+extern const struct library convoy_library, mpi_library,
+    nccl_library; /* the last has only collectives */
+
+/* Collective over MPI_COMM_WORLD. */
+void library_start_nccl(void);
 
 /* Collective over MPI_COMM_WORLD: founds and leaves the job that convoy_library uses. */
 convoy_group *library_start(void);

@@ -35,6 +35,7 @@ static const char usage[] =
     "      --peer-timeout MS         recover: silence before a member is lost (1000)\n"
     "Output:\n"
     "      --vs-mpi                  time MPI too, alternately\n"
+    "      --vs-nccl                 collectives with -d cuda: time NCCL too, alternately\n"
     "      --vs-dtype NAME           time Convoy with another type too, alternately\n"
     "      --json                    print JSON instead of a table\n"
     "  -h, --help\n";
@@ -49,6 +50,7 @@ enum {
     TRIALS,
     PEER_TIMEOUT,
     VERSUS_MPI,
+    VERSUS_NCCL,
     VERSUS_DTYPE,
     JSON,
 };
@@ -75,6 +77,7 @@ static const struct flag {
     {"trials", TRIALS, required_argument, TAKES_FAULTS},
     {"peer-timeout", PEER_TIMEOUT, required_argument, TAKES_FAULTS},
     {"vs-mpi", VERSUS_MPI, no_argument, TAKES_VERSUS_MPI},
+    {"vs-nccl", VERSUS_NCCL, no_argument, TAKES_VERSUS_NCCL},
     {"vs-dtype", VERSUS_DTYPE, required_argument, TAKES_VERSUS_DTYPE},
     {"json", JSON, no_argument, 0},
     {"help", 'h', no_argument, 0},
@@ -261,6 +264,9 @@ static void apply(const struct flag *flag, struct options *options, struct size_
     case VERSUS_MPI:
         options->versus_mpi = true;
         break;
+    case VERSUS_NCCL:
+        options->versus_nccl = true;
+        break;
     case VERSUS_DTYPE:
         options->versus_dtype = parse_dtype(optarg);
         break;
@@ -308,6 +314,10 @@ struct options parse_options(int argc, char **argv)
     refuse_together(sizes.range && sizes.list, "message-size", "sizes");
     refuse_together(options.library_memory && options.placements[0], "alloc", "accelerator");
     refuse_together(options.versus_mpi && options.versus_dtype, "vs-mpi", "vs-dtype");
+    refuse_together(options.versus_nccl && (options.versus_mpi || options.versus_dtype), "vs-nccl",
+                    options.versus_mpi ? "vs-mpi" : "vs-dtype");
+    if (options.versus_nccl && !options.placements[0])
+        quit(EXIT_USAGE, "--vs-nccl needs -d cuda");
 
     if (sizes.list || (mode->sizes && !sizes.range))
         parse_size_list(&options, sizes.list ? sizes.list : mode->sizes);

@@ -22,7 +22,7 @@ struct sweep {
     const struct options *options;
     enum figure figure;
     struct workload workloads[2];
-    int count; /* 2 if there is a rival: MPI, or Convoy with another dtype */
+    int count; /* 2 if there is a rival: MPI, NCCL, or Convoy with another dtype */
     const char *rival_name, *rival_key;
     double extra_memory[MAX_SIZES];
 
@@ -66,11 +66,15 @@ static void start_convoy(struct sweep *sweep)
 static void start_rival(struct sweep *sweep)
 {
     const struct options *options = sweep->options;
-    const struct library *library = options->versus_mpi ? &mpi_library : &convoy_library;
-    convoy_dtype dtype = options->versus_mpi ? options->dtype : options->versus_dtype;
+    const struct library *library = options->versus_mpi    ? &mpi_library
+                                    : options->versus_nccl ? &nccl_library
+                                                           : &convoy_library;
+    convoy_dtype dtype = options->versus_dtype ? options->versus_dtype : options->dtype;
+    if (options->versus_nccl)
+        library_start_nccl();
     workload_create(&sweep->workloads[RIVAL], options, library, dtype, &sweep->workloads[CONVOY]);
-    sweep->rival_name = options->versus_mpi ? library->name : convoy_dtype_name(dtype);
-    sweep->rival_key = options->versus_mpi ? library->key : convoy_dtype_name(dtype);
+    sweep->rival_name = options->versus_dtype ? convoy_dtype_name(dtype) : library->name;
+    sweep->rival_key = options->versus_dtype ? convoy_dtype_name(dtype) : library->key;
     sweep->count = 2;
 }
 
@@ -231,7 +235,7 @@ void run_sweep(const struct options *options)
     workload_check_options(options);
     struct sweep sweep = {.options = options, .figure = options->mode->work->figure, .count = 1};
     start_convoy(&sweep);
-    if (options->versus_mpi || options->versus_dtype)
+    if (options->versus_mpi || options->versus_nccl || options->versus_dtype)
         start_rival(&sweep);
     bool prints = sweep.workloads[CONVOY].rank == 0;
     if (prints)

@@ -22,14 +22,15 @@ void workload_check_options(const struct options *options)
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     if (mode->work->paired && ranks != 2)
         quit(EXIT_USAGE, "%s needs 2 ranks, not %d: start it with mpirun -n 2", mode->name, ranks);
-    if (!options->versus_mpi)
+    if (!options->versus_mpi && !options->versus_nccl)
         return;
-    if ((mode->work->sums || mode->work->typed) &&
+    if (options->versus_mpi && (mode->work->sums || mode->work->typed) &&
         mpi_datatype(options->dtype) == MPI_DATATYPE_NULL)
         quit(EXIT_USAGE, "--vs-mpi: MPI has no %s", convoy_dtype_name(options->dtype));
     for (int i = 0; i < options->size_count; i++)
         if (options->sizes[i] > INT_MAX)
-            quit(EXIT_USAGE, "--vs-mpi takes sizes below 2 GiB, since MPI counts in int");
+            quit(EXIT_USAGE, "--vs-%s takes sizes below 2 GiB, since MPI counts in int",
+                 options->versus_mpi ? "mpi" : "nccl");
 }
 
 static void provide(const struct workload *workload, struct memory *memory)

@@ -184,17 +184,9 @@ static bool reduces(const struct nccl_call *call)
            pattern == PATTERN_REDUCE_SCATTER;
 }
 
-/* Its average of integers overflows, and its 8-bit floats need a Hopper. */
+/* Its average of integers overflows. */
 static bool translate(convoy_dtype dtype, convoy_op op, ncclDataType_t *type, ncclRedOp_t *how)
 {
-    static const struct {
-        convoy_dtype dtype;
-        ncclDataType_t type;
-    } types[] = {{CONVOY_INT8, ncclInt8},       {CONVOY_UINT8, ncclUint8},
-                 {CONVOY_INT32, ncclInt32},     {CONVOY_UINT32, ncclUint32},
-                 {CONVOY_INT64, ncclInt64},     {CONVOY_UINT64, ncclUint64},
-                 {CONVOY_FLOAT16, ncclFloat16}, {CONVOY_BFLOAT16, ncclBfloat16},
-                 {CONVOY_FLOAT32, ncclFloat32}, {CONVOY_FLOAT64, ncclFloat64}};
     static const ncclRedOp_t ops[] = {[CONVOY_SUM] = ncclSum,
                                       [CONVOY_AVG] = ncclAvg,
                                       [CONVOY_PROD] = ncclProd,
@@ -203,12 +195,7 @@ static bool translate(convoy_dtype dtype, convoy_op op, ncclDataType_t *type, nc
     if (op >= COUNT_OF(ops) || (op == CONVOY_AVG && dtype <= CONVOY_UINT64))
         return false;
     *how = ops[op];
-    for (size_t i = 0; i < COUNT_OF(types); i++) {
-        *type = types[i].type;
-        if (types[i].dtype == dtype)
-            return true;
-    }
-    return false;
+    return nccl_find_type(dtype, type);
 }
 
 static bool can_run(const struct nccl_call *call)

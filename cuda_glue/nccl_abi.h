@@ -3,7 +3,7 @@
 #ifndef CONVOY_CUDA_NCCL_ABI_H
 #define CONVOY_CUDA_NCCL_ABI_H
 
-#include <stddef.h>
+#include <convoy.h>
 
 /* The first version that can revoke a communicator. */
 enum { NCCL_OLDEST = 22807 };
@@ -66,6 +66,26 @@ ncclResult_t ncclScatter(NCCL_BUFFERS, int root, ncclComm_t, cudaStream_t);
 ncclResult_t ncclAllGather(NCCL_BUFFERS, ncclComm_t, cudaStream_t);
 ncclResult_t ncclAlltoAll(NCCL_BUFFERS, ncclComm_t, cudaStream_t);
 #endif
+
+/* False for the dtypes that NCCL lacks. Its 8-bit floats count among them, since they need a
+ * Hopper. */
+static inline bool nccl_find_type(convoy_dtype dtype, ncclDataType_t *type)
+{
+    static const struct {
+        convoy_dtype dtype;
+        ncclDataType_t type;
+    } types[] = {{CONVOY_INT8, ncclInt8},       {CONVOY_UINT8, ncclUint8},
+                 {CONVOY_INT32, ncclInt32},     {CONVOY_UINT32, ncclUint32},
+                 {CONVOY_INT64, ncclInt64},     {CONVOY_UINT64, ncclUint64},
+                 {CONVOY_FLOAT16, ncclFloat16}, {CONVOY_BFLOAT16, ncclBfloat16},
+                 {CONVOY_FLOAT32, ncclFloat32}, {CONVOY_FLOAT64, ncclFloat64}};
+    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
+        *type = types[i].type;
+        if (types[i].dtype == dtype)
+            return true;
+    }
+    return false;
+}
 
 /* clang-format off */
 #define EACH_NCCL_FUNCTION(apply)                                                                 \

@@ -28,6 +28,18 @@ install_mpich() {
     conda_install "$MPICH_STACK" mpirun mpich=5 ucx=1.22
 }
 
+# Prints NCCL_HEADER, or else the first that is installed, or nothing.
+find_nccl_header() {
+    local header
+    for header in "${NCCL_HEADER:-}" {/usr,/usr/local,/usr/local/cuda,"$SOURCE/build/nccl"}/include/nccl.h; do
+        [[ ! -f $header ]] || { echo "$header" && return; }
+    done
+}
+
+install_nccl_header() {
+    [[ $(find_nccl_header) ]] || conda_install "$SOURCE/build/nccl" none 'nccl>=2.28.7' cuda-version=12
+}
+
 # Sets NVCC for configure, if that would find none.
 install_nvcc() {
     if [[ -z ${NVCC:-} && ! -x /usr/local/cuda/bin/nvcc ]] && ! command -v nvcc >/dev/null; then

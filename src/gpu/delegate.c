@@ -62,6 +62,14 @@ static struct delegate *find(const struct devices *devices, uint64_t space)
     return NULL;
 }
 
+bool delegates_serve(const struct devices *devices)
+{
+    list_each (struct delegate, delegate, &devices->delegates, node)
+        if (delegate->is_open && !delegate->is_retired)
+            return true;
+    return false;
+}
+
 static void sweep(struct devices *devices)
 {
     list_each_safe (struct delegate, delegate, &devices->delegates, node) {

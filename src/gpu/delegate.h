@@ -55,6 +55,9 @@ void delegation_abandon(struct delegation *delegation);
 bool delegation_has_ended(struct delegation *delegation);
 void delegation_await_end(struct delegation *delegation);
 
+/* Whether any is open. */
+bool delegates_serve(const struct devices *devices);
+
 void delegates_end_space(struct devices *devices, uint64_t space);
 void delegates_destroy(struct devices *devices);
 

@@ -66,6 +66,8 @@ void gpus_describe_way(const struct gpus *gpus, convoy_id peer, bool is_near, ch
         text_format(text, size, "through the host: %s", devices->obstacle.text);
     else
         text_copy(text, size, "through device windows");
+    if (devices && delegates_serve(devices))
+        text_append(text, size, "; large collectives by NCCL");
 }
 
 /* NULL, with *status set, if it fails. */

@@ -19,7 +19,7 @@ static void pose_as_host(void)
 static void start_with_nccl(int count, rig_role *role)
 {
     setenv("STANDIN_SCRATCH", RIG_SCRATCH, 1);
-    if (!on_standin())
+    if (!rig_prepare)
         rig_prepare = pose_as_host;
     rig_set("gpu_mode", "nccl");
     start_members(ranks = count, role);
@@ -48,7 +48,9 @@ static void compare_all(convoy_member *member)
 {
     compare_collectives(member, (struct comparison){CONVOY_FLOAT32, .bytes = 2 << 20});
     compare_collectives(member, (struct comparison){CONVOY_BFLOAT16, .bytes = 1 << 20});
-    EXPECT(dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD));
+    convoy_path_info info;
+    EXPECT_OK(convoy_path_report(member, convoy_id_of(convoy_world(member), my_rank()), &info));
+    EXPECT(strstr(info.gpu, "NCCL"));
     /* The list has three tensors. */
     EXPECT(!on_standin() || collectives() == 2L * (COMPARED_CALLS + 2));
     EXPECT(!on_standin() || count_of("standin_nccl_communicators") == 1);
@@ -118,8 +120,14 @@ static void do_without(convoy_member *member)
     EXPECT(count_of("standin_nccl_communicators") <= 1);
 }
 
+static void stay_on_one_host(void)
+{
+    unsetenv("NCCL_HOSTID");
+}
+
 static void standin_nccl_refuses_a_shared_gpu(void)
 {
+    rig_prepare = stay_on_one_host;
     devices = 2;
     run_with_nccl(3, do_without);
 }
@@ -149,6 +157,7 @@ static void standin_nccl_versions_differ(void)
     run_with_odd_version("23001");
 }
 
+/* Rank 0's kernel ends well, with garbage, long before rank 1 gives up. */
 static void fail_in_nccl(convoy_member *member)
 {
     struct words words = words_allocate(my_rank(), GPU_PLAIN, LARGE);
@@ -231,8 +240,7 @@ static void nccl_outlives_a_frozen_member(void)
     rig_finish();
 }
 
-/* Rank 1's kernel ends well, with garbage. */
-static void standin_nccl_garbage_is_no_result(void)
+static void standin_nccl_can_be_cancelled(void)
 {
     cancels = true;
     start_waiting();
@@ -250,6 +258,6 @@ const rig_case nccl_cases[] = {
     RIG_CASE(standin_nccl_errors_reach_all, RIG_SHM),
     RIG_CASE(nccl_outlives_a_kill, RIG_SHM),
     RIG_CASE(nccl_outlives_a_frozen_member, RIG_SHM),
-    RIG_CASE(standin_nccl_garbage_is_no_result, RIG_SHM),
+    RIG_CASE(standin_nccl_can_be_cancelled, RIG_SHM),
     {0},
 };

@@ -11,7 +11,7 @@
  *   STANDIN_SCRATCH=FOLDER      where the ranks meet
  *   STANDIN_NCCL_VERSION=22705  what it claims to be
  *   STANDIN_NCCL=stuck          ncclCommAbort never returns
- *   STANDIN_NCCL=failing        every collective ends in an asynchronous error */
+ *   STANDIN_NCCL=failing        an asynchronous error ends every kernel, as if revoked */
 #include "../../../cuda_glue/nccl_abi.h"
 #include "../standin.h"
 
@@ -393,8 +393,10 @@ static ncclResult_t post(struct call call)
     ncclGroupStart();
     grouped = communicator;
     communicator->calls[communicator->call_count++] = call;
-    if (has_mood("failing"))
+    if (has_mood("failing")) {
         communicator->error = ncclRemoteError;
+        communicator->board->seats[communicator->rank].has_quit = true;
+    }
     collectives++;
     return ncclGroupEnd();
 }
