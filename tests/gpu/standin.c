@@ -152,7 +152,7 @@ static void meet_without_gpu(convoy_member *member)
 /* It takes a UCX that has its CUDA module to fail this. */
 static void standin_ucx_starts_no_driver(void)
 {
-    unsetenv("UCX_MODULES");
+    EXPECT(!getenv("UCX_MODULES"));
     run_members(2, meet_without_gpu);
 }
 
