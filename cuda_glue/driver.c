@@ -111,10 +111,14 @@ static void release(struct context *context, void *memory)
 /* Unlike a handle for IPC, such a descriptor keeps the memory when its maker is killed. */
 static CUresult share_here(const struct context *context, size_t size, int *descriptor)
 {
+    int serves_cards = 0;
+    cuDeviceGetAttribute(&serves_cards, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+                         context->device);
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                       .requestedHandleTypes =
                                           CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-                                      .location = {CU_MEM_LOCATION_TYPE_DEVICE, context->device}};
+                                      .location = {CU_MEM_LOCATION_TYPE_DEVICE, context->device},
+                                      .allocFlags.gpuDirectRDMACapable = serves_cards != 0};
     CUmemGenericAllocationHandle handle;
     CUresult result = cuMemCreate(&handle, size, &properties, 0);
     if (result)
@@ -210,9 +214,9 @@ static void destroy_event(struct context *context, void *event)
     WITHIN(context->primary, cuEventDestroy(event));
 }
 
-static void drain(struct context *context, enum lane lane)
+static int drain(struct context *context, enum lane lane)
 {
-    WITHIN(context->primary, cuStreamSynchronize(context->lanes[lane]));
+    return WITHIN(context->primary, cuStreamSynchronize(context->lanes[lane]));
 }
 
 static int launch(struct context *context, enum lane lane, CUfunction kernel, size_t threads,

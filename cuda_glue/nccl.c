@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 _Static_assert(sizeof(ncclUniqueId) == NCCL_ID_SIZE, "it travels as it is");
 
@@ -18,6 +19,7 @@ struct communicator {
     CUevent event;
     ncclComm_t handle;
     int size;
+    bool is_open, is_revoked;
     bool lacks_event; /* a call has been made, and may not be in the stream yet */
 };
 
@@ -109,14 +111,16 @@ static const char *set_up(struct communicator *communicator, const void *id, int
                                                  (ncclConfig_t *)&config));
 }
 
-static const char *open_communicator(struct context *context, const void *id, int rank, int size,
+static const char *open_communicator(int ordinal, const void *id, int rank, int size,
                                      struct communicator **opened)
 {
     struct communicator *communicator = malloc(sizeof *communicator);
     if (!communicator)
         return "out of memory";
-    *communicator = (struct communicator){.device = context->device, .size = size};
-    CUresult result = cuDevicePrimaryCtxRetain(&communicator->primary, context->device);
+    *communicator = (struct communicator){.size = size};
+    CUresult result = cuDeviceGet(&communicator->device, ordinal);
+    if (!result)
+        result = cuDevicePrimaryCtxRetain(&communicator->primary, communicator->device);
     if (result) {
         free(communicator);
         return describe_cuda(result);
@@ -133,6 +137,7 @@ static const char *look(struct communicator *communicator, bool *done)
     ncclResult_t state = ncclSuccess, result = nccl.CommGetAsyncError(communicator->handle, &state);
     state = result == ncclSuccess ? state : result;
     *done = !passed && state == ncclSuccess;
+    communicator->is_open |= *done;
     if (passed && passed != CUDA_ERROR_NOT_READY)
         return describe_cuda(passed);
     if (state != ncclSuccess || !communicator->lacks_event)
@@ -146,21 +151,38 @@ static const char *poll_communicator(struct communicator *communicator, bool *do
     return TEXT_WITHIN(communicator, look(communicator, done));
 }
 
-/* Revoking returns once no call is on its way into the stream, and has told the kernels to end. */
-static CUresult quiesce(struct communicator *communicator)
+static bool is_in_progress(const struct communicator *communicator)
 {
-    if (communicator->handle)
-        nccl.CommRevoke(communicator->handle, 0);
-    return communicator->stream ? cuStreamSynchronize(communicator->stream) : CUDA_SUCCESS;
+    ncclResult_t state;
+    return nccl.CommGetAsyncError(communicator->handle, &state) == ncclSuccess &&
+           state == ncclInProgress;
 }
 
-static void revoke_communicator(struct communicator *communicator)
+/* NCCL crashes if it revokes one that has not opened, or while a call is on its way to the stream.
+ */
+static CUresult quiesce(struct communicator *communicator)
 {
-    WITHIN(communicator->primary, quiesce(communicator));
+    enum { PATIENCE_MS = 500 };
+    for (int waited = 0; is_in_progress(communicator); waited++) {
+        if (waited == PATIENCE_MS)
+            return CUDA_ERROR_NOT_READY;
+        usleep(1000);
+    }
+    communicator->is_revoked = true;
+    nccl.CommRevoke(communicator->handle, 0);
+    return cuStreamSynchronize(communicator->stream);
+}
+
+static bool revoke_communicator(struct communicator *communicator)
+{
+    return !communicator->is_open ||
+           WITHIN(communicator->primary, quiesce(communicator)) != CUDA_ERROR_NOT_READY;
 }
 
 static CUresult tear_down(struct communicator *communicator)
 {
+    while (communicator->is_revoked && is_in_progress(communicator))
+        usleep(1000);
     if (communicator->handle)
         nccl.CommAbort(communicator->handle);
     if (communicator->event)
@@ -210,13 +232,14 @@ static bool can_run(const struct nccl_call *call)
     return !call->task->starts;
 }
 
-/* What is only moved goes as bytes, so any dtype will do. */
+/* What is only moved goes as bytes, so any dtype will do. A buffer that this rank has no use for
+ * must still be one, if NCCL is told to check. */
 static ncclResult_t enqueue(const struct communicator *communicator, const struct nccl_call *call,
                             size_t index)
 {
     const struct layout *any = &(call->inputs ? call->inputs : call->outputs)[index];
-    const void *in = call->inputs ? call->inputs[index].data : NULL;
-    void *out = call->outputs ? call->outputs[index].data : NULL;
+    const void *in = call->inputs ? call->inputs[index].data : any->data;
+    void *out = call->outputs ? call->outputs[index].data : any->data;
     const struct task *task = call->task;
     size_t count =
         (size_t)(task->pattern < PATTERN_ALLGATHER ? any->count : task->count / communicator->size);

@@ -127,8 +127,9 @@ static bool cuda_has_started(void)
 }
 
 /* Merely loading UCX's CUDA module starts the driver, after which no forked child can use a GPU.
- * Convoy gives UCX no GPU memory. But modules are loaded once for all who use UCX in a process, so
- * this one is left out only if that spares the start, and if the user has made no choice. */
+ * A card needs no module to read a window. But modules are loaded once for all who use UCX in a
+ * process, so this one is left out only if that spares the start, and if the user has made no
+ * choice. */
 static void load_modules_once(void)
 {
     char chosen[8] = "";

@@ -199,32 +199,45 @@ static bool can_read(struct rail *base)
            (strncmp(info.transport, "rc_", 3) == 0 || strncmp(info.transport, "dc_", 3) == 0);
 }
 
-static void *pin(struct transport *transport, void *base, size_t size, struct writer *key)
+/* Where the card cannot reach a GPU, UCX maps its memory all the same, and would imitate a read. A
+ * key begins with the set of the devices that have it. */
+static bool names_a_card(const void *key, size_t size)
+{
+    uint64_t cards = 0;
+    memcpy(&cards, key, MIN(size, sizeof cards));
+    return cards != 0;
+}
+
+static ucs_memory_type_t type_of(bool is_far)
+{
+    return is_far ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+}
+
+static void *pin(struct transport *transport, const struct region *region, struct writer *key)
 {
     const struct ucx *ucx = &rdma_of(transport)->ucx;
     ucp_mem_map_params_t parameters = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
                                                      UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                                                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-                                       .address = base,
-                                       .length = size,
-                                       .memory_type = UCS_MEMORY_TYPE_HOST};
+                                       .address = region->base,
+                                       .length = region->size,
+                                       .memory_type = type_of(region->far)};
     ucp_mem_h memory = NULL;
     void *packed;
     size_t packed_size;
     ucx_capture(ucx->log);
-    bool pinned = ucp_mem_map(ucx->context, &parameters, &memory) == UCS_OK;
-    bool has_key =
-        pinned && key && ucp_rkey_pack(ucx->context, memory, &packed, &packed_size) == UCS_OK;
-    if (has_key) {
+    bool is_mapped = ucp_mem_map(ucx->context, &parameters, &memory) == UCS_OK;
+    bool is_pinned =
+        is_mapped && ucp_rkey_pack(ucx->context, memory, &packed, &packed_size) == UCS_OK;
+    if (is_pinned) {
         put_bytes(key, packed, packed_size);
+        is_pinned = names_a_card(packed, packed_size) && !key->failed;
         ucp_rkey_buffer_release(packed);
     }
-    if (pinned && key && (!has_key || key->failed)) {
+    if (is_mapped && !is_pinned)
         ucp_mem_unmap(ucx->context, memory);
-        pinned = false;
-    }
     ucx_capture(NULL);
-    return pinned ? memory : NULL;
+    return is_pinned ? memory : NULL;
 }
 
 static void unpin(struct transport *transport, void *memory)
@@ -249,6 +262,7 @@ static void start_read(struct rail *base, struct read *read, uint64_t address, s
     ucp_request_param_t parameters = parameters_for(packet);
     parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     parameters.memh = read->pin;
+    parameters.memory_type = type_of(read->is_far);
     ucp_rkey_h unpacked = NULL;
     ucx_capture(rail->rdma->ucx.log);
     ucs_status_t status = ucp_ep_rkey_unpack(rail->endpoint, packet->bytes, &unpacked);

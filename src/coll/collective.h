@@ -49,8 +49,11 @@ struct exchange_lending {
 
     /* The key of a landing, from what tells it from all others of this group. */
     uint64_t (*name_landing)(struct exchange *exchange, uint64_t fingerprint);
-    void (*expect)(struct exchange *exchange, uint64_t key, void *base, size_t size);
+    void (*expect)(struct exchange *exchange, uint64_t key, const struct region *region);
     bool (*withdraw)(struct exchange *exchange, uint64_t key);
+
+    /* As link_reading_port. */
+    const char *(*find_reading_port)(struct exchange *exchange, int rank);
 
     /* The depth that this rank's links want; and making room for one. See struct task. */
     int (*find_depth)(struct exchange *exchange);
@@ -243,6 +246,9 @@ static inline struct frame collective_frame(const struct collective *collective,
 
 /* The bytes of its tensors, or of its whole; 0 for an uneven alltoall. The same on all ranks. */
 size_t collective_size(const struct collective *collective);
+
+/* Tells it from all others of its group and round, and from any that disagrees with it. */
+uint64_t collective_fingerprint(const struct collective *collective);
 
 /* Has these bytes replaced by their bitwise or over all ranks, before the executor is called again.
  * The collective then is at its first step once more. All ranks do this alike. */

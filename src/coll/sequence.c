@@ -186,6 +186,17 @@ static uint8_t find_wish(struct exchange *exchange)
     return (uint8_t)(31 - __builtin_clz((unsigned)MAX(depth, 1)));
 }
 
+uint64_t collective_fingerprint(const struct collective *collective)
+{
+    uint64_t words[sizeof(struct frame) / sizeof(uint64_t)], fingerprint = 0;
+    struct frame signature = collective->signature;
+    signature.dtype &= ~ALL_MARKS;
+    memcpy(words, &signature, sizeof words);
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        fingerprint = hash_mix(fingerprint, words[i]);
+    return fingerprint;
+}
+
 /* Returns the depth. */
 OUT_OF_LINE static uint8_t prepare_large(struct collective *collective, struct exchange *exchange)
 {
@@ -201,19 +212,15 @@ OUT_OF_LINE static uint8_t prepare_large(struct collective *collective, struct e
                         : find_wish(exchange);
     lending->deepen(exchange, 1 << depth);
 
-    uint64_t words[sizeof(struct frame) / sizeof(uint64_t)], fingerprint = collective->tensors_left;
-    struct frame signature = collective->signature;
-    signature.dtype &= ~ALL_MARKS;
-    memcpy(words, &signature, sizeof words);
-    for (size_t i = 0; i < COUNT_OF(words); i++)
-        fingerprint = hash_mix(fingerprint, words[i]);
-    collective->key = lending->name_landing(exchange, fingerprint);
+    collective->key = lending->name_landing(
+        exchange, hash_mix(collective_fingerprint(collective), collective->tensors_left));
     /* After a first barrier it is planned again, and frames may have landed meanwhile. */
     if (outputs && output->data && !collective->executor && exchange->landing != collective->key) {
         collective_end_landing(collective, exchange);
         exchange->landing = collective->key;
         exchange->has_lent = true;
-        lending->expect(exchange, exchange->landing, output->data, outputs->size);
+        lending->expect(exchange, exchange->landing,
+                        &(struct region){.base = output->data, .size = outputs->size});
     }
     return depth;
 }

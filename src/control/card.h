@@ -30,10 +30,10 @@ struct card {
     char address[ADDRESS_SIZE]; /* numeric "host:port" entries, between commas */
 };
 
-/* Equal for the members that collectives treat as one host. */
+/* Equal for the members that collectives treat as one host: they can share memory, and windows. */
 static inline uint64_t card_host(const struct card *card)
 {
-    return hash_mix(hash_mix(0, card->kernel), card->network);
+    return hash_mix(hash_mix(card->memory, card->kernel), card->network);
 }
 
 /* The most that card_put writes. */

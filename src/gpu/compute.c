@@ -139,17 +139,19 @@ static void spread(const struct job *job, const char *result)
         unpack(job, job->work->is_on_one ? result : queued->pinned.memory);
 }
 
-/* Returns whether any target is left that takes frames. */
+/* Returns whether any target is left that needs pinned memory. */
 static bool find_slots(struct work *work, struct offloaded_step *queued)
 {
     bool lends = false, sends = false;
     for (int i = 0; i < queued->target_count; i++)
-        lends |= queued->deliveries[i].by_ticket;
+        lends |= queued->deliveries[i].by_ticket || queued->deliveries[i].way.from_window;
     if (lends)
         queued->slots = work_take_slots(work, queued->size, CONVOY_ANY_PEER);
     for (int i = 0; i < queued->target_count; i++) {
-        queued->deliveries[i].by_ticket &= queued->slots.memory != NULL;
-        sends |= !queued->deliveries[i].by_ticket;
+        struct delivery *delivery = &queued->deliveries[i];
+        delivery->by_ticket &= queued->slots.memory != NULL;
+        delivery->way.from_window &= queued->slots.memory != NULL;
+        sends |= !delivery->by_ticket && !delivery->way.from_window;
     }
     return sends;
 }

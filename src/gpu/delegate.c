@@ -1,108 +1,14 @@
 /* NCCL as an executor. */
 #include "gpu/delegate.h"
 
-#include "base/process.h"
-
-#include <stdlib.h>
 #include <unistd.h>
 
 /* Below this NCCL's start and the second vote take longer than the windows do. */
 #define DELEGATED_MIN_BYTES MIB
 
 #define OPENING_PATIENCE (120 * SECOND)
-#define CLOSING_PATIENCE (2 * SECOND)
 
 enum { BALLOT_FAILED = 1, BALLOT_PENDING = 2 };
-
-struct delegate {
-    struct list node;
-    const struct nccl *nccl;
-    uint64_t space;
-    int gpu;
-    unsigned users;
-    bool is_open, is_retired, is_past;
-    struct communicator *communicator;
-    _Atomic bool is_revoked, is_closed; /* its thread's last words */
-};
-
-/* ---- Delegates ---- */
-
-static void *close_communicator(void *argument)
-{
-    struct delegate *delegate = argument;
-    delegate->nccl->revoke(delegate->communicator);
-    delegate->is_revoked = true;
-    delegate->nccl->close(delegate->communicator);
-    delegate->is_closed = true;
-    return NULL;
-}
-
-/* Nobody joins the thread, since a frozen peer may keep it for ever. */
-static void retire(struct delegate *delegate)
-{
-    pthread_t thread;
-    if (delegate->is_retired)
-        return;
-    delegate->is_retired = true;
-    if (delegate->communicator &&
-        process_start_thread(&thread, "convoy-nccl", close_communicator, delegate) == CONVOY_OK) {
-        pthread_detach(thread);
-        return;
-    }
-    if (delegate->communicator)
-        delegate->nccl->revoke(delegate->communicator);
-    delegate->is_revoked = delegate->is_closed = true;
-}
-
-static struct delegate *find(const struct devices *devices, uint64_t space)
-{
-    list_each (struct delegate, delegate, &devices->delegates, node)
-        if (delegate->space == space && !delegate->is_past)
-            return delegate;
-    return NULL;
-}
-
-bool delegates_serve(const struct devices *devices)
-{
-    list_each (struct delegate, delegate, &devices->delegates, node)
-        if (delegate->is_open && !delegate->is_retired)
-            return true;
-    return false;
-}
-
-static void sweep(struct devices *devices)
-{
-    list_each_safe (struct delegate, delegate, &devices->delegates, node) {
-        if (delegate->is_past && delegate->is_closed && delegate->users == 0) {
-            list_remove(&delegate->node);
-            free(delegate);
-        }
-    }
-}
-
-void delegates_end_space(struct devices *devices, uint64_t space)
-{
-    struct delegate *delegate = find(devices, space);
-    if (delegate) {
-        retire(delegate);
-        delegate->is_past = true;
-    }
-    sweep(devices);
-}
-
-/* One that has not closed by then is left to its thread. */
-void delegates_destroy(struct devices *devices)
-{
-    list_each (struct delegate, delegate, &devices->delegates, node) {
-        retire(delegate);
-        delegate->is_past = true;
-    }
-    for (int64_t deadline = clock_now() + CLOSING_PATIENCE;
-         sweep(devices), !list_empty(&devices->delegates) && clock_now() < deadline;)
-        usleep(1000);
-}
-
-/* ---- Delegations ---- */
 
 static void warn(struct devices *devices, const char *reason)
 {
@@ -117,16 +23,16 @@ static struct nccl_call call_of(const struct collective *collective)
                               collective->outputs, collective->tensor_count};
 }
 
-bool delegation_is_possible(struct delegation *delegation, const struct collective *collective,
-                            const struct exchange *exchange)
+static bool is_possible(struct delegation *delegation, const struct collective *collective,
+                        const struct exchange *exchange)
 {
     struct devices *devices = delegation->work->devices;
     const struct nccl *nccl = devices->driver->nccl;
     struct nccl_call call = call_of(collective);
-    if (devices->settings->gpu_mode != GPU_NCCL || exchange->size == 1 ||
+    if (devices->settings->gpu_mode != GPU_NCCL || exchange->size == 1 || devices->delegating ||
         collective_size(collective) < DELEGATED_MIN_BYTES || !nccl->can_run(&call))
         return false;
-    const struct delegate *delegate = find(devices, delegation->space);
+    const struct delegate *delegate = delegate_find(devices, delegation->space);
     if (delegate)
         return !delegate->is_retired && delegate->gpu == delegation->work->gpu;
     const char *error = nccl->load(&delegation->ballot.version);
@@ -135,8 +41,33 @@ bool delegation_is_possible(struct delegation *delegation, const struct collecti
     return !error;
 }
 
+/* Ranks would start two communicators' kernels in different orders, which can deadlock. So a member
+ * votes for one collective at a time. */
+bool delegation_vote(struct delegation *delegation, const struct collective *collective,
+                     const struct exchange *exchange)
+{
+    bool is_in_favour = is_possible(delegation, collective, exchange);
+    if (is_in_favour)
+        delegation->work->devices->delegating = delegation;
+    return is_in_favour;
+}
+
+static void give_way(struct delegation *delegation)
+{
+    if (delegation->work->devices->delegating == delegation)
+        delegation->work->devices->delegating = NULL;
+}
+
+bool delegation_is_chosen(struct delegation *delegation, const struct collective *collective)
+{
+    if (collective->votes & VOTE_NO_NCCL)
+        give_way(delegation);
+    return !(collective->votes & VOTE_NO_NCCL) && delegation->phase != DELEGATION_DECLINED;
+}
+
 static void release(struct delegation *delegation)
 {
+    give_way(delegation);
     delegation->delegate->users--;
     delegation->delegate = NULL;
     delegation->work->devices->silent_waits--;
@@ -155,7 +86,7 @@ static enum collective_state vote(struct delegation *delegation, struct collecti
 static enum collective_state decline(struct delegation *delegation, const char *otherwise)
 {
     warn(delegation->work->devices, delegation->error ? delegation->error : otherwise);
-    retire(delegation->delegate);
+    delegate_retire(delegation->delegate);
     release(delegation);
     delegation->phase = DELEGATION_DECLINED;
     return COLLECTIVE_MOVED;
@@ -165,15 +96,10 @@ static enum collective_state begin(struct delegation *delegation, struct collect
                                    struct exchange *exchange)
 {
     struct devices *devices = delegation->work->devices;
-    struct delegate *delegate = find(devices, delegation->space);
-    if (!delegate) {
-        if (!(delegate = calloc(1, sizeof *delegate)))
-            return COLLECTIVE_NO_MEMORY;
-        delegate->nccl = devices->driver->nccl;
-        delegate->space = delegation->space;
-        delegate->gpu = delegation->work->gpu;
-        list_append(&devices->delegates, &delegate->node);
-    }
+    struct delegate *delegate = delegate_find(devices, delegation->space);
+    if (!delegate &&
+        !(delegate = delegate_create(devices, delegation->space, delegation->work->gpu)))
+        return COLLECTIVE_NO_MEMORY;
     delegation->delegate = delegate;
     delegate->users++;
     devices->silent_waits++;
@@ -196,9 +122,7 @@ static enum collective_state open_communicator(struct delegation *delegation,
         return decline(delegation, "NCCL has failed on rank 0");
     if (delegation->ballot.version != ~delegation->ballot.inverted)
         return decline(delegation, "the ranks have different versions of NCCL");
-    delegation->error =
-        delegate->nccl->open(devices->gpus[delegate->gpu].context, delegation->ballot.id,
-                             exchange->rank, exchange->size, &delegate->communicator);
+    delegate_open(delegate, delegation->ballot.id, exchange->rank, exchange->size);
     delegation->deadline = clock_now() + MIN(OPENING_PATIENCE, devices->settings->timeout);
     delegation->phase = DELEGATION_OPENING;
     return COLLECTIVE_MOVED;
@@ -208,14 +132,14 @@ static enum collective_state open_communicator(struct delegation *delegation,
 static enum collective_state ask(struct delegation *delegation, struct collective *collective,
                                  struct exchange *exchange)
 {
-    const struct delegate *delegate = delegation->delegate;
+    struct delegate *delegate = delegation->delegate;
     int64_t now = clock_now();
     bool done = false;
     if (now < delegation->next_look)
         return COLLECTIVE_BLOCKED;
     delegation->next_look = now + MILLISECOND;
     if (!delegation->error)
-        delegation->error = delegate->nccl->poll(delegate->communicator, &done);
+        delegation->error = delegate_poll(delegate, &done);
     if (!delegation->error && !done && now > delegation->deadline)
         delegation->error = "NCCL's ranks do not find each other (see NCCL_SOCKET_IFNAME)";
     delegation->ballot.flags = done ? 0 : BALLOT_PENDING;
@@ -236,10 +160,10 @@ static enum collective_state take_answer(struct delegation *delegation)
 static enum collective_state watch(struct delegation *delegation, struct collective *collective,
                                    struct exchange *exchange)
 {
-    const struct delegate *delegate = delegation->delegate;
+    struct delegate *delegate = delegation->delegate;
     bool done = false;
     if (!delegation->error)
-        delegation->error = delegate->nccl->poll(delegate->communicator, &done);
+        delegation->error = delegate_poll(delegate, &done);
     if (!delegation->error && done)
         return vote(delegation, collective, exchange, DELEGATION_CONFIRMING);
     for (int rank = 0; rank < exchange->size; rank++) {
@@ -261,8 +185,7 @@ static enum collective_state watch(struct delegation *delegation, struct collect
 static enum collective_state start(struct delegation *delegation, struct collective *collective)
 {
     struct nccl_call call = call_of(collective);
-    delegation->error =
-        delegation->delegate->nccl->start(delegation->delegate->communicator, &call);
+    delegate_start(delegation->delegate, &call);
     delegation->deadline = 0;
     delegation->phase = DELEGATION_RUNNING;
     return COLLECTIVE_MOVED;
@@ -296,13 +219,15 @@ enum collective_state delegation_advance(struct delegation *delegation,
 void delegation_abandon(struct delegation *delegation)
 {
     if (delegation->delegate)
-        retire(delegation->delegate);
+        delegate_retire(delegation->delegate);
+    else
+        give_way(delegation);
 }
 
 bool delegation_has_ended(struct delegation *delegation)
 {
     if (delegation->delegate &&
-        (delegation->phase != DELEGATION_RUNNING || delegation->delegate->is_revoked))
+        (delegation->phase != DELEGATION_RUNNING || delegate_is_quiet(delegation->delegate)))
         release(delegation);
     return !delegation->delegate;
 }

@@ -2,12 +2,12 @@
  *
  * The vote has shown that the ranks agree, which NCCL does not check. A kernel that is aborted lets
  * its peers end with garbage, so a result counts only after a second vote. While NCCL runs, the
- * loss of any rank fails the collective, and that revokes the communicator. Each round of a group
- * has a communicator of its own, its *delegate*. */
+ * loss of any rank fails the collective, and that revokes the communicator. */
 #ifndef CONVOY_GPU_DELEGATE_H
 #define CONVOY_GPU_DELEGATE_H
 
 #include "coll/collective.h"
+#include "gpu/communicator.h"
 #include "gpu/work.h"
 
 /* One collective's use of a delegate. */
@@ -34,15 +34,12 @@ struct delegation {
     } ballot;
 };
 
-/* This rank's vote. */
-bool delegation_is_possible(struct delegation *delegation, const struct collective *collective,
-                            const struct exchange *exchange);
+/* Whether this rank is in favour. */
+bool delegation_vote(struct delegation *delegation, const struct collective *collective,
+                     const struct exchange *exchange);
 
-static inline bool delegation_is_chosen(const struct delegation *delegation,
-                                        const struct collective *collective)
-{
-    return !(collective->votes & VOTE_NO_NCCL) && delegation->phase != DELEGATION_DECLINED;
-}
+/* After the vote. */
+bool delegation_is_chosen(struct delegation *delegation, const struct collective *collective);
 
 /* As an executor's. If NCCL cannot serve the group, all ranks find it no longer chosen. */
 enum collective_state delegation_advance(struct delegation *delegation,
@@ -54,11 +51,5 @@ void delegation_abandon(struct delegation *delegation);
 /* For one that is abandoned: whether NCCL is through with the tensors. */
 bool delegation_has_ended(struct delegation *delegation);
 void delegation_await_end(struct delegation *delegation);
-
-/* Whether any is open. */
-bool delegates_serve(const struct devices *devices);
-
-void delegates_end_space(struct devices *devices, uint64_t space);
-void delegates_destroy(struct devices *devices);
 
 #endif

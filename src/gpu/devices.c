@@ -119,6 +119,16 @@ bool devices_open(struct devices *devices, int gpu, struct fault *fault)
     return false;
 }
 
+int devices_copy(const struct devices *devices, int gpu, char *on_gpu, void *on_host, size_t size,
+                 enum layout_access access)
+{
+    struct context *context = devices->gpus[gpu].context;
+    struct layout place = {.contiguous = true};
+    place.data = on_gpu;
+    int error = devices->driver->copy(context, LANE_IN, &place, 0, size, on_host, access);
+    return error ? error : devices->driver->drain(context, LANE_IN);
+}
+
 void devices_drain(struct devices *devices)
 {
     for (int gpu = 1; gpu < GPU_LIMIT; gpu++)

@@ -25,6 +25,7 @@ struct gpu {
     struct mark *spare_marks;
     struct window *window;
     int64_t next_try; /* to make one */
+    struct direct *direct;
 };
 
 struct devices {
@@ -42,6 +43,7 @@ struct devices {
     bool has_warned;       /* of that */
 
     struct list delegates;
+    const struct delegation *delegating; /* the collective that has this member's vote for NCCL */
     bool has_warned_of_nccl;
 };
 
@@ -52,6 +54,10 @@ struct devices *devices_create(const struct settings *settings, convoy_id self,
                                struct fault *fault);
 
 bool devices_open(struct devices *devices, int gpu, struct fault *fault);
+
+/* Copies between an open GPU and any host memory, and waits for that. Any thread may call it. */
+int devices_copy(const struct devices *devices, int gpu, char *on_gpu, void *on_host, size_t size,
+                 enum layout_access access);
 
 /* Waits for all that was queued on the library's own streams. */
 void devices_drain(struct devices *devices);

@@ -33,16 +33,17 @@ struct nccl {
     bool (*can_run)(const struct nccl_call *call);
     const char *(*make_id)(void *id);
 
-    /* These two only begin, and `poll` tells of their end. A communicator that has been set must be
+    /* The first two only begin, and `poll` tells of their end. NCCL's groups are per thread, so all
+     * these need one that the application never runs on. A communicator that has been set must be
      * closed, also after a failure. */
-    const char *(*open)(struct context *context, const void *id, int rank, int size,
+    const char *(*open)(int ordinal, const void *id, int rank, int size,
                         struct communicator **communicator);
     const char *(*start)(struct communicator *communicator, const struct nccl_call *call);
     const char *(*poll)(struct communicator *communicator, bool *done);
 
-    /* Both need the context no more. The first waits until no tensor is in use. The second follows
-     * it, and may wait for as long as a peer is frozen. */
-    void (*revoke)(struct communicator *communicator);
+    /* The first waits until no tensor is in use, or returns false if only closing can end that.
+     * Closing follows it, and may wait for as long as a peer is frozen. */
+    bool (*revoke)(struct communicator *communicator);
     void (*close)(struct communicator *communicator);
 };
 
@@ -78,7 +79,7 @@ struct driver {
     int (*query)(struct context *context, void *event, bool *done);
     int (*follow)(struct context *context, enum lane lane, void *event);
     void (*destroy_event)(struct context *context, void *event);
-    void (*drain)(struct context *context, enum lane lane); /* waits */
+    int (*drain)(struct context *context, enum lane lane); /* waits */
 
     /* As layout_read and layout_write, with `packed` in memory that the GPU reaches. */
     int (*copy)(struct context *context, enum lane lane, const struct layout *layout, size_t offset,

@@ -42,26 +42,41 @@ static bool send(struct offload *offload, struct exchange *exchange, int rank, s
     return offload->moved = true;
 }
 
-/* Copies the next frame from that rank, which must be like `expected`. */
+/* Finds the next frame from that rank, which must be like `expected`. */
+static enum collective_state look(struct collective *collective, struct exchange *exchange,
+                                  int rank, struct frame expected, size_t size,
+                                  const void **payload)
+{
+    expected.length = (uint32_t)size;
+    enum collective_state state = collective_peek(collective, exchange, rank, &expected, payload);
+    if (state == COLLECTIVE_BLOCKED)
+        await(offload_of(collective), exchange, rank);
+    return state;
+}
+
+/* Once it has been read. */
+static enum collective_state consume(struct offload *offload, struct exchange *exchange, int rank,
+                                     size_t size)
+{
+    if (exchange->has_borrowed && !exchange->lending->confirm(exchange, rank)) {
+        await(offload, exchange, rank);
+        return COLLECTIVE_BLOCKED;
+    }
+    exchange->has_borrowed = false;
+    exchange->methods->consume(exchange, rank, size);
+    offload->moved = true;
+    return COLLECTIVE_MOVED;
+}
+
 static enum collective_state receive(struct collective *collective, struct exchange *exchange,
                                      int rank, struct frame expected, void *to, size_t size)
 {
     const void *payload;
-    expected.length = (uint32_t)size;
-    enum collective_state state = collective_peek(collective, exchange, rank, &expected, &payload);
-    if (state == COLLECTIVE_MOVED && size > 0)
-        memcpy(to, payload, size);
-    if (state == COLLECTIVE_MOVED && exchange->has_borrowed &&
-        !exchange->lending->confirm(exchange, rank))
-        state = COLLECTIVE_BLOCKED;
-    if (state == COLLECTIVE_BLOCKED)
-        await(offload_of(collective), exchange, rank);
+    enum collective_state state = look(collective, exchange, rank, expected, size, &payload);
     if (state != COLLECTIVE_MOVED)
         return state;
-    exchange->has_borrowed = false;
-    exchange->methods->consume(exchange, rank, size);
-    offload_of(collective)->moved = true;
-    return state;
+    memcpy(to, payload, size);
+    return consume(offload_of(collective), exchange, rank, size);
 }
 
 /* ---- Neighbours ----
@@ -135,9 +150,74 @@ static struct neighbour neighbour_at(const struct collective *collective,
 
 /* ---- Sources ---- */
 
-static size_t fragment_of(const struct collective *collective)
+/* Even, since a card reads no short frame. */
+static size_t fragment_of(const struct collective *collective, size_t size)
 {
-    return collective->schedule->in_pieces ? NETWORK_FRAME : FRAME_MAX;
+    return !collective->schedule->in_pieces || size == 0
+               ? size
+               : ROUND_UP(DIVIDE_UP(size, DIVIDE_UP(size, NETWORK_FRAME)), CACHE_LINE);
+}
+
+static bool is_remote(const struct collective *collective, const struct exchange *exchange,
+                      int rank)
+{
+    return collective->schedule->in_pieces &&
+           exchange->atlas.hosts[rank] != exchange->atlas.hosts[exchange->rank];
+}
+
+/* Unless it has landed in its place. */
+static enum collective_state keep_fragment(struct offload *offload, struct origin *origin,
+                                           const void *payload, size_t part, size_t size)
+{
+    struct work *work = offload->work;
+    size_t at = offload->received;
+    if (part == 0 || (origin->bytes && payload == origin->bytes + at))
+        return COLLECTIVE_MOVED;
+    if (work_window(work) && window_holds(work_window(work), payload))
+        return COLLECTIVE_MISMATCHED;
+    if (!origin->room.memory && !(origin->room = work_pin(work, size)).memory)
+        return COLLECTIVE_FAILED;
+    memmove(origin->room.memory + at, payload, part);
+    if (origin->slots.memory)
+        work_move(work, origin->slots.memory + at, origin->room.memory + at, part, false);
+    else
+        origin->bytes = origin->room.memory;
+    return COLLECTIVE_MOVED;
+}
+
+static enum collective_state gather(struct collective *collective, struct exchange *exchange,
+                                    struct origin *origin, size_t size)
+{
+    struct offload *offload = offload_of(collective);
+    enum collective_state state;
+    do {
+        size_t part = MIN(size - offload->received, fragment_of(collective, size));
+        const void *payload;
+        state = look(collective, exchange, origin->rank, collective_frame(collective, 0), part,
+                     &payload);
+        if (state == COLLECTIVE_MOVED)
+            state = keep_fragment(offload, origin, payload, part, size);
+        if (state == COLLECTIVE_MOVED)
+            state = consume(offload, exchange, origin->rank, part);
+        offload->received += state == COLLECTIVE_MOVED ? part : 0;
+    } while (state == COLLECTIVE_MOVED && offload->received < size);
+    return state;
+}
+
+static enum collective_state take_remote(struct collective *collective, struct exchange *exchange,
+                                         struct origin *origin, size_t size)
+{
+    struct offload *offload = offload_of(collective);
+    if (!origin->bytes) {
+        struct room landing =
+            remotes_expect(&offload->remotes, collective, exchange, origin->rank, size);
+        *(landing.slots ? &origin->slots : &origin->room) = landing;
+        origin->bytes = landing.memory;
+    }
+    enum collective_state state = gather(collective, exchange, origin, size);
+    if (state == COLLECTIVE_MOVED)
+        remotes_take(&offload->remotes, origin->rank);
+    return state;
 }
 
 static enum collective_state take_source(struct collective *collective, struct exchange *exchange)
@@ -146,30 +226,22 @@ static enum collective_state take_source(struct collective *collective, struct e
     struct origin *origin = &offload->begun->origins[offload->source];
     int rank = origin->rank = collective->step->sources[offload->source];
     size_t size = step_source_size(collective->step, offload->source);
-    struct frame expected = collective_frame(collective, 0), next = {0};
+    if (is_remote(collective, exchange, rank))
+        return take_remote(collective, exchange, origin, size);
+    struct view *view = neighbour_at(collective, exchange, rank).view;
+    struct frame next = {0};
     if (!exchange->methods->peek(exchange, rank, &next)) {
         await(offload, exchange, rank);
         return COLLECTIVE_BLOCKED;
     }
-    enum collective_state state;
-    struct view *view = neighbour_at(collective, exchange, rank).view;
-    if (next.dtype & MARK_TICKET && view && offload->received == 0) {
-        state =
-            receive(collective, exchange, rank, expected, &origin->ticket, sizeof origin->ticket);
-        origin->view = view;
-        origin->bytes = view_find(view, &origin->ticket, size);
-        return origin->bytes ? state : COLLECTIVE_MISMATCHED;
-    }
-    if (size > 0 && !origin->room.memory && !(origin->room = work_pin(offload->work, size)).memory)
-        return COLLECTIVE_FAILED;
-    origin->bytes = origin->room.memory;
-    do {
-        size_t part = MIN(size - offload->received, fragment_of(collective));
-        state = receive(collective, exchange, rank, expected,
-                        part > 0 ? origin->room.memory + offload->received : NULL, part);
-        offload->received += state == COLLECTIVE_MOVED ? part : 0;
-    } while (state == COLLECTIVE_MOVED && offload->received < size);
-    return state;
+    if (!(next.dtype & MARK_TICKET) || !view || offload->received > 0)
+        return gather(collective, exchange, origin, size);
+    enum collective_state state =
+        receive(collective, exchange, rank, collective_frame(collective, 0), &origin->ticket,
+                sizeof origin->ticket);
+    origin->view = view;
+    origin->bytes = view_find(view, &origin->ticket, size);
+    return origin->bytes ? state : COLLECTIVE_MISMATCHED;
 }
 
 static void queue_step(struct collective *collective, struct exchange *exchange)
@@ -180,12 +252,16 @@ static void queue_step(struct collective *collective, struct exchange *exchange)
     queued->source_count = step->source_count;
     queued->target_count = step->target_count;
     queued->size = step->bytes.result_size;
-    queued->fragment = fragment_of(collective);
+    queued->fragment = fragment_of(collective, queued->size);
     queued->frame = collective_frame(collective, 0);
-    for (int i = 0; i < step->target_count; i++)
-        queued->deliveries[i] = (struct delivery){
-            .rank = step->targets[i],
-            .by_ticket = neighbour_at(collective, exchange, step->targets[i]).reads_mine};
+    for (int i = 0; i < step->target_count; i++) {
+        struct delivery *delivery = &queued->deliveries[i];
+        int rank = delivery->rank = step->targets[i];
+        delivery->by_ticket = neighbour_at(collective, exchange, rank).reads_mine;
+        if (is_remote(collective, exchange, rank))
+            delivery->way =
+                remotes_send(&offload->remotes, collective, exchange, rank, queued->size);
+    }
     if (step->count > 0)
         compute_step(offload, collective, exchange->size, queued);
     list_append(&offload->steps, &queued->node);
@@ -235,6 +311,7 @@ static bool conclude(struct offload *offload, struct exchange *exchange,
         }
         origin->view = NULL;
         work_free(work, &origin->room);
+        work_free(work, &origin->slots);
     }
     each_slice (slice, &step->output, step->to, step->output.tensors ? step->size : 0)
         if (!slice.tensor->gpu)
@@ -245,6 +322,26 @@ static bool conclude(struct offload *offload, struct exchange *exchange,
     if (readers)
         step->ticket = window_issue(work_window(work), step->slots.slots, readers);
     return step->is_computed = offload->moved = true;
+}
+
+static bool lend(struct offload *offload, struct exchange *exchange, struct offloaded_step *step,
+                 const struct delivery *delivery, size_t part)
+{
+    const struct work *work = offload->work;
+    bool is_far = delivery->way.from_window;
+    struct region region = {.base = is_far ? step->slots.memory : step->pinned.memory,
+                            .size = step->size,
+                            .far = is_far ? direct_memory(work->devices, work->gpu) : NULL};
+    struct loan loan = {region.base + delivery->sent, &region,
+                        .place = {delivery->way.key, delivery->sent}};
+    if (!exchange->lending->can_lend(exchange, delivery->rank, loan.bytes, part) ||
+        !exchange->methods->reserve(exchange, delivery->rank, 0)) {
+        await(offload, exchange, delivery->rank);
+        return false;
+    }
+    step->frame.length = (uint32_t)part;
+    exchange->lending->lend(exchange, delivery->rank, &step->frame, loan);
+    return step->is_lent = exchange->has_lent = offload->moved = true;
 }
 
 static bool deliver(struct offload *offload, struct exchange *exchange, struct offloaded_step *step,
@@ -259,8 +356,9 @@ static bool deliver(struct offload *offload, struct exchange *exchange, struct o
     }
     do {
         size_t part = MIN(step->size - delivery->sent, step->fragment);
-        if (!send(offload, exchange, delivery->rank, frame,
-                  part > 0 ? step->pinned.memory + delivery->sent : NULL, part))
+        if (delivery->way.key ? !lend(offload, exchange, step, delivery, part)
+                              : !send(offload, exchange, delivery->rank, frame,
+                                      part > 0 ? step->pinned.memory + delivery->sent : NULL, part))
             return false;
         delivery->sent += part;
     } while (delivery->sent < step->size);
@@ -291,6 +389,11 @@ static bool serve(struct offload *offload, struct exchange *exchange, struct off
             !(delivery->is_sent = deliver(offload, exchange, step, i)))
             blocked->ranks[blocked->count++] = delivery->rank;
         is_through &= delivery->is_sent;
+    }
+    int borrower = step->is_lent && is_through ? exchange->lending->find_borrower(exchange) : -1;
+    if (borrower >= 0) {
+        await(offload, exchange, borrower);
+        is_through = false;
     }
     unsigned readers =
         step->ticket.issue ? window_readers(work_window(offload->work), &step->ticket) : 0;
@@ -336,7 +439,10 @@ static enum collective_state run_steps(struct collective *collective, struct exc
     if (state > COLLECTIVE_DONE)
         return state;
     end_steps(offload, exchange);
-    return collective->step || offload->step_count > 0 ? COLLECTIVE_BLOCKED : COLLECTIVE_DONE;
+    if (collective->step || offload->step_count > 0)
+        return COLLECTIVE_BLOCKED;
+    exchange->has_lent = false;
+    return COLLECTIVE_DONE;
 }
 
 static enum collective_state advance(struct collective *collective, struct exchange *exchange)
@@ -359,7 +465,7 @@ static enum collective_state advance(struct collective *collective, struct excha
 
 static unsigned vote(struct collective *collective, struct exchange *exchange)
 {
-    return delegation_is_possible(&offload_of(collective)->delegation, collective, exchange)
+    return delegation_vote(&offload_of(collective)->delegation, collective, exchange)
                ? 0
                : VOTE_NO_NCCL;
 }
@@ -367,7 +473,7 @@ static unsigned vote(struct collective *collective, struct exchange *exchange)
 void offload_init(struct offload *offload, struct work *work, uint64_t space)
 {
     offload->executor = (struct executor){advance, work->is_on_one ? vote : NULL, &work->fault};
-    offload->work = offload->delegation.work = work;
+    offload->work = offload->delegation.work = offload->remotes.work = work;
     offload->delegation.space = space;
     list_init(&offload->steps);
 }
@@ -379,6 +485,8 @@ void offload_abandon(struct offload *offload, struct fence *fence)
         free(step);
     }
     list_init(&offload->steps);
+    work_fence(offload->work, fence);
+    remotes_end(&offload->remotes);
     free(offload->begun);
     free(offload->neighbours);
     offload->begun = NULL;

@@ -9,16 +9,19 @@
  *
  *   offload.c    takes sources in, and passes results on
  *   compute.c    queues a step's work
+ *   remote.c     lets cards move pieces between hosts
  *   delegate.c   hands the whole collective to NCCL instead */
 #ifndef CONVOY_GPU_OFFLOAD_H
 #define CONVOY_GPU_OFFLOAD_H
 
 #include "gpu/delegate.h"
+#include "gpu/remote.h"
 
 /* A step's source. */
 struct origin {
     const char *bytes;
     struct room room;  /* if they had to be gathered */
+    struct room slots; /* if a card has put them there; what it did not, passes through `room` */
     struct view *view; /* if they came by ticket */
     struct ticket ticket;
     int rank;
@@ -27,13 +30,14 @@ struct origin {
 struct delivery {
     int rank;
     bool by_ticket, is_sent;
+    struct way_out way;
     size_t sent;
 };
 
 struct offloaded_step {
     struct list node;
     struct fence fence;
-    bool is_computed;
+    bool is_computed, is_lent;
     int source_count, target_count;
     struct origin origins[STEP_MAX_PEERS];
     struct delivery deliveries[STEP_MAX_PEERS];
@@ -58,6 +62,7 @@ struct offload {
     struct work *work;
     bool ready; /* the application's streams have been waited for; its owner sets it */
     struct delegation delegation;
+    struct remotes remotes;
 
     struct neighbour *neighbours; /* by place on the host; NULL without pieces */
     int greetings;                /* the moves of greeting them that have been made */
@@ -81,8 +86,8 @@ void offload_init(struct offload *offload, struct work *work, uint64_t space);
 /* Moves what is still under way to `fence`. Its memory stays with the work. */
 void offload_abandon(struct offload *offload, struct fence *fence);
 
-/* For the collective's present step, whose remote sources have come. Takes tickets from the
- * deliveries if the window is full. */
+/* For the collective's present step, whose remote sources have come. Turns the deliveries to
+ * pinned memory if the window is full. */
 void compute_step(struct offload *offload, struct collective *collective, int ranks,
                   struct offloaded_step *queued);
 

@@ -96,7 +96,8 @@ static bool fetch(struct payload *payload, const void *ticket, size_t size)
     struct piece piece = {.size = size};
     memcpy(&piece.ticket, ticket, sizeof piece.ticket);
     piece.fetched = view_find(pipeline->view, &piece.ticket, size);
-    if (!piece.fetched || pipeline->used > 0)
+    /* A short one would move later pieces beyond the pinned memory. */
+    if (!piece.fetched || pipeline->used > 0 || size < MIN(pipeline->left, PINNED_PIECE))
         return false;
     *pipeline_piece(staging, pipeline->begun++) = piece;
     pipeline->left -= size;

@@ -42,6 +42,7 @@ void gpus_destroy(struct gpus *gpus)
     if (!gpus->devices)
         return;
     delegates_destroy(gpus->devices);
+    directs_destroy(gpus->devices);
     views_destroy(gpus->devices);
     windows_destroy(gpus->devices);
     devices_destroy(gpus->devices);
@@ -66,6 +67,8 @@ void gpus_describe_way(const struct gpus *gpus, convoy_id peer, bool is_near, ch
         text_format(text, size, "through the host: %s", devices->obstacle.text);
     else
         text_copy(text, size, "through device windows");
+    if (devices && !is_near && direct_is_used(devices))
+        text_append(text, size, "; large collectives by GPUDirect");
     if (devices && delegates_serve(devices))
         text_append(text, size, "; large collectives by NCCL");
 }

@@ -35,7 +35,8 @@ static bool map(struct view *view)
     uint64_t name = 0;
     bool out_of_memory;
     if (!error)
-        error = window_copy_name(view->devices, view->gpu, view->memory, &name, LAYOUT_READ);
+        error = devices_copy(view->devices, view->gpu, view->memory + WINDOW_NAME_AT, &name,
+                             sizeof name, LAYOUT_READ);
     if (error)
         return refuse(view, driver->describe(error, &out_of_memory));
     return name == view->key.name ||

@@ -24,17 +24,6 @@ static _Atomic uint64_t *word_of(const struct window *window, unsigned slot)
     return &((struct ledger *)window->ledger.contents)->words[slot];
 }
 
-int window_copy_name(const struct devices *devices, int gpu, char *window, uint64_t *name,
-                     enum layout_access access)
-{
-    struct context *context = devices->gpus[gpu].context;
-    struct layout place = {.contiguous = true};
-    place.data = window + WINDOW_NAME_AT;
-    int error = devices->driver->copy(context, LANE_IN, &place, 0, sizeof *name, name, access);
-    devices->driver->drain(context, LANE_IN);
-    return error;
-}
-
 static void destroy(const struct devices *devices, int gpu, struct window *window)
 {
     if (window->key.name)
@@ -52,8 +41,8 @@ static bool allocate(const struct devices *devices, int gpu, struct window *wind
 {
     const struct driver *driver = devices->driver;
     struct context *context = devices->gpus[gpu].context;
-    process_guard_begin();
     int error = driver->share(context, WINDOW_SIZE, &window->descriptor);
+    process_guard_begin();
     window->descriptor = process_guard_end(error ? -1 : window->descriptor);
     if (!error && window->descriptor >= 0)
         error = driver->map(context, window->descriptor, WINDOW_SIZE, &window->memory);
@@ -79,7 +68,8 @@ static bool publish(const struct devices *devices, int gpu, struct window *windo
     if (has_key)
         memcpy(window->key.ledger, key.data, key.size);
     writer_free(&key);
-    int error = window_copy_name(devices, gpu, window->memory, &window->key.name, LAYOUT_WRITE);
+    int error = devices_copy(devices, gpu, window->memory + WINDOW_NAME_AT, &window->key.name,
+                             sizeof window->key.name, LAYOUT_WRITE);
     return devices_check(devices, error, gpu, "write to its window", fault) && has_key;
 }
 
@@ -125,6 +115,16 @@ void windows_destroy(struct devices *devices)
     for (int gpu = 1; gpu < GPU_LIMIT; gpu++)
         if (devices->gpus[gpu].window)
             destroy(devices, gpu, devices->gpus[gpu].window);
+}
+
+char *window_spare(const struct window *window)
+{
+    return window->memory + WINDOW_SIZE - MIB;
+}
+
+bool window_holds(const struct window *window, const void *address)
+{
+    return (uintptr_t)address - (uintptr_t)window->memory < WINDOW_SIZE;
 }
 
 /* ---- Slots ---- */

@@ -69,9 +69,10 @@ unsigned window_readers(const struct window *window, const struct ticket *ticket
 /* Also revokes their tickets. They need not lie in a row. */
 void window_free(struct window *window, uint64_t slots);
 
-/* Copies the name from or to a window, and waits for that. Any thread may call it. */
-int window_copy_name(const struct devices *devices, int gpu, char *window, uint64_t *name,
-                     enum layout_access access);
+/* A megabyte of it that is in no slot. */
+char *window_spare(const struct window *window);
+
+bool window_holds(const struct window *window, const void *address);
 
 /* Tensors will take the way through the host, for this reason. */
 void windows_note_obstacle(struct devices *devices, const struct fault *fault);

@@ -15,11 +15,13 @@ static void init_area(struct area *area, enum area_kind kind, char *base, size_t
     list_init(&area->node);
 }
 
-struct area *area_create(enum area_kind kind, char *base, size_t size)
+struct area *area_create(enum area_kind kind, const struct region *region)
 {
     struct area *area = malloc(sizeof *area);
-    if (area)
-        init_area(area, kind, base, size);
+    if (!area)
+        return NULL;
+    init_area(area, kind, region->base, region->size);
+    area->far = region->far;
     return area;
 }
 
@@ -56,8 +58,9 @@ const struct pin *area_pin(struct area *area, struct transport *transport)
     if (!pin)
         return NULL;
     pin->transport = transport;
-    pin->handle = transport->methods->pin(transport, area->base, area->size,
-                                          area->kind == AREA_LANDING ? NULL : &pin->key);
+    pin->handle = transport->methods->pin(
+        transport, &(struct region){.base = area->base, .size = area->size, .far = area->far},
+        &pin->key);
     list_append(&area->pins, &pin->area_node);
     list_append(&transport->pins, &pin->transport_node);
     return pin->handle ? pin : NULL;

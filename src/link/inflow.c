@@ -37,6 +37,12 @@ const void *inflow_peek(struct rail *rail, struct frame *frame)
     return batch->bytes ? batch->bytes + in->done : stream_filler;
 }
 
+bool link_has_peeked_far(const struct link *link)
+{
+    const struct batch *head = link->stream ? link->stream->in.head : NULL;
+    return head && head->area && head->area->far;
+}
+
 void inflow_consume(struct rail *rail)
 {
     struct stream *stream = stream_of(rail);
@@ -101,14 +107,15 @@ static void enlist(struct inflow *in, struct batch *batch)
 
 /* ---- Where batches are kept ---- */
 
-static bool land(struct batch *run)
+/* Only a card can write to far memory, and only a collective's executor knows not to read it. */
+static bool land(struct batch *run, bool is_read)
 {
     const struct link *link = run->stream->link;
     struct area *landing = run->is_run && run->place.key && link->rail
                                ? table_get(&link->links->landings, run->place.key)
                                : NULL;
-    if (!landing || run->place.offset > landing->size ||
-        run->size > landing->size - run->place.offset)
+    if (!landing || (landing->far && (!is_read || run->frame.kind != FRAME_COLLECTIVE)) ||
+        run->place.offset > landing->size || run->size > landing->size - run->place.offset)
         return false;
     landing->used = true;
     batch_place(run, landing, landing->base + run->place.offset);
@@ -136,7 +143,7 @@ static struct batch *keep(const struct batch *passing, size_t done, bool may_lan
     struct batch *batch = copy_of(passing);
     if (!batch)
         return NULL;
-    if (!(may_land && land(batch)) && !block_house(&in->block, batch)) {
+    if (!(may_land && land(batch, false)) && !block_house(&in->block, batch)) {
         batch_free(batch);
         return NULL;
     }
@@ -145,10 +152,10 @@ static struct batch *keep(const struct batch *passing, size_t done, bool may_lan
     return batch;
 }
 
-void links_expect(struct links *links, uint64_t key, void *base, size_t size)
+void links_expect(struct links *links, uint64_t key, const struct region *region)
 {
     struct area *landing =
-        table_get(&links->landings, key) ? NULL : area_create(AREA_LANDING, base, size);
+        table_get(&links->landings, key) ? NULL : area_create(AREA_LANDING, region);
     if (landing && !table_put(&links->landings, key, landing))
         area_free(landing);
 }
@@ -195,7 +202,7 @@ static const char *begin_read(struct track *track, const struct batch *offer, st
     if (!batch)
         return NULL;
     const struct pin *pin =
-        may_land && land(batch) ? area_pin(batch->area, track->transport) : NULL;
+        may_land && land(batch, true) ? area_pin(batch->area, track->transport) : NULL;
     if (!pin && block_house(&in->block, batch))
         pin = area_pin(batch->area, track->transport);
     if (!pin) {
@@ -205,7 +212,8 @@ static const char *begin_read(struct track *track, const struct batch *offer, st
     in->charged += batch_cost(batch);
     batch->track = track;
     batch->end = track->flow.arrived;
-    batch->read = (struct read){.to = batch->bytes, .pin = pin->handle, .size = batch->size};
+    batch->read = (struct read){
+        .to = batch->bytes, .pin = pin->handle, .size = batch->size, .is_far = batch->area->far};
     enlist(in, batch);
     list_append(&track->flow.reads, &batch->track_node);
     track->link->links->reads++;

@@ -427,13 +427,20 @@ bool link_can_lend(struct link *link, const void *bytes, size_t size);
  * lender will send. */
 bool link_lend(struct link *link, const struct frame *frame, struct loan loan);
 
+/* The port of the leading rail, if its card reads loans by itself; or NULL. The link need not be
+ * open. */
+const char *link_reading_port(const struct link *link);
+
 /* Call just before a commit. If this returns true, the peer may read the copy where it lies, and
  * the lender must wait for it as for a loan. */
 bool link_escort(struct link *link, size_t length, struct lender *lender);
 
 /* A *landing* is memory for payloads that are still to come. Those whose loans name its key are put
  * at their place in it, in any order, and are peeked there. If memory runs out they are not. */
-void links_expect(struct links *links, uint64_t key, void *base, size_t size);
+void links_expect(struct links *links, uint64_t key, const struct region *region);
+
+/* Whether the payload that was peeked lies in a landing that the processor cannot read. */
+bool link_has_peeked_far(const struct link *link);
 
 /* Once this returns nothing more is written there, and frames that lie there count as revoked.
  * Returns whether anything has been written. */

@@ -104,7 +104,7 @@ static struct area *find_area(struct outflow *out, const struct loan *loan, size
     list_each_safe (struct area, area, &out->loans, node)
         if (area->lender == loan->lender && list_empty(&area->batches))
             area_free(area);
-    struct area *area = area_create(AREA_LENT, loan->region->base, loan->region->size);
+    struct area *area = area_create(AREA_LENT, loan->region);
     if (area) {
         area->lender = loan->lender;
         list_append(&out->loans, &area->node);
@@ -150,28 +150,36 @@ bool outflow_lend(struct rail *rail, const struct frame *frame, const struct loa
     return true;
 }
 
+const char *link_reading_port(const struct link *link)
+{
+    const struct track *lead = link->rail && link->stream ? link->stream->lead : NULL;
+    return lead && lead->flow.can_read ? lead->transport->device : NULL;
+}
+
 bool link_escort(struct link *link, size_t length, struct lender *lender)
 {
-    struct stream *stream = link->rail ? link->stream : NULL;
-    bool escorts = stream && length >= LARGE_BATCH && stream->lead && stream->lead->flow.can_read;
+    bool escorts = length >= LARGE_BATCH && link_reading_port(link);
     if (escorts)
-        stream->out.escort = lender;
+        link->stream->out.escort = lender;
     return escorts;
 }
 
 /* The stream must go on without a gap, so the bytes are kept as a copy. A peer that may be reading
  * them is told nothing more on that rail, and so never hears that its read has stood. */
-static void keep_copy(struct batch *run)
+bool outflow_keep_copy(struct batch *run)
 {
     struct stream *stream = run->stream;
     const char *bytes = run->bytes;
+    struct far_memory *far = run->area->far;
     if (run->is_on_loan && !has_reached(run->track->flow.acknowledged, run->end))
         rail_fail(run->track->rail, NO_FAULT);
     run->may_be_read = false;
-    if (block_house(&stream->out.block, run))
-        memcpy(run->bytes, bytes, run->size);
-    else
-        batch_place(run, NULL, NULL);
+    if (block_house(&stream->out.block, run) && (far ? far->fetch(far, run->bytes, bytes, run->size)
+                                                     : !!memcpy(run->bytes, bytes, run->size)))
+        return true;
+    rail_fail(&stream->rail, "what was lent cannot be read from the GPU");
+    batch_place(run, NULL, NULL);
+    return false;
 }
 
 void outflow_revoke(struct rail *rail, struct lender *lender)
@@ -183,7 +191,7 @@ void outflow_revoke(struct rail *rail, struct lender *lender)
         if (stream->out.filling && stream->out.filling->area == area)
             stream->out.filling = NULL;
         list_each_safe (struct batch, run, &area->batches, area_node)
-            keep_copy(run);
+            outflow_keep_copy(run);
         area_free(area);
     }
 }

@@ -39,7 +39,8 @@ struct area {
     enum area_kind kind;
     char *base;
     size_t size;
-    struct list batches; /* whose bytes lie here */
+    struct far_memory *far; /* as in struct region */
+    struct list batches;    /* whose bytes lie here */
     struct list pins;
     struct list node;            /* among the spare blocks, or a stream's loans */
     size_t used;                 /* of a block; of a landing, whether any */
@@ -151,6 +152,9 @@ bool outflow_lend(struct rail *rail, const struct frame *frame, const struct loa
 bool outflow_returned(struct rail *rail, struct lender *lender);
 void outflow_revoke(struct rail *rail, struct lender *lender);
 
+/* Moves a run's bytes from its tensor to a block. If that fails, the stream is broken. */
+bool outflow_keep_copy(struct batch *run);
+
 /* False if the counts make no sense. */
 bool outflow_take_news(struct stream *stream, const struct batch_header *header);
 
@@ -216,7 +220,7 @@ bool block_house(struct area **block, struct batch *batch);
 void block_release(struct links *links, struct area **block);
 
 /* NULL if memory ran out. */
-struct area *area_create(enum area_kind kind, char *base, size_t size);
+struct area *area_create(enum area_kind kind, const struct region *region);
 void area_free(struct area *area);
 
 struct pin {

@@ -232,6 +232,7 @@ static bool send_batch(struct track *track, struct batch *batch)
     bool lends = pin && !offer.failed;
     head.batch.flags |= lends ? BATCH_LENDS | BATCH_ASKS : 0;
     bool sent =
+        batch->area && (lends || !batch->area->far || outflow_keep_copy(batch)) &&
         send_on(track, &head.batch, batch->is_run ? sizeof head : sizeof head.batch,
                 lends ? (char *)offer.data : batch->bytes, lends ? offer.size : batch->size);
     writer_free(&offer);

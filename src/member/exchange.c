@@ -126,14 +126,20 @@ static uint64_t name_landing(struct exchange *exchange, uint64_t fingerprint)
     return hash_mix(fingerprint, group_of(exchange)->collective_space) | 1;
 }
 
-static void expect(struct exchange *exchange, uint64_t key, void *base, size_t size)
+static void expect(struct exchange *exchange, uint64_t key, const struct region *region)
 {
-    links_expect(&group_of(exchange)->member->links, key, base, size);
+    links_expect(&group_of(exchange)->member->links, key, region);
 }
 
 static bool withdraw(struct exchange *exchange, uint64_t key)
 {
     return links_withdraw(&group_of(exchange)->member->links, key);
+}
+
+static const char *find_reading_port(struct exchange *exchange, int rank)
+{
+    const struct channel *channel = channel_to(exchange, rank);
+    return channel ? link_reading_port(channel->link) : NULL;
 }
 
 /* By the links, since a commit ends the channels. */
@@ -162,8 +168,9 @@ static bool is_lost(struct exchange *exchange, int rank)
 }
 
 const struct exchange_lending exchange_lending = {
-    can_lend,     lend,   escort,   confirm,    find_borrower, revoke_loans,
-    name_landing, expect, withdraw, find_depth, deepen,        is_lost};
+    can_lend,     lend,         escort, confirm,  find_borrower,
+    revoke_loans, name_landing, expect, withdraw, find_reading_port,
+    find_depth,   deepen,       is_lost};
 
 static bool is_early(const convoy_member *member, uint64_t space)
 {

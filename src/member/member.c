@@ -198,7 +198,6 @@ void member_destroy(convoy_member *member)
         control_destroy(member->control);
     gpus_drain(&member->gpus);
     request_free_all(member);
-    gpus_destroy(&member->gpus);
     list_each_safe (struct peer, peer, &member->peers.all, node)
         peer_destroy(peer);
     table_free(&member->peers.by_id);
@@ -208,6 +207,7 @@ void member_destroy(convoy_member *member)
     events_destroy(member);
     memory_destroy(member);
     links_destroy(&member->links);
+    gpus_destroy(&member->gpus);
     if (member->shm)
         member->shm->methods->destroy(member->shm);
     keeper_end(&member->keeper);

@@ -7,7 +7,8 @@
 struct stashed {
     struct list node;
     struct frame frame;
-    char payload[];
+    const void *payload;
+    char copy[];
 };
 
 struct channel *channel_find(const struct mailbox *mailbox, uint64_t space)
@@ -46,13 +47,14 @@ bool channel_stash(struct channel *channel, const struct frame *frame, const voi
 {
     if (channel->stashed >= CHANNEL_WINDOW + channel->granted)
         return false;
-    struct stashed *stashed = malloc(sizeof *stashed + frame->length);
+    bool is_far = link_has_peeked_far(channel->link); /* and so where it belongs */
+    struct stashed *stashed = malloc(sizeof *stashed + (is_far ? 0 : frame->length));
     if (!stashed) {
         alarm_starve(channel->mailbox->messages->alarm);
         return false;
     }
     stashed->frame = *frame;
-    memcpy(stashed->payload, payload, frame->length);
+    stashed->payload = is_far ? payload : memcpy(stashed->copy, payload, frame->length);
     channel->revoked |= !link_confirm(channel->link);
     channel->variant = channel->variant ? channel->variant : frame->variant;
     if (unlikely(channel->revoked)) {

@@ -35,8 +35,8 @@ static void open_landing(convoy_message *message)
     if (!bytes)
         return;
     message->has_landing = true;
-    links_expect(links_of(link), message_key(message->mailbox->id, message->number), (char *)bytes,
-                 size);
+    links_expect(links_of(link), message_key(message->mailbox->id, message->number),
+                 &(struct region){.base = (char *)bytes, .size = size});
 }
 
 static void close_landing(convoy_message *message)
@@ -123,10 +123,10 @@ static void conclude(convoy_message *message)
 {
     const struct payload *sink = message->receive ? message->receive->payload : NULL;
     if (message->received < message->size || unlikely(message->revoked) ||
-        (unlikely(message->takes_tickets) &&
-         (!sink || !sink->methods->tickets->has_fetched_all(sink))))
+        (unlikely(message->takes_tickets) && sink &&
+         !sink->methods->tickets->has_fetched_all(sink)))
         return;
-    message->mailbox->in.receipt.arrived++;
+    message->mailbox->in.receipt.arrived += sink || !message->takes_tickets;
     if (message->mailbox->in.opening == message)
         message->mailbox->in.opening = NULL;
     if (message->receive || message->unwanted)
@@ -522,11 +522,13 @@ static void detach(convoy_message *message, uint64_t space, const struct fault *
     receive_withdraw(message->receive, fault);
     message->receive = NULL;
     message->unwanted = true;
-    if (message->unpulled)
+    if (message->unpulled) {
         message_decline(message, quit);
-    else if (message->takes_tickets)
+    } else if (message->takes_tickets) {
         link_note(message->mailbox->link, FRAME_DISCARD, 0,
                   quit ? CONVOY_ERR_PEER_LOST : CONVOY_ERR_CANCELLED, message->number);
+        conclude(message);
+    }
 }
 
 void receive_end_space(struct mailbox *mailbox, uint64_t space, const struct fault *fault,

@@ -31,12 +31,18 @@ struct rail_methods {
 
 /* ---- The bulk operation ---- */
 
+/* A GPU's memory, which a card can reach and the processor cannot. */
+struct far_memory {
+    bool (*fetch)(struct far_memory *memory, void *to, const void *from, size_t size); /* waits */
+};
+
 /* Memory that payloads are lent from: a block of convoy_alloc, or for a network any tensor. */
 struct region {
     uint64_t id; /* never used again by its member */
     char *base;
     size_t size;
-    struct writer key; /* by which a peer maps it; empty if it is private */
+    struct writer key;      /* by which a peer maps it; empty if it is private */
+    struct far_memory *far; /* or NULL */
 };
 
 /* One operation's payloads that are out on loan over one rail. Its address names it. */
@@ -76,6 +82,7 @@ struct read {
     void *to;
     void *pin; /* of the memory around `to`: see struct transport_methods */
     size_t size;
+    bool is_far;    /* `to` is */
     bool has_ended; /* if in failure, the rail has an error */
 };
 

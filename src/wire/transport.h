@@ -38,8 +38,8 @@ struct transport_methods {
     struct region *(*allocate)(struct transport *transport, size_t size);
     void (*release)(struct transport *transport, struct region *region);
     /* Of one whose rails read: lets the card reach this memory, and writes the key with which a
-     * peer reads it, unless `key` is NULL. Returns NULL on failure. */
-    void *(*pin)(struct transport *transport, void *base, size_t size, struct writer *key);
+     * peer reads it. Returns NULL on failure. */
+    void *(*pin)(struct transport *transport, const struct region *region, struct writer *key);
     void (*unpin)(struct transport *transport, void *pin);
 };
 

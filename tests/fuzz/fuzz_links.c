@@ -33,10 +33,10 @@ static void start_read(struct rail *rail, struct read *read, uint64_t address, s
     read->has_ended = address >> 8 & 1;
 }
 
-static void *pin(struct transport *transport, void *base, size_t size, struct writer *key)
+static void *pin(struct transport *transport, const struct region *region, struct writer *key)
 {
-    (void)transport, (void)size, (void)key;
-    return base;
+    (void)transport, (void)key;
+    return region->base;
 }
 
 static void unpin(struct transport *transport, void *handle)
@@ -129,7 +129,7 @@ static void run_batches(struct reader input)
     }
     link_open(&link, &link.stream->rail);
     stripe_review(link.stream);
-    links_expect(&links, 1, landing, REGION_SIZE);
+    links_expect(&links, 1, &(struct region){.base = (char *)landing, .size = REGION_SIZE});
     while (input.left > 0) {
         unsigned bits = get_u8(&input);
         links.reader = bits & 2 ? read_frames : NULL;

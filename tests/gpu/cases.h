@@ -10,7 +10,7 @@ enum { SMALL = 1000, MEDIUM = 100000, LARGE = 700000 };
 
 /* Cases named standin_* count calls or plant errors, which takes the stand-in. */
 extern const rig_case stream_cases[], bit_cases[], loss_cases[], standin_cases[], window_cases[],
-    nccl_cases[];
+    nccl_cases[], direct_cases[];
 
 enum { ERROR_OUT_OF_MEMORY = 2, ERROR_LAUNCH_FAILED = 719, ERROR_CAPTURE_UNSUPPORTED = 900 };
 

@@ -129,7 +129,7 @@ void expect_pending(convoy_request *request)
 
 int main(int argc, char **argv)
 {
-    static const rig_case *const tables[] = {stream_cases, bit_cases,  loss_cases, standin_cases,
-                                             window_cases, nccl_cases, NULL};
+    static const rig_case *const tables[] = {stream_cases, bit_cases,  loss_cases,   standin_cases,
+                                             window_cases, nccl_cases, direct_cases, NULL};
     return rig_main(argc, argv, tables);
 }

@@ -107,6 +107,56 @@ static void nccl_never_sees_a_mismatch(void)
     run_with_nccl(2, disagree);
 }
 
+static void call_nccl(const char *function)
+{
+    EXPECT_EQUAL(((int (*)(void))dlsym(dlopen("libnccl.so.2", RTLD_NOW), function))(), 0);
+}
+
+static void sum_inside_group(convoy_member *member)
+{
+    struct words words = words_allocate(my_rank(), GPU_PLAIN, LARGE);
+    call_nccl("ncclGroupStart");
+    sum_words(member, &words);
+    call_nccl("ncclGroupEnd");
+}
+
+static void nccl_keeps_out_of_the_callers_group(void)
+{
+    run_with_nccl(2, sum_inside_group);
+}
+
+/* The ranks begin two groups' sums in opposite orders. */
+static void sum_crosswise(convoy_member *member)
+{
+    convoy_group *groups[2];
+    convoy_request *requests[2];
+    struct words words[2];
+    for (int i = 0; i < 2; i++) {
+        EXPECT_OK(convoy_group_split(convoy_world(member), NULL, 0, my_rank(), &groups[i]));
+        words[i] = words_allocate(my_rank(), GPU_PLAIN, LARGE);
+        words_fill(&words[i], (uint64_t)i, 1);
+    }
+    for (int turn = 0; turn < 2; turn++) {
+        int i = turn ^ my_rank();
+        EXPECT_OK(convoy_allreduce(groups[i], &words[i].tensor, &words[i].tensor, CONVOY_SUM,
+                                   &requests[i]));
+        rig_mark("begun");
+        rig_await("begun", 2 * turn + 2);
+    }
+    for (int i = 0; i < 2; i++) {
+        EXPECT_OK(convoy_wait(requests[i]));
+        words_check(&words[i], 2 * (uint64_t)i, 2);
+    }
+    EXPECT_EQUAL(collectives(), 0);
+    sum_words(member, &words[0]);
+    EXPECT_EQUAL(collectives(), 1);
+}
+
+static void standin_nccl_runs_one_at_a_time(void)
+{
+    run_with_nccl(2, sum_crosswise);
+}
+
 /* ---- Where NCCL cannot serve ---- */
 
 static int devices;
@@ -183,7 +233,7 @@ static void standin_nccl_errors_reach_all(void)
 
 /* ---- Losses ---- */
 
-static bool cancels;
+static bool cancels, pins;
 
 /* The last rank's stream holds it back after the vote, so the others' kernels wait for it. */
 static void wait_in_kernel(convoy_member *member)
@@ -199,6 +249,13 @@ static void wait_in_kernel(convoy_member *member)
     rig_sleep_ms(on_standin() ? 0 : 200);
     rig_mark("waiting");
     rig_await("waiting", ranks);
+    if (pins && !open) {
+        convoy_tensor small = words.tensor;
+        small.shape[0] = SMALL;
+        rig_mark("pinning");
+        EXPECT_OK(convoy_send(member, (convoy_id)my_rank(), 0, &small, NULL));
+        EXPECT_OK(convoy_recv(member, (convoy_id)my_rank(), 0, &small, NULL, NULL));
+    }
     if (cancels && my_rank() == 0)
         EXPECT_OK(convoy_cancel(request));
     if (cancels)
@@ -240,6 +297,19 @@ static void nccl_outlives_a_frozen_member(void)
     rig_finish();
 }
 
+/* The driver waits for NCCL's kernel, with the member locked, so no poll can find the loss. */
+static void standin_nccl_frees_a_member_that_it_holds_up(void)
+{
+    pins = true;
+    setenv("STANDIN_PINNING", "waits", 1);
+    rig_notice_silence();
+    start_waiting();
+    rig_await("pinning", 2);
+    rig_sleep_ms(100);
+    rig_kill(rig_at(2));
+    rig_finish();
+}
+
 static void standin_nccl_can_be_cancelled(void)
 {
     cancels = true;
@@ -256,6 +326,9 @@ const rig_case nccl_cases[] = {
     RIG_CASE(standin_nccl_is_too_old, RIG_SHM),
     RIG_CASE(standin_nccl_versions_differ, RIG_SHM),
     RIG_CASE(standin_nccl_errors_reach_all, RIG_SHM),
+    RIG_CASE(nccl_keeps_out_of_the_callers_group, RIG_SHM),
+    RIG_CASE(standin_nccl_runs_one_at_a_time, RIG_SHM),
+    RIG_CASE(standin_nccl_frees_a_member_that_it_holds_up, RIG_SHM),
     RIG_CASE(nccl_outlives_a_kill, RIG_SHM),
     RIG_CASE(nccl_outlives_a_frozen_member, RIG_SHM),
     RIG_CASE(standin_nccl_can_be_cancelled, RIG_SHM),

@@ -161,19 +161,18 @@ static void consume(struct rail *base)
 
 /* ---- Reads ---- */
 
-static void *pin(struct transport *transport, void *base, size_t size, struct writer *key)
+static void *pin(struct transport *transport, const struct region *region, struct writer *key)
 {
     static uint64_t keys;
-    (void)transport, (void)base;
-    bool is_block = size == BATCH_BODY_MAX;
+    (void)transport;
+    bool is_block = region->size == BATCH_BODY_MAX;
     if (!is_block && one_in(16))
         return NULL;
     struct fake_pin *made = allocate(1, sizeof *made);
     /* A tensor stays readable after it is unpinned, as UCX's cache leaves it. */
     made->key = is_block ? ++keys : 0;
     list_append(&pair.pins, &made->node);
-    if (key)
-        put_u64(key, made->key);
+    put_u64(key, made->key);
     return made;
 }
 

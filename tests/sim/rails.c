@@ -179,7 +179,8 @@ static void tend_landings(struct end *end)
     for (int i = direction->receiving; i < MIN(direction->receiving + 3, direction->count); i++) {
         struct item *item = &direction->items[i];
         if (item->landing == UNEXPECTED && one_in(2)) {
-            links_expect(&end->links, key_of(direction, item), item->sink, item->size);
+            links_expect(&end->links, key_of(direction, item),
+                         &(struct region){.base = (char *)item->sink, .size = item->size});
             item->landing = EXPECTED;
         } else if (item->landing == EXPECTED && faults.fickleness && one_in(faults.fickleness)) {
             totals.withdrawn++;

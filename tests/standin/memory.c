@@ -110,6 +110,12 @@ void *standin_reach(const void *address, size_t size, int device, bool by_kernel
     return (char *)address + ARENA;
 }
 
+void *standin_bus_address(const void *address)
+{
+    const struct allocation *allocation = find(address);
+    return allocation && allocation->kind == RESERVED ? (char *)address + ARENA : NULL;
+}
+
 static void *map(void *address, size_t size, int protection, int descriptor, off_t offset)
 {
     int flags = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
@@ -212,6 +218,8 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
     CALL(true);
     if (!(Flags & CU_MEMHOSTALLOC_PORTABLE))
         violation("only portable pinned memory is modelled");
+    if (is_set("STANDIN_PINNING", "waits"))
+        context_finish(current_context());
     return allocate(PINNED, bytesize, pp);
 }
 

@@ -6,6 +6,7 @@
  * with undefined behaviour aborts here.
  *
  *   STANDIN_PEERS=none|garbage   devices cannot reach each other, or only claim to
+ *   STANDIN_PINNING=waits        pinning memory waits for all kernels
  *   STANDIN_DRIVER=11040         the driver is for this CUDA, and refuses the code of a later one
  */
 #ifndef STANDIN_H
@@ -61,6 +62,9 @@ void standin_fail(const char *function, int after_calls, int error); /* once */
 long standin_host_bytes(void); /* that GPUs have read or written in host memory */
 long standin_mappings(void);
 long standin_pending(void); /* operations in all streams */
+
+/* Where a card finds the bytes of memory that was mapped by hand; NULL for any other. */
+void *standin_bus_address(const void *address);
 
 /* Has `hook` called when a later kernel is half done. */
 void standin_interrupt_kernel(int after_launches, void (*hook)(void));

@@ -5,6 +5,7 @@
  * - A kernel that is revoked writes garbage, and so do its peers', which then end without an error.
  * - A nonblocking call reaches its stream only after its state has been asked for twice.
  * - If two ranks share a GPU, only they fail to open, and the others wait.
+ * - A call made inside the thread's own group waits for that group's end.
  * - Sums are made in another order than Convoy's.
  * - What is undefined, such as ranks that disagree, aborts.
  *
@@ -62,7 +63,7 @@ struct ncclComm {
     struct board *board;
     ncclUniqueId id;
     int rank, size, device;
-    bool blocks, is_open, was_asked;
+    bool blocks, is_open, was_asked, is_revoking;
     _Atomic bool is_revoked;
     _Atomic int kernels; /* in a stream */
     ncclResult_t error;
@@ -339,22 +340,25 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t *state)
     if (communicator->was_asked)
         launch(communicator);
     communicator->was_asked = true;
-    *state = find_state(communicator);
+    *state = communicator->is_revoking ? ncclInProgress : find_state(communicator);
+    communicator->is_revoking = false;
     return ncclSuccess;
 }
 
-/* A call that was on its way may still get into its stream. */
 ncclResult_t ncclCommRevoke(ncclComm_t communicator, int flags)
 {
     require(flags == 0 && !communicator->is_revoked, "it is revoked twice, or with flags");
+    require(communicator->is_open && communicator->call_count == 0,
+            "it is revoked while in progress");
     communicator->is_revoked = communicator->board->seats[communicator->rank].has_quit = true;
-    launch(communicator);
+    communicator->is_revoking = true;
     return ncclInProgress;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t communicator)
 {
     require(communicator->kernels == 0, "only aborting with no kernel under way is modelled");
+    require(!communicator->is_revoking, "it is aborted before it has been revoked");
     while (has_mood("stuck"))
         pause();
     munmap(communicator->board, sizeof(struct board));
