@@ -74,8 +74,10 @@ void *ucp_get_nbx(void *endpoint, void *to, size_t size, uint64_t from, void *ke
     /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
     bool touches_gpu = on_bus(to) || on_bus((void *)from);
     if (!is_probing()) {
-        if (atomic_exchange(&cuts_at_next_read, false))
-            rig_shell(RIG_NO_HOST, "ip link set roce2 down");
+        if (atomic_exchange(&cuts_at_next_read, false)) {
+            rig_mark("reading");
+            rig_await("cut", 1);
+        }
         read_bytes += size;
         read_into_gpu += on_bus(to) ? size : 0;
     } else if (touches_gpu == (modules[my_rank() % 2] == SLOW)) {
@@ -205,8 +207,6 @@ static void sum_across_a_cut(convoy_member *member)
     sum_words(member, &words);
     EXPECT(strcmp(convoy_path_to(member, (convoy_id)(my_rank() ^ 1)), "tcp") == 0);
     sum_words(member, &words);
-    if (my_rank() == 1)
-        rig_shell(RIG_NO_HOST, "ip link set roce2 up");
 }
 
 /* What was lent from a window goes on over TCP. The other end's card crawls on its GPU. */
@@ -215,6 +215,11 @@ static void port_goes_down_under_a_window(void)
     modules[0] = FAST;
     modules[1] = SLOW;
     start(2, sum_across_a_cut);
+    rig_await("reading", 1);
+    rig_shell(RIG_NO_HOST, "ip link set roce2 down");
+    rig_mark("cut");
+    rig_finish();
+    rig_shell(RIG_NO_HOST, "ip link set roce2 up");
 }
 
 const rig_case direct_cases[] = {

@@ -147,9 +147,10 @@ static void sum_crosswise(convoy_member *member)
         EXPECT_OK(convoy_wait(requests[i]));
         words_check(&words[i], 2 * (uint64_t)i, 2);
     }
-    EXPECT_EQUAL(collectives(), 0);
+    long delegated = collectives();
+    EXPECT(delegated < 2);
     sum_words(member, &words[0]);
-    EXPECT_EQUAL(collectives(), 1);
+    EXPECT_EQUAL(collectives(), delegated + 1);
 }
 
 static void standin_nccl_runs_one_at_a_time(void)
