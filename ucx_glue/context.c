@@ -327,7 +327,10 @@ bool ucx_open_port(struct ucx *ucx, const char *port, const struct settings *set
         {"TLS", "ib", false},
         {"NET_DEVICES", choose_device(port, settings), true},
         {"MAX_EAGER_RAILS", "1", true}, /* several would reorder messages */
-        {"NUM_EPS", endpoints, false},  /* with many, dc spares the card a queue for each */
+        /* UCX's estimates may favour reads that copy, and those never end once their link is
+           closed. */
+        {"PROTOS", "^get/bcopy,get/am/bcopy,get/rndv", true},
+        {"NUM_EPS", endpoints, false}, /* with many, dc spares the card a queue for each */
     };
     return can_pin_buffers() && ucx_open(ucx, options, COUNT_OF(options), &settings->log);
 }

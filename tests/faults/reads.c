@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 enum { WORDS = LARGE / 2, BYTES = WORDS * sizeof(uint64_t) };
 
@@ -18,7 +20,7 @@ static struct {
     _Atomic size_t into_output, from_tensors, read, sent, armed;
 } counts;
 
-static bool imitates_srd;
+static bool imitates_srd, guards_output;
 
 /* ---- This program exports these, so the library and UCX call them in place of the real ones ----
  */
@@ -37,9 +39,19 @@ static bool lies_in(const uint64_t *tensor, uintptr_t address)
     return address - (uintptr_t)tensor < BYTES;
 }
 
+/* The whole pages of a range. A card writes to pinned pages whatever their rights, and a copy in
+ * UCX does not. */
+static void protect(void *bytes, size_t size, int rights)
+{
+    size_t page = (size_t)getpagesize(), skipped = -(uintptr_t)bytes % page;
+    EXPECT(mprotect((char *)bytes + skipped, (size - skipped) / page * page, rights) == 0);
+}
+
 void *ucp_get_nbx(void *endpoint, void *to, size_t size, uint64_t from, void *key,
                   const void *parameters)
 {
+    if (guards_output && lies_in(output, (uintptr_t)to))
+        protect(to, size, PROT_READ);
     counts.read += size;
     counts.into_output += lies_in(output, (uintptr_t)to) ? size : 0;
     counts.from_tensors += lies_in(input, from) || lies_in(output, from) ? size : 0;
@@ -98,10 +110,13 @@ static void count_copies(convoy_member *member)
     EXPECT_OK(checked_allreduce(world, SMALL));
 
     pattern_fill(input, WORDS, 1);
+    guards_output = true;
     begin_count(world);
     EXPECT_OK(rank == 0   ? convoy_send(member, 1, 0, &in, NULL)
               : rank == 1 ? convoy_recv(member, 0, 0, &out, NULL, NULL)
                           : CONVOY_OK);
+    guards_output = false;
+    protect(output, BYTES, PROT_READ | PROT_WRITE);
     expect_count("message", rank == 1 ? 99 : 0, rank == 1 ? 99 : 0);
     if (rank == 1)
         pattern_check(output, WORDS, 1);
