@@ -227,7 +227,8 @@ static bool can_run(const struct nccl_call *call)
     for (size_t i = 0; i < call->tensor_count; i++)
         if ((call->inputs && !call->inputs[i].contiguous) ||
             (call->outputs && !call->outputs[i].contiguous) ||
-            (reduces(call) && !translate(call->inputs[i].dtype, call->op, &type, &how)))
+            (call->inputs && reduces(call) &&
+             !translate(call->inputs[i].dtype, call->op, &type, &how)))
             return false;
     return !call->task->starts;
 }

@@ -364,8 +364,10 @@ OUT_OF_LINE static enum collective_state offload(struct collective *collective,
         enum collective_state state = run_any_step(collective, exchange);
         if (state != COLLECTIVE_MOVED)
             return state == COLLECTIVE_BLOCKED && moved ? COLLECTIVE_MOVED : state;
-        if (!collective_next_step(collective, exchange))
+        if (!collective_next_step(collective, exchange)) {
             collective->step = NULL;
+            break;
+        }
     }
     return collective->executor->advance(collective, exchange);
 }

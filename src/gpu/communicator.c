@@ -142,6 +142,7 @@ bool delegates_serve(const struct devices *devices)
 /* Returns whether any is left. */
 static bool sweep(struct devices *devices)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what an earlier sweep freed is off the list */
     list_each_safe (struct delegate, delegate, &devices->delegates, node) {
         if (delegate->is_past && (delegate->is_closed || !delegate->has_thread) &&
             delegate->users == 0) {

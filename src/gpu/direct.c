@@ -91,6 +91,7 @@ static const char *time_read(struct probe *probe, enum end to, enum end from, in
                                 .pin = probe->ends[to].pin,
                                 .size = PROBE_SIZE,
                                 .is_far = to == WINDOW};
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the lack of a rail is an obstacle */
     probe->rail->network->read(probe->rail, &probe->read, (uintptr_t)source->base,
                                reader_of(source->key.data, source->key.size));
     while (!probe->read.has_ended && !probe->rail->error && clock_now() < start + PROBE_PATIENCE)
