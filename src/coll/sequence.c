@@ -197,6 +197,23 @@ uint64_t collective_fingerprint(const struct collective *collective)
     return fingerprint;
 }
 
+/* Returns its key. It may be open already, since a vote or a first barrier, with frames in it. */
+static uint64_t open_landing(struct collective *collective, struct exchange *exchange,
+                             struct operand output, size_t tensors_left)
+{
+    const struct exchange_lending *lending = exchange->lending;
+    uint64_t key =
+        lending->name_landing(exchange, hash_mix(collective_fingerprint(collective), tensors_left));
+    if (output.tensors && output.data && !collective->executor && exchange->landing != key) {
+        collective_end_landing(collective, exchange);
+        exchange->landing = key;
+        exchange->has_lent = true;
+        lending->expect(exchange, key,
+                        &(struct region){.base = output.data, .size = output.tensors->size});
+    }
+    return key;
+}
+
 /* Returns the depth. */
 OUT_OF_LINE static uint8_t prepare_large(struct collective *collective, struct exchange *exchange)
 {
@@ -211,17 +228,7 @@ OUT_OF_LINE static uint8_t prepare_large(struct collective *collective, struct e
                         ? __builtin_popcount(collective->votes & VOTE_DEPTHS)
                         : find_wish(exchange);
     lending->deepen(exchange, 1 << depth);
-
-    collective->key = lending->name_landing(
-        exchange, hash_mix(collective_fingerprint(collective), collective->tensors_left));
-    /* After a first barrier it is planned again, and frames may have landed meanwhile. */
-    if (outputs && output->data && !collective->executor && exchange->landing != collective->key) {
-        collective_end_landing(collective, exchange);
-        exchange->landing = collective->key;
-        exchange->has_lent = true;
-        lending->expect(exchange, exchange->landing,
-                        &(struct region){.base = output->data, .size = outputs->size});
-    }
+    collective->key = open_landing(collective, exchange, *output, collective->tensors_left);
     return depth;
 }
 
@@ -351,6 +358,13 @@ OUT_OF_LINE static void begin_vote(struct collective *collective, struct exchang
     collective->votes =
         (uint16_t)(depths |
                    (is_on_gpu(collective) ? executor->vote(collective, exchange) : VOTE_OF_HOST));
+    /* A peer that learns the result first sends at once. */
+    const struct layout *inputs = collective->inputs, *outputs = collective->outputs;
+    if (outputs && outputs->size >= LENDING_MIN_BYTES) {
+        size_t count = operand_fuse(inputs ? inputs : outputs, collective->tensor_count);
+        open_landing(collective, exchange, operand_of(outputs, count),
+                     collective->tensor_count - count);
+    }
     collective_agree(collective, exchange, &collective->votes, sizeof collective->votes);
 }
 
