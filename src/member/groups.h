@@ -196,8 +196,10 @@ extern const struct exchange_lending exchange_lending;
 
 /* Takes a collective frame out of the way of those behind it. False if memory ran out, or if
  * the peer had no right to send it. */
-bool exchange_take_grant(struct peer *peer, const struct frame *frame);
 bool exchange_stash(struct peer *peer, const struct frame *frame, const void *payload);
+
+/* Widens a channel's window. False as above. */
+bool exchange_take_grant(struct peer *peer, const struct frame *frame);
 
 /* For a group whose round has changed, or that this member is out of. */
 void exchange_detach(convoy_group *group);

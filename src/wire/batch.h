@@ -44,7 +44,7 @@ struct batch_header {
     uint8_t kind, flags;
 };
 
-/* Says where a payload will end up: see struct landing. A key of 0 says nothing. */
+/* Says where a payload will end up: see links_expect. A key of 0 says nothing. */
 struct place {
     uint64_t key, offset;
 };
