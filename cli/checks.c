@@ -210,7 +210,7 @@ static void check_shared_memory(struct findings *findings)
                  "/dev/shm has %s%s free", small ? "only " : "", format_bytes(available).text);
 }
 
-static void check_name(struct findings *findings)
+static void check_host_name(struct findings *findings)
 {
     static const char remedy[] = "Convoy's members exchange numbers, and do not mind. Use a number "
                                  "in CONVOY_LISTEN and in addresses, or mend /etc/hosts.";
@@ -357,7 +357,7 @@ void check_host(struct findings *findings, bool with_mpi, int64_t timeout)
                                           {"mpi", check_mpi_alone},       {"gpu", check_gpus},
                                           {"settings", check_settings},   {"rdma", check_devices},
                                           {"placement", check_placement}, {"limits", check_limits},
-                                          {"shm", check_shared_memory},   {"name", check_name},
+                                          {"shm", check_shared_memory},   {"name", check_host_name},
                                           {"path", check_shm_path},       {"path", check_rdma_path},
                                           {"path", check_tcp_path}};
     for (size_t i = 0; i < COUNT_OF(checks); i++)

@@ -43,10 +43,16 @@ typedef uint64_t convoy_tag;                  /* any value but CONVOY_ANY_TAG */
 #define CONVOY_NO_RANK (-2)
 #define CONVOY_NO_COLOR (-1)
 
+/* Tags for layers built on Convoy, where `n` is below 2^32; feeds take those from 2^31. Between
+ * members, their messages stay out of the program's way: CONVOY_ANY_TAG does not match them, a send
+ * ends only when it is received or discarded, convoy_leave does not miss them, and convoy_cancel
+ * ends a send or a convoy_recv even in mid-transfer. */
+#define CONVOY_LAYER_TAG(n) (UINT64_C(0xc0a70e1a00000000) | (uint32_t)(n))
+
 #define CONVOY_MAX_DIMS 12
 #define CONVOY_MAX_TENSORS 65536 /* in one message */
 #define CONVOY_MAX_META 4194304  /* bytes of metadata in one message */
-#define CONVOY_MAX_NAME 64       /* bytes in a member's or group's name, with the final NUL */
+#define CONVOY_MAX_NAME 64       /* bytes in a name or a role, with the final NUL */
 
 /* ---- Errors ---- */
 
@@ -196,7 +202,11 @@ convoy_status convoy_init(const convoy_launcher *launcher, const convoy_config *
                           convoy_member **member);
 
 /* Founds a job of one, in which this member's id is 0. Others can join it if the setting `secret`
- * or `address_file` is given, and from other hosts if `listen` is too. */
+ * or `address_file` is given, and from other hosts if `listen` is too.
+ *
+ * With the setting `role` this member is the job's anchor, and can be restarted: those that outlive
+ * it look for a successor where they joined, and find one that has the same role, and the same
+ * secret or address file. An anchor has an id like a joiner's, and the job has no world. */
 convoy_status convoy_create(const convoy_config *config, convoy_member **member);
 
 /* Joins a running job. `where` is "host:port[,host:port...]" of any live members, which needs the
@@ -242,6 +252,21 @@ convoy_status convoy_members(convoy_member *member, convoy_id *ids, size_t capac
  * printable ASCII only, and need not be unique. Of former joiners only the latest few hundred are
  * remembered; an event carries its name itself. */
 convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONVOY_MAX_NAME]);
+
+typedef struct {
+    char role[CONVOY_MAX_NAME]; /* its setting `role`; may be empty */
+    uint64_t host;              /* equal for members that can share memory */
+    uint64_t machine;           /* equal for those on one kernel, in whatever containers */
+    uint64_t reserved[8];
+} convoy_member_info;
+
+/* Describes a present member, or one that has lately gone. */
+convoy_status convoy_info_of(convoy_member *member, convoy_id id, convoy_member_info *info);
+
+/* Waits, up to the setting `timeout`, until a live member has this role, and stores the id of the
+ * latest such to have come in. CONVOY_ERR_EXPELLED if the job's anchor has given this member up. */
+convoy_status convoy_find(convoy_member *member, const char *role, convoy_id *id,
+                          convoy_request **request);
 
 /* The path that carries tensors to `peer`: "self", "shm", "rdma", "mpi" or "tcp". Paths open on
  * first use; NULL means that none is open. */
@@ -350,6 +375,10 @@ convoy_status convoy_send_message(convoy_member *member, convoy_id to, convoy_ta
 convoy_status convoy_probe(convoy_member *member, convoy_id from, convoy_tag tag, int timeout_ms,
                            convoy_message **message);
 
+/* Ends once there is a message that such a probe would claim, and claims nothing. */
+convoy_status convoy_await_message(convoy_member *member, convoy_id from, convoy_tag tag,
+                                   convoy_request **request);
+
 /* The source and tag of a claimed message, and the number of its tensors. */
 convoy_envelope convoy_message_envelope(const convoy_message *message);
 size_t convoy_message_count(const convoy_message *message);
@@ -369,6 +398,9 @@ convoy_status convoy_message_recv(convoy_message *message, const convoy_tensor *
 
 /* Frees a claimed message without moving its tensors. Its send succeeds. */
 void convoy_message_discard(convoy_message *message);
+
+/* Gives up the claim. The message takes its place again, for any receive or probe. */
+void convoy_message_unclaim(convoy_message *message);
 
 /* ---- Requests ---- */
 
@@ -395,6 +427,49 @@ convoy_status convoy_poll(convoy_request *const *requests, size_t count, int tim
  * may refuse it or a probe claim it; convoy_message_recv then fails with CONVOY_ERR_CANCELLED.
  * Cancelling a collective breaks its group, on every member, until the next commit. */
 convoy_status convoy_cancel(convoy_request *request);
+
+/* For event loops. Has the 8 bytes of `token` written to `fd`, a non-blocking pipe or eventfd, once
+ * the operation has ended or was abandoned. The descriptor stays open until then, and the request
+ * must still be collected. It can be asked once for each request. */
+convoy_status convoy_notify(convoy_request *request, int fd, uint64_t token);
+
+/* ---- Feeds ----
+ *
+ * A feed takes the newest version of a state, such as a model's weights, from one publisher to any
+ * number of subscribers. Each end has a thread, and keeps up to 4 snapshots of the state. A feed is
+ * not for several threads at once, and is freed before its member leaves. */
+
+typedef struct convoy_feed convoy_feed;
+
+/* Opens a feed to publish on. The member needs the setting `role`, by which subscribers find it.
+ * The first version will be `latest` + 1: after a restart, pass the checkpoint's. */
+convoy_status convoy_feed_create(convoy_member *member, const char *name, uint64_t latest,
+                                 convoy_feed **feed);
+
+/* Copies what convoy_send_message would send as the next version, and waits for no subscriber.
+ * Shapes may differ from version to version. `version` may be NULL. */
+convoy_status convoy_publish(convoy_feed *feed, const convoy_tensor *tensors, size_t count,
+                             const void *meta, size_t meta_size, uint64_t *version);
+
+/* Follows the feed `name` of whichever member convoy_find gives for `role`, now or later. From here
+ * on versions arrive in the background, and this member passes them on to others. */
+convoy_status convoy_subscribe(convoy_member *member, const char *role, const char *name,
+                               convoy_feed **feed);
+
+/* Claims the newest version that has arrived whole, unless it has been fetched before. It comes as
+ * a message from this member to itself, so receiving it waits for nobody. That holds a snapshot
+ * until it is received or discarded. `version` may be NULL. CONVOY_ERR_TIMEOUT if there is none
+ * within `timeout_ms`; a negative timeout waits without limit.
+ *
+ * If a restarted publisher's version is no higher than the last one fetched, one call fails with
+ * CONVOY_ERR_STATE_LOST, and the next gives it. */
+convoy_status convoy_fetch(convoy_feed *feed, int timeout_ms, uint64_t *version,
+                           convoy_message **message);
+
+/* Ends once convoy_fetch is worth trying. Freeing the feed does not end it. */
+convoy_status convoy_await_version(convoy_feed *feed, convoy_request **request);
+
+void convoy_feed_free(convoy_feed *feed);
 
 /* ---- Groups ---- */
 

@@ -23,9 +23,10 @@ from convoy._errors import (
     UnreachableError,
     UnsupportedError,
 )
+from convoy._feed import Publisher, Subscription
 from convoy._group import Edge, Group, Op, Plan, Verdict
 from convoy._job import create, init, init_mpi, join
-from convoy._member import Event, Member, PathReport, Placement
+from convoy._member import Event, Member, MemberInfo, PathReport, Placement
 from convoy._message import Message
 from convoy._request import Envelope, Request, wait_any
 
@@ -43,6 +44,7 @@ __all__ = [
     "ExpelledError",
     "Group",
     "Member",
+    "MemberInfo",
     "Message",
     "MismatchError",
     "Op",
@@ -50,9 +52,11 @@ __all__ = [
     "PeerLostError",
     "Placement",
     "Plan",
+    "Publisher",
     "Request",
     "ResourceError",
     "StateLostError",
+    "Subscription",
     "Tensor",
     "TimeoutError",
     "UnreachableError",

@@ -34,6 +34,18 @@ class Tensor(Protocol):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
+class Slot:
+    """Stands for a tensor of a message, and then for the receiver's own that is to take it."""
+
+    def __init__(self, dtype: str, shape: tuple[int, ...]) -> None:
+        self.dtype, self.shape = dtype, shape
+        self.taken_by: Any = None
+
+
+def resolve(part: object) -> object:
+    return part.taken_by if isinstance(part, Slot) and part.taken_by is not None else part
+
+
 def is_tensor(data: object) -> bool:
     return hasattr(type(data), "__dlpack__")
 
@@ -214,7 +226,7 @@ def take_apart(data: object) -> tuple[bytes, tuple[Any, ...]]:
 
 
 class _Builder:
-    def __init__(self, blobs: memoryview, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, blobs: memoryview, tensors: Sequence[Tensor | Slot]) -> None:
         self._blobs = blobs
         self._tensors = tensors
         self._complete: list[object] = []
@@ -269,6 +281,8 @@ class _Builder:
         return built
 
     def _tensor(self, description: object, tensor: Any) -> object:
+        if isinstance(tensor, Slot):
+            return resolve(tensor)
         match description:
             case ["tensor", _]:
                 return tensor
@@ -314,7 +328,7 @@ class _Builder:
         return data
 
 
-def put_together(description: bytes | bytearray, tensors: Sequence[Tensor]) -> Any:
+def put_together(description: bytes | bytearray, tensors: Sequence[Tensor | Slot]) -> Any:
     """It does not read the tensors, which may be filled afterwards."""
     end = description.find(b"\n")
     end = len(description) if end < 0 else end

@@ -46,7 +46,10 @@ def init(
 
 
 def create(**settings: Setting) -> Member:
-    """Founds a job of one. Others can join it if it has a ``secret`` or an ``address_file``."""
+    """Founds a job of one. Others can join it if it has a ``secret`` or an ``address_file``.
+
+    With a ``role`` it can be restarted, and is found again by the members that outlived it.
+    """
     return Member(_core.create(_encode(settings)))
 
 

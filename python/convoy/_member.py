@@ -15,12 +15,13 @@ from typing import Any, Generic, Literal, Self, TypeVar, cast
 import numpy
 from numpy.typing import DTypeLike, NDArray
 
-from convoy import _core, _data
+from convoy import _core, _data, _loop
 from convoy._data import Tensor
-from convoy._errors import ArgumentError, Error
+from convoy._errors import ArgumentError, Error, TimeoutError
+from convoy._feed import Publisher, Subscription
 from convoy._group import Group
 from convoy._message import Message, pack
-from convoy._request import Envelope, Operations, Request, milliseconds, to_envelope
+from convoy._request import Envelope, Operations, Request, milliseconds, no_result, to_envelope
 
 Done = TypeVar("Done")
 Received = TypeVar("Received")
@@ -33,6 +34,15 @@ class Event:
     kind: Literal["joined", "left", "lost"]
     peer: int
     name: str
+
+
+@dataclass(frozen=True, slots=True)
+class MemberInfo:
+    """``host`` is equal for members that can share memory, and ``machine`` on one kernel."""
+
+    role: str
+    host: int
+    machine: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +90,48 @@ class MemberOperations(Operations, Generic[Done, Received]):
         self, tensor: Tensor, source: int | None = None, *, tag: int | None = None
     ) -> Received:
         """Receives a lone tensor of this dtype and element count. None is any source or tag."""
+        if isinstance(tensor, dict):
+            raise TypeError("this takes a lone tensor; for a nest, use recv(into=...)")
         returned = self._handle.recv_tensor(self._starts, source, tag, tensor)
         return cast(Received, self._finish(returned, to_envelope))
+
+
+def _start_find(handle: _core.Handle, role: str) -> Request[int]:
+    return Request(handle.find(role), lambda outcome: int(outcome[0]))
+
+
+class AsyncMember:
+    """``Member``'s waits as coroutines. Give them a time limit with ``asyncio.timeout``."""
+
+    def __init__(self, handle: _core.Handle) -> None:
+        self._handle = handle
+
+    async def probe(self, source: int | None = None, *, tag: int | None = None) -> Message:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return Message(*self._handle.probe(source, tag, 0))
+            await Request(self._handle.await_message(source, tag), no_result)._await(False)
+
+    async def recv(
+        self,
+        source: int | None = None,
+        *,
+        tag: int | None = None,
+        into: object = None,
+        library: ModuleType = numpy,
+        device: object = None,
+    ) -> Any:
+        message = await self.probe(source, tag=tag)
+        return await message._take(message.start, into=into, library=library, device=device)
+
+    async def find(self, role: str) -> int:
+        return await _start_find(self._handle, role)._await(False)
+
+    async def next_event(self) -> Event:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return Event(*self._handle.next_event(0))
+            await _loop.until_readable(self._handle.event_fd())
 
 
 class Member(MemberOperations[None, Envelope]):
@@ -94,6 +144,7 @@ class Member(MemberOperations[None, Envelope]):
         self.id, self.address = handle.identity()
         self.start: MemberOperations[Request[None], Request[Envelope]]
         self.start = MemberOperations(handle, True)
+        self.aio = AsyncMember(handle)
         self._world: Group | None = None
 
     def __repr__(self) -> str:
@@ -126,13 +177,14 @@ class Member(MemberOperations[None, Envelope]):
         *,
         tag: int | None = None,
         timeout: float | None = None,
+        into: object = None,
         library: ModuleType = numpy,
         device: object = None,
     ) -> Any:
-        """Returns what was sent, with tensors that ``library`` allocates on ``device``. It is
-        ``probe`` and then ``Message.recv``, and discards a message that it has to refuse."""
-        with self.probe(source, tag=tag, timeout=timeout) as message:
-            return message.recv(library=library, device=device)
+        """It is ``probe`` and then ``Message.recv``. A message that does not fit ``into`` stays,
+        and without that, one that has to be refused is discarded."""
+        message = self.probe(source, tag=tag, timeout=timeout)
+        return message._take(message, into=into, library=library, device=device)
 
     def probe(
         self, source: int | None = None, *, tag: int | None = None, timeout: float | None = None
@@ -166,9 +218,31 @@ class Member(MemberOperations[None, Envelope]):
                     self._handle.create_group("", listed)
             raise
 
-    def members(self) -> list[int]:
-        """The ids of the live members, ascending, this one's included."""
-        return array("Q", self._handle.members()).tolist()
+    def publisher(self, name: str, *, latest: int = 0) -> Publisher:
+        """Opens a feed, whose first version will be ``latest + 1``. The member needs a ``role``."""
+        return Publisher(self._handle.create_feed(name, latest))
+
+    def subscribe(self, role: str, name: str) -> Subscription:
+        """Follows the feed ``name`` of whoever has ``role``, now or later."""
+        return Subscription(self._handle.subscribe(role, name))
+
+    def members(self, role: str | None = None) -> list[int]:
+        """The ids of the live members, or of those with ``role``, ascending, this one included."""
+        ids = array("Q", self._handle.members())
+        return [id for id in ids if role is None or self.info_of(id).role == role]
+
+    def find(self, role: str, timeout: float | None = None) -> int:
+        """Waits for a live member with this role, and returns the latest to have come in."""
+        request = _start_find(self._handle, role)
+        try:
+            if timeout is not None and _core.wait_any((request._handle,), milliseconds(timeout)) is None:
+                raise TimeoutError(f"no member with the role {role!a} came within {timeout} s")
+            return request.wait()
+        finally:
+            request.cancel()
+
+    def info_of(self, id: int) -> MemberInfo:
+        return MemberInfo(*self._handle.info_of(id))
 
     def name_of(self, id: int) -> str:
         return self._handle.name_of(id)

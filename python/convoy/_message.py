@@ -1,16 +1,17 @@
 """How data lies in a message, and messages that are claimed and not yet received."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy
 
-from convoy import _core, _data
+from convoy import _core, _data, _fitting
 from convoy._data import Tensor
-from convoy._errors import MismatchError
-from convoy._request import Operations, Request
+from convoy._errors import ArgumentError, MismatchError
+from convoy._request import Operations, Request, no_result
 
 Done = TypeVar("Done")
 Data = TypeVar("Data")
@@ -34,40 +35,61 @@ class MessageOperations(Operations, Generic[Done, Data]):
         self.meta = meta
         self.layouts = layouts
 
-    def recv(self, *, library: ModuleType = numpy, device: object = None) -> Data:
-        """Allocates tensors with ``library`` on ``device``, and returns what was sent.
+    def recv(
+        self, *, into: object = None, library: ModuleType = numpy, device: object = None
+    ) -> Data:
+        """Returns what was sent, in tensors that ``library`` allocates on ``device``, or else in
+        those of the nest ``into``. If they do not fit, the message stays.
 
         Of what ``send_message`` or a C program sent, a lone tensor without metadata comes as
         itself, and anything else as a list of tensors.
         """
-        tensors, result = self._prepare(library, device)
-        returned = self._handle.recv_message(self._starts, tensors)
-        return cast(Data, self._finish(returned, result))
-
-    def _prepare(
-        self, library: ModuleType, device: object
-    ) -> tuple[tuple[Tensor, ...], Callable[[None], object]]:
-        """The tensors to receive into, and what gives the data once they are filled."""
-        attached = self.meta == _ATTACHED
-        layouts = self.layouts[:-1] if attached else self.layouts
-        tensors = tuple(_data.allocate(library, *layout, device) for layout in layouts)
-        if attached:
-            match self.layouts[-1:]:
-                case [("uint8", (size,))]:
-                    text = bytearray(size)
-                    result = functools.cache(lambda _: _data.put_together(text, tensors))
-                    return (*tensors, numpy.frombuffer(text, numpy.uint8)), result
-            raise MismatchError("the description of the data is malformed: it is not attached")
-        if self.meta.startswith(_data.PREFIX):
-            data = _data.put_together(self.meta, tensors)
+        layouts, attachment = self._split()
+        if into is None:
+            parts: Sequence[Any] = [_data.allocate(library, *layout, device) for layout in layouts]
+            tensors = tuple(parts)
         else:
-            data = tensors[0] if len(tensors) == 1 and not self.meta else list(tensors)
-        return tensors, lambda _: data
+            parts = [_data.Slot(*layout) for layout in layouts]
+            if attachment is None:
+                tensors = _fitting.by_key(self._build(self.meta, parts), parts, into)
+            else:
+                tensors = _fitting.by_order(parts, into)
+        if attachment is None:
+            data = self._build(self.meta, parts)
+            return cast(Data, self._receive(tensors, lambda _: data))
+
+        @functools.cache
+        def result(_: None) -> object:
+            if into is not None:
+                slots = [_data.Slot(*layout) for layout in layouts]
+                _fitting.confirm(self._build(attachment, slots), slots, into, tensors)
+            return self._build(attachment, parts)
+
+        text = numpy.frombuffer(attachment, numpy.uint8)
+        return cast(Data, self._receive((*tensors, text), result))
+
+    def _receive(self, tensors: tuple[Tensor, ...], result: Callable[[None], object]) -> object:
+        return self._finish(self._handle.recv_message(self._starts, tensors), result)
+
+    def _split(self) -> tuple[Layouts, bytearray | None]:
+        """The data's own tensors, and room for its description if that is the last one."""
+        if self.meta != _ATTACHED:
+            return self.layouts, None
+        match self.layouts[-1:]:
+            case [("uint8", (size,))]:
+                return self.layouts[:-1], bytearray(size)
+        raise MismatchError("the description of the data is malformed: it is not attached")
+
+    @staticmethod
+    def _build(meta: bytes | bytearray, parts: Sequence[Any]) -> object:
+        if meta.startswith(_data.PREFIX):
+            return _data.put_together(meta, parts)
+        tensors = [_data.resolve(part) for part in parts]
+        return tensors[0] if len(tensors) == 1 and not meta else tensors
 
     def recv_into(self, tensors: Iterable[Tensor]) -> Done:
         """Fills one tensor for each of ``layouts``. If they do not fit, the message stays."""
-        returned = self._handle.recv_message(self._starts, _data.as_tuple(tensors))
-        return cast(Done, self._finish(returned))
+        return cast(Done, self._receive(_data.as_tuple(tensors), no_result))
 
 
 class Message(MessageOperations[None, Any]):
@@ -96,6 +118,21 @@ class Message(MessageOperations[None, Any]):
     def discard(self) -> None:
         """Lets its send succeed without moving its tensors. Does nothing once it is received."""
         self._handle.release()
+
+    def unclaim(self) -> None:
+        """Puts it back in its place, for any receive or probe."""
+        self._handle.unclaim()
+
+    def _take(self, operations: MessageOperations[Any, Data], **options: Any) -> Data:
+        """For a caller that never sees the claim. It puts back what ``into`` does not fit."""
+        with self:
+            try:
+                return operations.recv(**options)
+            except Exception:
+                if options["into"] is not None:
+                    with contextlib.suppress(ArgumentError):  # it was received
+                        self.unclaim()
+                raise
 
     def __enter__(self) -> Self:
         return self

@@ -1,12 +1,13 @@
 """Operations under way."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from convoy import _core
-from convoy._errors import ArgumentError, TimeoutError
+from convoy import _core, _loop
+from convoy._errors import ArgumentError, Error, TimeoutError
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -43,7 +44,7 @@ class Request(Generic[T_co]):
     """An operation that advances in the background, from a call under ``start``.
 
     It keeps its tensors alive until it ends. One that is dropped goes on, but nobody hears of its
-    failure. Any thread may wait for it or cancel it.
+    failure. Any thread may wait for it or cancel it, and a task may await it.
     """
 
     __slots__ = ("_handle", "_result")
@@ -59,6 +60,22 @@ class Request(Generic[T_co]):
         """
         wait_any((self,), timeout)
         return self._result(self._handle.outcome())
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self._await().__await__()
+
+    async def _await(self, has_effect: bool = True) -> T_co:
+        """Cancelling the task cancels this. If that comes too late, the result is not to be lost,
+        so it is returned, and the task is cancelled where it next waits."""
+        cancellation = await _loop.until_ended(self._handle)
+        if cancellation is None:
+            return self.wait()
+        with contextlib.suppress(Error):
+            result = self.wait()
+            if has_effect:
+                _loop.cancel_again()
+                return result
+        raise cancellation
 
     def done(self) -> bool:
         """Whether it has ended, with success or not. Never blocks."""

@@ -73,7 +73,7 @@ bool tensors_add_all(struct tensors *tensors, PyObject *tuple, enum access acces
 
 /* ---- handles.c ---- */
 
-enum kind { MEMBER, GROUP, REQUEST, MESSAGE, PLAN, BLOCK };
+enum kind { MEMBER, GROUP, REQUEST, MESSAGE, PLAN, FEED, BLOCK };
 
 /* One of the library's objects. Groups and unfinished requests are kept by their member; the others
  * go with their last reference. */
@@ -155,6 +155,15 @@ bool operation_begin_all(struct operation *operation, struct handle *on, bool st
 /* Ends `call`. Returns the request, or else what `outcome` would. */
 PyObject *operation_end(struct operation *operation, convoy_status status);
 
+/* For an operation without tensors. */
+bool operation_begin_bare(struct operation *operation, struct handle *on, bool starts);
+
+/* ---- transfers.c ---- */
+
+/* Ends a call that may have claimed a message for `handle`, and describes that. */
+PyObject *message_conclude(struct handle *handle, struct call *call, convoy_status status,
+                           convoy_message *const *message);
+
 /* ---- collectives.c ---- */
 
 /* As call_begin, for a call that takes a place among its group's collectives, whatever it returns.
@@ -167,9 +176,11 @@ void call_begin_collective(struct call *call, struct handle *group);
 #define FUNCTIONS(X) X(init) X(init_mpi) X(create) X(join) X(wait_any) X(places_taken) X(version)
 #define METHODS(X) \
     X(leave) X(identity) X(interrupt) X(members) X(name_of) X(path_to) X(path_report) X(placement) \
-    X(next_event) X(event_fd) X(allocate) \
+    X(next_event) X(event_fd) X(allocate) X(info_of) X(find) \
     X(send_tensor) X(recv_tensor) X(send_message) X(probe) X(recv_message) \
-    X(outcome) X(cancel) X(release) \
+    X(await_message) X(unclaim) \
+    X(create_feed) X(publish) X(subscribe) X(fetch) X(await_version) \
+    X(outcome) X(cancel) X(notify) X(release) \
     X(world) X(enter) X(create_group) X(split) X(rank) X(size) X(id_of) X(to_mpi) \
     X(set_timeout) \
     X(commit) X(retire) X(sync_needed) X(sync_state) \

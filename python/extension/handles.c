@@ -100,7 +100,7 @@ static void free_objects(struct handle *handle)
         free_objects(request);
     /* What a member's end takes along by itself, its peers need not hear of. */
     list_each (struct handle, child, &handle->children, node) {
-        if (child->kind != PLAN)
+        if (child->kind != PLAN && child->kind != FEED)
             child->pointer = NULL;
         free_objects(child);
     }
@@ -112,6 +112,8 @@ static void free_objects(struct handle *handle)
         convoy_message_discard(pointer);
     else if (handle->kind == PLAN)
         convoy_plan_free(pointer);
+    else if (handle->kind == FEED)
+        convoy_feed_free(pointer);
     else if (handle->kind == BLOCK)
         convoy_free(handle->parent->pointer, pointer);
 }
@@ -190,7 +192,8 @@ bool handle_is_closing(const struct handle *handle)
 
 bool handle_use(struct handle *handle, enum kind kind)
 {
-    static const char *const names[] = {[GROUP] = "group", [MESSAGE] = "message", [PLAN] = "plan"};
+    static const char *const names[] = {
+        [GROUP] = "group", [MESSAGE] = "message", [PLAN] = "plan", [FEED] = "feed"};
     if (handle->kind != kind)
         return PyErr_Format(PyExc_TypeError, "the handle is of another kind");
     if (member_of(handle)->closing)
@@ -198,7 +201,7 @@ bool handle_use(struct handle *handle, enum kind kind)
     if (handle_is_closing(handle))
         return raise_text(CONVOY_ERR_ARGUMENT, "the %s was %s", names[kind],
                           kind == MESSAGE ? "received or discarded" : "freed");
-    if (handle->users > 0 && (kind == MESSAGE || kind == PLAN))
+    if (handle->users > 0 && (kind == MESSAGE || kind == PLAN || kind == FEED))
         return raise_text(CONVOY_ERR_ARGUMENT, "the %s is in use by another call", names[kind]);
     add_use(handle);
     return true;

@@ -42,6 +42,28 @@ METHOD(name_of, MEMBER)
     return status == CONVOY_OK ? PyUnicode_FromString(name) : raise_status(status);
 }
 
+METHOD(info_of, MEMBER)
+{
+    convoy_id id;
+    convoy_member_info info;
+    if (!PyArg_ParseTuple(args, "O&", parse_id, &id))
+        return NULL;
+    convoy_status status = convoy_info_of(self->pointer, id, &info);
+    return status == CONVOY_OK ? Py_BuildValue("sKK", info.role, info.host, info.machine)
+                               : raise_status(status);
+}
+
+/* The id comes as the peer of an envelope. */
+METHOD(find, MEMBER)
+{
+    const char *role;
+    struct operation find;
+    if (!PyArg_ParseTuple(args, "s", &role) || !operation_begin_bare(&find, self, true))
+        return NULL;
+    return operation_end(&find,
+                         convoy_find(self->pointer, role, &find.envelope->peer, find.request));
+}
+
 METHOD(path_to, MEMBER)
 {
     convoy_id peer;

@@ -55,6 +55,14 @@ bool operation_begin_all(struct operation *operation, struct handle *on, bool st
     return true;
 }
 
+bool operation_begin_bare(struct operation *operation, struct handle *on, bool starts)
+{
+    if (!operation_init(operation, on, starts, 0))
+        return false;
+    call_begin(&operation->call, on);
+    return true;
+}
+
 PyObject *operation_end(struct operation *operation, convoy_status status)
 {
     bool succeeded = call_end(&operation->call, status);
@@ -131,5 +139,19 @@ FUNCTION(cancel)
     const struct handle *request = (struct handle *)self;
     convoy_status status =
         request->kind == REQUEST && request->pointer ? convoy_cancel(request->pointer) : CONVOY_OK;
+    return status == CONVOY_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+/* Does nothing for one that has been seen to end. */
+FUNCTION(notify)
+{
+    const struct handle *request = (struct handle *)self;
+    int fd;
+    unsigned long long token;
+    if (!PyArg_ParseTuple(args, "iK", &fd, &token))
+        return NULL;
+    convoy_status status = request->kind == REQUEST && request->pointer
+                               ? convoy_notify(request->pointer, fd, token)
+                               : CONVOY_OK;
     return status == CONVOY_OK ? Py_NewRef(Py_None) : raise_status(status);
 }

@@ -90,6 +90,18 @@ static PyObject *describe_tensors(const convoy_message *message)
     return list;
 }
 
+PyObject *message_conclude(struct handle *handle, struct call *call, convoy_status status,
+                           convoy_message *const *message)
+{
+    if (!handle_conclude(handle, *message, call_end(call, status)))
+        return NULL;
+    size_t meta_size;
+    const char *meta = convoy_message_meta(*message, &meta_size);
+    convoy_envelope envelope = convoy_message_envelope(*message);
+    return Py_BuildValue("NKKy#N", handle, envelope.peer, envelope.tag, meta ? meta : "",
+                         (Py_ssize_t)meta_size, describe_tensors(*message));
+}
+
 METHOD(probe, MEMBER)
 {
     convoy_id from;
@@ -103,14 +115,26 @@ METHOD(probe, MEMBER)
     convoy_message *message;
     struct call call;
     call_begin(&call, self);
-    bool succeeded = call_end(&call, convoy_probe(self->pointer, from, tag, timeout_ms, &message));
-    if (!handle_conclude(handle, message, succeeded))
+    return message_conclude(handle, &call,
+                            convoy_probe(self->pointer, from, tag, timeout_ms, &message), &message);
+}
+
+METHOD(await_message, MEMBER)
+{
+    convoy_id from;
+    convoy_tag tag;
+    struct operation look;
+    if (!PyArg_ParseTuple(args, "O&O&", parse_id, &from, parse_id, &tag) ||
+        !operation_begin_bare(&look, self, true))
         return NULL;
-    size_t meta_size;
-    const char *meta = convoy_message_meta(message, &meta_size);
-    convoy_envelope envelope = convoy_message_envelope(message);
-    return Py_BuildValue("NKKy#N", handle, envelope.peer, envelope.tag, meta ? meta : "",
-                         (Py_ssize_t)meta_size, describe_tensors(message));
+    return operation_end(&look, convoy_await_message(self->pointer, from, tag, look.request));
+}
+
+METHOD(unclaim, MESSAGE)
+{
+    convoy_message_unclaim(self->pointer);
+    handle_forget(self);
+    return Py_NewRef(Py_None);
 }
 
 METHOD(recv_message, MESSAGE)

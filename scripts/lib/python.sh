@@ -15,7 +15,7 @@ install_python() {
         install_packages python3-venv python3-dev && python3 -m venv "$PYTHON_ENV" || return
     fi
     [[ ${PYTORCH:-} != newest ]] || pip_install --upgrade --no-compile torch scikit-learn || return
-    pip_install 'numpy>=2.1' 'mpi4py>=4.1' 'pytest>=9' 'setuptools>=70.1' expecttest
+    pip_install 'numpy>=2.1' 'mpi4py>=4.1' 'pytest>=9' 'setuptools>=70.1' expecttest gymnasium
 }
 
 # pip_install REQUIREMENT...: needs no network if they are met.

@@ -48,17 +48,6 @@ convoy_status fail_rank(const convoy_group *group, int rank, const char *argumen
                 argument, rank, group->core.exchange.size - 1);
 }
 
-convoy_status check_group_name(const char *name)
-{
-    if (!name)
-        return fail_null("name");
-    if (text_is_name(name))
-        return CONVOY_OK;
-    return fail(CONVOY_ERR_ARGUMENT,
-                "argument `name` is %s, but must be 1 to %d printable ASCII characters",
-                text_quote(name).text, CONVOY_MAX_NAME - 1);
-}
-
 convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, const char *argument)
 {
     if (count > CONVOY_MAX_TENSORS)

@@ -60,14 +60,6 @@ static inline convoy_status refuse(convoy_request *request, convoy_status status
     return status;
 }
 
-/* The thread's last failure, which had this status. */
-static inline struct fault last_fault(convoy_status status)
-{
-    struct fault fault = {.status = status, .peer = convoy_last_error_peer()};
-    text_copy(fault.text, sizeof fault.text, convoy_last_error());
-    return fault;
-}
-
 /* Checks a tensor into one of the request's layouts, and finds out whether it is on a GPU. */
 ALWAYS_INLINE convoy_status check_tensor(convoy_request *request, struct layout *layout,
                                          const convoy_tensor *tensor, enum layout_access access,
@@ -107,8 +99,6 @@ static inline convoy_status check_rank(const convoy_group *group, int rank, cons
                ? CONVOY_OK
                : fail_rank(group, rank, argument);
 }
-
-convoy_status check_group_name(const char *name);
 
 /* As check_tensor, for a list. The caller has checked its count. */
 convoy_status check_tensors(convoy_request *request, struct layout *layouts,

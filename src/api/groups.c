@@ -121,7 +121,7 @@ convoy_status convoy_enter(convoy_member *member, const char *name, convoy_group
     if (!group)
         return fail_null("group");
     *group = NULL;
-    convoy_status status = check_group_name(name);
+    convoy_status status = check_name(name, "name");
     if (status == CONVOY_OK)
         status = enter_member(member);
     return status == CONVOY_OK ? exit_member(member, groups_enter(member, name, group)) : status;
@@ -236,7 +236,7 @@ static convoy_status check_choice(const char *name, int color)
     if (color < CONVOY_NO_COLOR)
         return fail(CONVOY_ERR_ARGUMENT,
                     "argument `color` is %d, but must be 0 or more, or CONVOY_NO_COLOR", color);
-    return name ? check_group_name(name) : CONVOY_OK;
+    return name ? check_name(name, "name") : CONVOY_OK;
 }
 
 convoy_status convoy_group_split(convoy_group *parent, const char *name, int color, int key,
@@ -317,7 +317,7 @@ static convoy_status create(convoy_member *member, const char *name, const convo
     convoy_status status = check_ids(member, ids, count);
     if (status != CONVOY_OK)
         return status;
-    bool has_bad_name = name && check_group_name(name) != CONVOY_OK;
+    bool has_bad_name = name && check_name(name, "name") != CONVOY_OK;
     name = has_bad_name ? NULL : name ? name : "";
     if (has_bad_name || !group) {
         invitations_refuse(member, name, ids, count, CONVOY_ERR_ARGUMENT);

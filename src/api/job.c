@@ -7,16 +7,15 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The file is rewritten later, when the working directory may have changed. */
-static void anchor_address_file(struct settings *settings)
+/* An address file is used again later, when the working directory may have changed. */
+static void make_absolute(char file[PATH_MAX])
 {
     char path[PATH_MAX];
-    if (!settings->address_file[0] || settings->address_file[0] == '/' ||
-        !getcwd(path, sizeof path) ||
-        strlen(path) + strlen(settings->address_file) + 1 >= sizeof path)
+    if (!file[0] || file[0] == '/' || !getcwd(path, sizeof path) ||
+        strlen(path) + strlen(file) + 1 >= sizeof path)
         return;
-    text_append(path, sizeof path, "/%s", settings->address_file);
-    text_copy(settings->address_file, sizeof settings->address_file, path);
+    text_append(path, sizeof path, "/%s", file);
+    text_copy(file, PATH_MAX, path);
 }
 
 static convoy_status create(const convoy_config *config, struct transport *mpi,
@@ -35,6 +34,13 @@ static convoy_status conclude(convoy_member *created, convoy_status status, conv
     return status;
 }
 
+static int gather_alone(void *context, const void *mine, void *all, size_t size)
+{
+    (void)context;
+    memcpy(all, mine, size);
+    return 0;
+}
+
 static convoy_status found(const convoy_launcher *launcher, const convoy_config *config,
                            convoy_member **member)
 {
@@ -42,7 +48,9 @@ static convoy_status found(const convoy_launcher *launcher, const convoy_config 
     convoy_status status =
         member ? create(config, launcher->internal, &created) : fail_null("member");
     if (status == CONVOY_OK)
-        anchor_address_file(&created->settings);
+        make_absolute(created->settings.address_file);
+    if (status == CONVOY_OK && launcher->allgather == gather_alone && created->settings.role[0])
+        return conclude(created, member_anchor(created), member);
     return conclude(created, member_found(created, status, launcher), member);
 }
 
@@ -77,19 +85,23 @@ convoy_status convoy_init(const convoy_launcher *launcher, const convoy_config *
     return status;
 }
 
-static int gather_alone(void *context, const void *mine, void *all, size_t size)
-{
-    (void)context;
-    memcpy(all, mine, size);
-    return 0;
-}
-
 convoy_status convoy_create(const convoy_config *config, convoy_member **member)
 {
     if (!member)
         return fail_null("member");
     *member = NULL;
     return found(&(convoy_launcher){.size = 1, .allgather = gather_alone}, config, member);
+}
+
+static convoy_status seek_anchor(convoy_member *member, const char *where)
+{
+    const char *path = control_file_of(where);
+    if (!path)
+        return control_seek_anchor(member->control, where);
+    char absolute[sizeof "file:" - 1 + PATH_MAX];
+    text_copy(absolute, sizeof absolute, where);
+    make_absolute(absolute + (path - where));
+    return control_seek_anchor(member->control, absolute);
 }
 
 static convoy_status join(convoy_member *member, const char *where)
@@ -100,8 +112,10 @@ static convoy_status join(convoy_member *member, const char *where)
     if (path && !settings->address_file[0])
         text_copy(settings->address_file, sizeof settings->address_file, path);
     member->card.keeps_file = settings->address_file[0];
-    anchor_address_file(settings);
+    make_absolute(settings->address_file);
     convoy_status status = control_join(member->control, where, &member->card, &member->job);
+    if (status == CONVOY_OK && member->job.is_anchored)
+        status = seek_anchor(member, where);
     return status == CONVOY_OK ? member_start(member) : status;
 }
 

@@ -67,6 +67,13 @@ convoy_status convoy_members(convoy_member *member, convoy_id *ids, size_t capac
     return exit_member(member, CONVOY_OK);
 }
 
+static convoy_status fail_unknown(convoy_id id)
+{
+    return fail(
+        CONVOY_ERR_ARGUMENT,
+        "argument `id` is %" PRIu64 ", but no such member is known here, or it is long gone", id);
+}
+
 convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONVOY_MAX_NAME])
 {
     if (!name)
@@ -78,11 +85,41 @@ convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONV
     if (peer && peer->known)
         text_copy(name, CONVOY_MAX_NAME, peer->card.name);
     else if (control_recall(member->control, id, name) == STANDING_LIVE || !name[0])
-        status = fail(CONVOY_ERR_ARGUMENT,
-                      "argument `id` is %" PRIu64 ", but no such member is known here, or it is "
-                      "long gone",
-                      id);
+        status = fail_unknown(id);
     return exit_member(member, status);
+}
+
+convoy_status convoy_info_of(convoy_member *member, convoy_id id, convoy_member_info *info)
+{
+    if (!info)
+        return fail_null("info");
+    convoy_status status = enter_informed(member);
+    if (status != CONVOY_OK)
+        return status;
+    const struct peer *peer = table_get(&member->peers.by_id, id);
+    if (!peer || !peer->known)
+        return exit_member(member, fail_unknown(id));
+    *info = (convoy_member_info){.host = card_host(&peer->card), .machine = peer->card.kernel};
+    text_copy(info->role, sizeof info->role, peer->card.role);
+    return exit_member(member, CONVOY_OK);
+}
+
+convoy_status convoy_find(convoy_member *member, const char *role, convoy_id *id,
+                          convoy_request **request)
+{
+    clear_request(request);
+    convoy_status status = id ? check_name(role, "role") : fail_null("id");
+    if (status == CONVOY_OK)
+        status = enter_informed(member);
+    if (status != CONVOY_OK)
+        return status;
+    convoy_request *find = request_create(member, REQUEST_FIND, 0);
+    if (!find)
+        return exit_member(member, fail_memory());
+    find->errand.find.id = id;
+    text_copy(find->errand.find.role, sizeof find->errand.find.role, role);
+    roles_find(find);
+    return exit_member(member, hand_out(find, request));
 }
 
 const char *convoy_path_to(convoy_member *member, convoy_id peer)

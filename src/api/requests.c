@@ -39,6 +39,19 @@ convoy_status convoy_cancel(convoy_request *request)
     return exit_member(request->member, CONVOY_OK);
 }
 
+convoy_status convoy_notify(convoy_request *request, int fd, uint64_t token)
+{
+    convoy_status status = enter_request(request);
+    if (status != CONVOY_OK)
+        return status;
+    convoy_member *member = request->member;
+    bool needs_polls = !request->done;
+    status = exit_member(member, notices_ask(request, fd, token));
+    if (needs_polls)
+        member_summon_thread(member);
+    return status;
+}
+
 struct candidates {
     convoy_request *const *requests;
     size_t count;

@@ -8,6 +8,12 @@ struct route {
     struct address address;
 };
 
+ALWAYS_INLINE struct route route_between_peers(convoy_member *member, convoy_tag tag)
+{
+    bool is_layers = tag >> 32 == CONVOY_LAYER_TAG(0) >> 32;
+    return (struct route){member, .address = {NULL, is_layers ? SPACE_LAYERS : SPACE_PEERS, tag}};
+}
+
 ALWAYS_INLINE convoy_request *create_transfer(const struct route *route, enum request_kind kind,
                                               size_t tensor_count)
 {
@@ -79,7 +85,8 @@ ALWAYS_INLINE convoy_status send_tensor(const struct route *route, const convoy_
     struct vector vector;
     if (unlikely(route->address.tag == CONVOY_ANY_TAG))
         return exit_member(route->member, fail_any_tag());
-    return needs_no_request(tensor, request, &vector) && send_at_once(&route->address, &vector)
+    return needs_no_request(tensor, request, &vector) && route->address.space != SPACE_LAYERS &&
+                   send_at_once(&route->address, &vector)
                ? end_without_request(route, REQUEST_SEND)
                : exit_member(route->member, request_send(*route, tensor, request));
 }
@@ -149,7 +156,7 @@ convoy_status convoy_send(convoy_member *member, convoy_id to, convoy_tag tag,
     convoy_status status = enter_member(member);
     if (unlikely(status != CONVOY_OK))
         return status;
-    struct route route = {.member = member, .address.tag = tag};
+    struct route route = route_between_peers(member, tag);
     status = route_to(&route, to, "to");
     return status == CONVOY_OK ? send_tensor(&route, tensor, request) : exit_member(member, status);
 }
@@ -162,7 +169,7 @@ convoy_status convoy_recv(convoy_member *member, convoy_id from, convoy_tag tag,
     convoy_status status = enter_member(member);
     if (unlikely(status != CONVOY_OK))
         return status;
-    struct route route = {.member = member, .address.tag = tag};
+    struct route route = route_between_peers(member, tag);
     status = route_from(&route, from);
     return status == CONVOY_OK ? receive_tensor(&route, tensor, envelope, request)
                                : exit_member(member, status);
@@ -227,7 +234,7 @@ convoy_status convoy_send_message(convoy_member *member, convoy_id to, convoy_ta
     convoy_status status = enter_member(member);
     if (status != CONVOY_OK)
         return status;
-    struct route route = {.member = member, .address.tag = tag};
+    struct route route = route_between_peers(member, tag);
     status = route_to(&route, to, "to");
     if (status == CONVOY_OK)
         status = send_message(&route, tensors, count, meta, meta_size, request);
@@ -239,6 +246,7 @@ static convoy_status probe(const struct route *route, int timeout_ms, convoy_mes
     convoy_request *request = create_transfer(route, REQUEST_PROBE, 0);
     if (!request)
         return fail_memory();
+    request->errand.transfer.only_looks = false;
     request_start_errand(request);
     enum wait_result result = WAIT_TIMED_OUT;
     if (timeout_ms != 0)
@@ -265,16 +273,34 @@ convoy_status convoy_probe(convoy_member *member, convoy_id from, convoy_tag tag
     convoy_status status = enter_member(member);
     if (status != CONVOY_OK)
         return status;
-    struct route route = {.member = member, .address.tag = tag};
+    struct route route = route_between_peers(member, tag);
     status = route_from(&route, from);
     return exit_member(member, status == CONVOY_OK ? probe(&route, timeout_ms, message) : status);
+}
+
+convoy_status convoy_await_message(convoy_member *member, convoy_id from, convoy_tag tag,
+                                   convoy_request **request)
+{
+    clear_request(request);
+    convoy_status status = enter_member(member);
+    if (status != CONVOY_OK)
+        return status;
+    struct route route = route_between_peers(member, tag);
+    if ((status = route_from(&route, from)) != CONVOY_OK)
+        return exit_member(member, status);
+    convoy_request *look = create_transfer(&route, REQUEST_PROBE, 0);
+    if (!look)
+        return exit_member(member, fail_memory());
+    look->errand.transfer.only_looks = true;
+    request_start_errand(look);
+    return exit_member(member, hand_out(look, request));
 }
 
 static convoy_status take_claimed(convoy_message *message, const convoy_tensor *tensors,
                                   size_t count, convoy_request **request)
 {
     struct route route = {.member = peer_of(message->mailbox)->member,
-                          .address.mailbox = message->mailbox};
+                          .address = {message->mailbox, message->space, message->tag}};
     convoy_status status = check_tensor_count(tensors, count, "tensors");
     if (status != CONVOY_OK)
         return status;
@@ -317,6 +343,17 @@ void convoy_message_discard(convoy_message *message)
     if (!member || enter_member(member) != CONVOY_OK)
         return;
     message_discard(message);
+    member_unlock(member);
+}
+
+void convoy_message_unclaim(convoy_message *message)
+{
+    convoy_member *member = message ? peer_of(message->mailbox)->member : NULL;
+    if (!member || enter_member(member) != CONVOY_OK)
+        return;
+    if (message_unclaim(message))
+        absent_judge_message(member, message);
+    requests_take_events(member);
     member_unlock(member);
 }
 

@@ -75,3 +75,10 @@ const char *convoy_status_name(convoy_status status)
 #undef NAMED
     return (unsigned)status < sizeof names / sizeof *names ? names[status] : "unknown status";
 }
+
+struct fault last_fault(convoy_status status)
+{
+    struct fault fault;
+    fault_set(&fault, status, convoy_last_error_peer(), "%s", convoy_last_error());
+    return fault;
+}

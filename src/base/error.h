@@ -25,6 +25,9 @@ void error_record(convoy_id peer, const char *format, ...) PRINTF_LIKE(2) __attr
 void fault_set(struct fault *fault, convoy_status status, convoy_id peer, const char *format, ...)
     PRINTF_LIKE(4) __attribute__((cold));
 
+/* The thread's last failure, which had this status. */
+struct fault last_fault(convoy_status status);
+
 /* Makes `fault` the thread's last failure, and returns its status. */
 convoy_status fault_raise(const struct fault *fault);
 

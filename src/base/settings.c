@@ -200,6 +200,11 @@ static bool set_name(struct settings *settings, const char *value)
     return text_is_name(value) && parse_text(settings->log.name, sizeof settings->log.name, value);
 }
 
+static bool set_role(struct settings *settings, const char *value)
+{
+    return text_is_name(value) && parse_text(settings->role, sizeof settings->role, value);
+}
+
 static const struct key {
     const char *name, *variable;
     bool (*set)(struct settings *settings, const char *value);
@@ -238,6 +243,7 @@ static const struct key {
     {"timeout", "CONVOY_TIMEOUT", set_timeout, SETTINGS_DURATION, {0}},
     {"log", "CONVOY_LOG", set_log, "error, warning, info or debug", {0}},
     {"name", "CONVOY_NAME", set_name, "1 to 63 printable ASCII characters", {"host:pid"}},
+    {"role", "CONVOY_ROLE", set_role, "none, or 1 to 63 printable ASCII characters", {"none"}},
 };
 
 struct convoy_config {

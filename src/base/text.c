@@ -119,3 +119,14 @@ const char *text_errno(int error)
     static _Thread_local char buffer[128];
     return strerror_r(error, buffer, sizeof buffer);
 }
+
+convoy_status check_name(const char *text, const char *argument)
+{
+    if (!text)
+        return fail_null(argument);
+    if (text_is_name(text))
+        return CONVOY_OK;
+    return fail(CONVOY_ERR_ARGUMENT,
+                "argument `%s` is %s, but must be 1 to %d printable ASCII characters", argument,
+                text_quote(text).text, CONVOY_MAX_NAME - 1);
+}

@@ -30,6 +30,9 @@ bool text_is_word(const char *text, size_t length, const char *word);
 /* Whether `text` is 1 to CONVOY_MAX_NAME - 1 bytes of printable ASCII. */
 bool text_is_name(const char *text);
 
+/* The same for an argument, with an error that names it. */
+convoy_status check_name(const char *text, const char *argument);
+
 /* Lists the chosen numbers below `limit`, as in "2, 5-7", ending with "and 12 more" where they do
  * not fit. Returns how many are chosen. `size` is at least 64. */
 int text_ranges(char *to, size_t size, int limit, bool (*chosen)(const void *context, int number),

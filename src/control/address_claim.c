@@ -58,23 +58,6 @@ static convoy_status fail_writing(const char *path, int error)
                 text_errno(error));
 }
 
-static void aim_query(struct query *query, const char *list)
-{
-    put_u8(&query->question, QUESTION_DIRECTORY);
-    do {
-        union endpoint found[MAX_ENDPOINTS];
-        char host[HOST_SIZE];
-        const char *error;
-        size_t length = strcspn(list, ",");
-        int port, count = settings_split_address(list, length, host, &port)
-                              ? net_resolve(host, port, found, &error)
-                              : 0;
-        for (int i = 0; i < count && query->endpoint_count < MAX_ENDPOINTS; i++)
-            query->endpoints[query->endpoint_count++] = found[i];
-        list += length;
-    } while (*list++);
-}
-
 /* The writer's lock alone proves nothing, as NFS keeps that of a dead host for minutes. It speaks
  * for a job that is stopped, or that keeps to the loopback of another host or container. */
 static bool shows_life(const struct query *query, bool is_locked)
@@ -91,7 +74,7 @@ static convoy_status check_dead(const char *path, int fd, const struct address_f
         return fail_memory();
     process_forget_shortage();
     for (size_t i = 0; i < count; i++)
-        aim_query(&queries[i], old->members[i]);
+        query_aim(&queries[i], old->members[i]);
     queries_run(&old->job, queries, count, ANSWER_PATIENCE, true);
     bool is_locked = writer_lives(fd), lives = false;
     for (size_t i = 0; i < count; i++)
@@ -109,6 +92,14 @@ static bool is_still_there(const char *path, const struct stat *opened)
 }
 
 /* `fd` is the file at `path`. The claim lasts until it is closed. */
+static convoy_status take_claim(const char *path, int fd, const struct stat *opened,
+                                const struct address_file *old)
+{
+    if (!take_lock(fd, LOCK_CLAIM, F_WRLCK) || !is_still_there(path, opened))
+        return refuse(path, "is being taken by another job");
+    return old->count > 0 ? check_dead(path, fd, old) : CONVOY_OK;
+}
+
 static convoy_status claim(const char *path, int fd, const struct job *job)
 {
     struct address_file old = {0};
@@ -122,9 +113,30 @@ static convoy_status claim(const char *path, int fd, const struct job *job)
         return refuse(path, "is not an address file that this Convoy can read");
     if (old.count > 0 && memcmp(old.job.id, job->id, JOB_ID_SIZE) == 0)
         return CONVOY_OK;
-    if (!take_lock(fd, LOCK_CLAIM, F_WRLCK) || !is_still_there(path, &opened))
-        return refuse(path, "is being taken by another job");
-    return old.count > 0 ? check_dead(path, fd, &old) : CONVOY_OK;
+    return take_claim(path, fd, &opened, &old);
+}
+
+convoy_status address_file_inherit(const char *path, const char *role, bool has_key,
+                                   struct job *job, int *claim)
+{
+    struct address_file old = {0};
+    struct stat opened;
+    int fd = open_guarded(path, O_RDWR);
+    bool is_predecessors = fd >= 0 && fstat(fd, &opened) == 0 && S_ISREG(opened.st_mode) &&
+                           address_file_read(path, &old) == CONVOY_OK;
+    struct job heir = has_key ? *job : old.job;
+    handshake_derive_id(&heir, role);
+    is_predecessors &= memcmp(heir.id, old.job.id, JOB_ID_SIZE) == 0;
+    convoy_status status = CONVOY_OK;
+    old.count = 1; /* its writer; the others are meant to be alive */
+    if (is_predecessors)
+        status = take_claim(path, fd, &opened, &old);
+    *claim = is_predecessors && status == CONVOY_OK ? fd : -1;
+    if (*claim >= 0)
+        memcpy(job->key, heir.key, JOB_KEY_SIZE);
+    else
+        process_close_guarded(fd);
+    return status;
 }
 
 /* Of two jobs that find no file, only one can link it. Not every file system has links. */

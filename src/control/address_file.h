@@ -24,6 +24,12 @@ struct address_file {
  * otherwise a guarded descriptor, to be kept open while this member lives. */
 convoy_status address_file_write(const char *path, const struct address_file *file, int *lock);
 
+/* For an anchor with this role. If the file is a dead predecessor's, sets the job's key from it,
+ * and *claim to a guarded descriptor that keeps other successors off. Otherwise *claim is -1. With
+ * `has_key`, a predecessor is only one that had the job's present key. */
+convoy_status address_file_inherit(const char *path, const char *role, bool has_key,
+                                   struct job *job, int *claim);
+
 /* Sets errno on failure. */
 bool address_file_print(int fd, const struct address_file *file);
 

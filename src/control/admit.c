@@ -10,11 +10,9 @@ static convoy_id choose_id(const struct control *control)
     convoy_id latest = MAX(control->ring[control->ring_size - 1]->card.id, control->horizon);
     age = MAX(age, latest >> JOINER_RANDOM_BITS) + 1;
     convoy_id id;
-    do {
-        uint32_t random;
-        handshake_random(&random, sizeof random);
-        id = age << JOINER_RANDOM_BITS | random >> (32 - JOINER_RANDOM_BITS);
-    } while (table_get(&control->contacts, id));
+    do
+        id = handshake_draw_id(age);
+    while (table_get(&control->contacts, id));
     return id;
 }
 
@@ -26,11 +24,12 @@ static enum answer judge(const struct control *control, const uint8_t job[JOB_ID
     if (memcmp(job, control->job.id, JOB_ID_SIZE) != 0 &&
         !(joins && memcmp(job, any_job, JOB_ID_SIZE) == 0))
         return ANSWER_OTHER_JOB;
-    /* A member that the others have expelled must not gather a second job around itself. */
+    /* A member that the others have expelled must not gather a second job around itself. But
+     * where an anchor is, there is the job. */
+    bool is_cut_off = directory_is_cut_off(control) && !control->self->card.is_anchor;
     if (joins)
-        return control->phase != PHASE_RUNNING || directory_is_cut_off(control) || control->starved
-                   ? ANSWER_GOING_AWAY
-                   : ANSWER_WELCOME;
+        return control->phase != PHASE_RUNNING || is_cut_off || control->starved ? ANSWER_GOING_AWAY
+                                                                                 : ANSWER_WELCOME;
     if (expected != control->self->card.id || card->id == expected || card->id == CONVOY_ANY_PEER)
         return ANSWER_OTHER_MEMBER;
     return directory_standing(control, card->id) == STANDING_LIVE ? ANSWER_WELCOME : ANSWER_CUT;
@@ -51,6 +50,7 @@ static void put_directory(const struct control *control, convoy_id joiner, struc
 void admit_put_welcome(const struct control *control, convoy_id joiner, struct writer *welcome)
 {
     put_u64(welcome, control->horizon);
+    put_u8(welcome, control->job.is_anchored);
     put_directory(control, joiner, welcome);
 }
 

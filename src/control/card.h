@@ -17,16 +17,17 @@ enum { JOINER_RANDOM_BITS = 24 };
 struct job {
     uint8_t id[JOB_ID_SIZE];
     uint8_t key[JOB_KEY_SIZE];
-    int64_t born; /* on this host's clock */
+    int64_t born;     /* on this host's clock */
+    bool is_anchored; /* see anchor.c */
 };
 
 struct card {
     convoy_id id;
     uint64_t kernel, network, memory; /* see base/host.h */
     uint8_t paths, ports; /* a bit for each path that it offers; its working RDMA ports */
-    bool keeps_file;
+    bool keeps_file, is_anchor;
     cpu_set_t processors; /* on which it could run when it came in */
-    char name[CONVOY_MAX_NAME];
+    char name[CONVOY_MAX_NAME], role[CONVOY_MAX_NAME];
     char address[ADDRESS_SIZE]; /* numeric "host:port" entries, between commas */
 };
 
@@ -37,7 +38,7 @@ static inline uint64_t card_host(const struct card *card)
 }
 
 /* The most that card_put writes. */
-enum { CARD_MAX_SIZE = 43 + sizeof(cpu_set_t) + CONVOY_MAX_NAME + ADDRESS_SIZE };
+enum { CARD_MAX_SIZE = 48 + sizeof(cpu_set_t) + 2 * CONVOY_MAX_NAME + ADDRESS_SIZE };
 
 static inline void card_put(struct writer *writer, const struct card *card)
 {
@@ -48,8 +49,10 @@ static inline void card_put(struct writer *writer, const struct card *card)
     put_u8(writer, card->paths);
     put_u8(writer, card->ports);
     put_u8(writer, card->keeps_file);
+    put_u8(writer, card->is_anchor);
     put_bytes(writer, &card->processors, sizeof card->processors);
     put_text(writer, card->name);
+    put_text(writer, card->role);
     put_text(writer, card->address);
 }
 
@@ -62,8 +65,10 @@ static inline void card_get(struct reader *reader, struct card *card)
     card->paths = (uint8_t)get_u8(reader);
     card->ports = (uint8_t)get_u8(reader);
     card->keeps_file = get_u8(reader);
+    card->is_anchor = get_u8(reader);
     get_bytes(reader, &card->processors, sizeof card->processors);
     get_text(reader, card->name, sizeof card->name);
+    get_text(reader, card->role, sizeof card->role);
     get_text(reader, card->address, sizeof card->address);
 }
 

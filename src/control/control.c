@@ -69,8 +69,8 @@ convoy_status control_found(struct control *control, const struct job *job,
 {
     control->now = clock_now();
     control->job = *job;
-    control->meeting.announcer = (convoy_id)announcer;
-    control->self = directory_contact(control, (convoy_id)rank);
+    control->meeting.announcer = cards[announcer].id;
+    control->self = directory_contact(control, cards[rank].id);
     for (int i = 0; i < size; i++)
         if (!directory_learn(control, &cards[i]))
             return fail_memory();
@@ -86,6 +86,7 @@ void control_stop(struct control *control)
     control_unlock(control);
     if (running)
         pthread_join(control->thread, NULL);
+    anchor_stop_seeking(control);
     control_lock(control);
     callers_drop(control, NEVER);
     process_close_guarded(control->listen_fd);

@@ -72,6 +72,17 @@ const char *control_file_of(const char *where);
 convoy_status control_join(struct control *control, const char *where, struct card *card,
                            struct job *job);
 
+/* Listens, and starts as the anchor of the job that the settings lead to. Completes `card`, and
+ * fills `job`. The guarded descriptor *claim, or -1, is to be closed once the file is written. */
+convoy_status control_anchor(struct control *control, struct card *card, struct job *job,
+                             int *claim);
+
+/* For a joiner of an anchored job: whenever it knows no live anchor, looks for one at `where`. */
+convoy_status control_seek_anchor(struct control *control, const char *where);
+
+/* Whether the anchor that it has found has given this member up. */
+bool control_is_stranded(struct control *control);
+
 /* Sees all messages delivered, and announces this member's leaving. Blocks for a bounded time. */
 void control_leave(struct control *control);
 

@@ -27,6 +27,19 @@ void handshake_derive_key(uint8_t key[JOB_KEY_SIZE], const char *secret)
                        sizeof purpose);
 }
 
+void handshake_derive_id(struct job *job, const char *role)
+{
+    crypto_generichash(job->id, sizeof job->id, (const uint8_t *)role, strlen(role), job->key,
+                       sizeof job->key);
+}
+
+convoy_id handshake_draw_id(uint64_t age_ms)
+{
+    uint32_t random;
+    handshake_random(&random, sizeof random);
+    return age_ms << JOINER_RANDOM_BITS | random >> (32 - JOINER_RANDOM_BITS);
+}
+
 void handshake_fingerprint(uint8_t fingerprint[JOB_KEY_SIZE], const struct job *job)
 {
     crypto_generichash(fingerprint, JOB_KEY_SIZE, job->id, sizeof job->id, job->key,

@@ -47,6 +47,12 @@ convoy_status handshake_prepare(void);
 void handshake_random(void *bytes, size_t size);
 void handshake_derive_key(uint8_t key[JOB_KEY_SIZE], const char *secret);
 
+/* The id of the job that holds this key, and whose anchor has this role. */
+void handshake_derive_id(struct job *job, const char *role);
+
+/* The id of a member that comes in at this age of its job. */
+convoy_id handshake_draw_id(uint64_t age_ms);
+
 /* Shows whether two members hold the same key, and nothing else about it. */
 void handshake_fingerprint(uint8_t fingerprint[JOB_KEY_SIZE], const struct job *job);
 

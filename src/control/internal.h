@@ -7,6 +7,7 @@
 #ifndef CONVOY_CONTROL_INTERNAL_H
 #define CONVOY_CONTROL_INTERNAL_H
 
+#include "base/bell.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/table.h"
@@ -124,6 +125,14 @@ struct callers {
     int shortage; /* the errno value, if the last accept failed for this process's lack */
 };
 
+/* Looks for the anchor: see anchor.c. */
+struct seeker {
+    char *where; /* NULL unless the thread runs */
+    pthread_t thread;
+    struct bell bell;
+    bool is_stranded;
+};
+
 struct control {
     const struct settings *settings;
     struct control_listener *listener;
@@ -151,6 +160,7 @@ struct control {
     struct accusers accusers;
     struct meeting meeting;
     struct callers callers;
+    struct seeker seeker;
     struct list active, closed;
 
     struct list news; /* contacts, by news_number */
@@ -327,6 +337,11 @@ void admit_send_last(struct control *control, struct connection *connection, str
 /* What a joiner is told, and what it makes of that. */
 void admit_put_welcome(const struct control *control, convoy_id joiner, struct writer *welcome);
 convoy_status join_take_welcome(struct control *control, struct card *card, struct reader welcome);
+
+/* ---- anchor.c ---- */
+
+/* Without the lock, once the control plane has stopped. */
+void anchor_stop_seeking(struct control *control);
 
 /* ---- meeting.c ---- */
 

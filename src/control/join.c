@@ -47,6 +47,8 @@ convoy_status join_take_welcome(struct control *control, struct card *card, stru
 {
     control->now = clock_now();
     convoy_id horizon = get_u64(&welcome);
+    control->job.is_anchored = get_u8(&welcome);
+    card->keeps_file &= !control->job.is_anchored; /* it must lead to the anchor */
     get_bytes(&welcome, control->job.id, JOB_ID_SIZE);
     uint64_t age = get_u64(&welcome);
     card->id = get_u64(&welcome);

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* Within the usual limit on descriptors, and what one member lets strangers have. */
 enum { MAX_CALLS = 240 };
@@ -201,4 +202,21 @@ void queries_free(struct query *queries, size_t count)
         writer_free(&queries[i].answer);
     }
     free(queries);
+}
+
+void query_aim(struct query *query, const char *list)
+{
+    put_u8(&query->question, QUESTION_DIRECTORY);
+    do {
+        union endpoint found[MAX_ENDPOINTS];
+        char host[HOST_SIZE];
+        const char *error;
+        size_t length = strcspn(list, ",");
+        int port, count = settings_split_address(list, length, host, &port)
+                              ? net_resolve(host, port, found, &error)
+                              : 0;
+        for (int i = 0; i < count && query->endpoint_count < MAX_ENDPOINTS; i++)
+            query->endpoints[query->endpoint_count++] = found[i];
+        list += length;
+    } while (*list++);
 }

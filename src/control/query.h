@@ -18,6 +18,9 @@ struct query {
     int answered_by; /* the endpoint */
 };
 
+/* Makes it ask for the directory, at "HOST:PORT[,HOST:PORT...]" of one member. */
+void query_aim(struct query *query, const char *list);
+
 /* With `one_suffices` it returns at the first answer. A shortage is noted: see base/process.h. */
 void queries_run(const struct job *job, struct query *queries, size_t count, int64_t timeout,
                  bool one_suffices);

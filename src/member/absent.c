@@ -73,7 +73,7 @@ bool groups_has_quit(const convoy_member *member, uint64_t space)
 
 void absent_judge_message(const convoy_member *member, convoy_message *message)
 {
-    if (message->space && epoch_is_past(member, message->space))
+    if (message->space >= SPACE_GROUPS && epoch_is_past(member, message->space))
         message_decline(message, groups_has_quit(member, message->space));
 }
 

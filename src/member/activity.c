@@ -34,6 +34,8 @@ static void append_operation(char *text, size_t size, struct operation operation
 {
     if (operation.kind == REQUEST_COLLECTIVE)
         text_append(text, size, "%s", signature_describe(&operation.signature).text);
+    else if (operation.kind == REQUEST_FIND)
+        text_append(text, size, "find");
     else
         append_transfer(text, size, &operation);
     if (operation.group)
@@ -48,7 +50,7 @@ static size_t find_current(const convoy_member *member, struct operation *curren
         if (group->core.commit.phase != COMMIT_IDLE && count++ == 0)
             *current = operation_of_commit(group);
     list_each (convoy_request, request, &member->requests.all, node)
-        if (!request->done && count++ == 0)
+        if (!request->done && !request_is_layers(request) && count++ == 0)
             describe_operation(current, request);
     return count;
 }

@@ -8,7 +8,13 @@
 
 struct peer;
 
-enum request_kind { REQUEST_SEND, REQUEST_RECEIVE, REQUEST_PROBE, REQUEST_COLLECTIVE };
+enum request_kind {
+    REQUEST_SEND,
+    REQUEST_RECEIVE,
+    REQUEST_PROBE,
+    REQUEST_FIND,
+    REQUEST_COLLECTIVE
+};
 
 /* Enough to put an operation into words. The last one keeps its group and peer from being freed. */
 struct operation {

@@ -40,7 +40,7 @@ static void write_tensors(struct payload *payload, const void *from, size_t size
             continue; /* it has landed there */
         if (tensor->contiguous)
             reduce_copy(tensor->data + offset, (const char *)from + done, part,
-                        tensor->size >= STREAMING_MIN_BYTES);
+                        payload->size >= STREAMING_MIN_BYTES);
         else
             layout_write(tensor, offset, part, (const char *)from + done);
     }

@@ -92,6 +92,8 @@ void events_destroy(convoy_member *member)
 {
     list_each_safe (struct queued_event, queued, &member->events.queue, node)
         free(queued);
-    if (member->events.fd >= 0)
-        close(member->events.fd);
+    if (member->events.fd < 0)
+        return;
+    eventfd_write(member->events.fd, 1); /* for an event loop that waits on a duplicate */
+    close(member->events.fd);
 }

@@ -279,3 +279,13 @@ convoy_status member_found(convoy_member *member, convoy_status creation,
         status = member_start(member);
     return status == CONVOY_OK ? found_world(member, launcher->size) : status;
 }
+
+convoy_status member_anchor(convoy_member *member)
+{
+    int claim;
+    convoy_status status = control_anchor(member->control, &member->card, &member->job, &claim);
+    if (status == CONVOY_OK && member->card.keeps_file)
+        status = keeper_begin(member);
+    process_close_guarded(claim);
+    return status == CONVOY_OK ? member_start(member) : status;
+}

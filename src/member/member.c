@@ -17,10 +17,12 @@ static void init_parts(convoy_member *member)
     struct peers *peers = &member->peers;
     struct groups *groups = &member->groups;
     struct list *lists[] = {&member->requests.all,
+                            &member->requests.notices,
                             &member->events.queue,
                             &peers->all,
                             &peers->former,
                             &peers->wishers,
+                            &peers->finds,
                             &groups->busy,
                             &groups->all,
                             &groups->freed,
@@ -60,6 +62,7 @@ static void fill_card(convoy_member *member)
         memset(&card->processors, UINT8_MAX, sizeof card->processors); /* too many to list */
     card->keeps_file = member->settings.address_file[0];
     text_copy(card->name, sizeof card->name, member->settings.log.name);
+    text_copy(card->role, sizeof card->role, member->settings.role);
     card->paths = (uint8_t)member->plan.paths;
     card->ports = (uint8_t)member->plan.port_count;
 }

@@ -26,7 +26,8 @@ struct waiting {
     unsigned calls;
     uint64_t dwellings; /* since the last poll */
     _Atomic bool has_work, parked, stopping;
-    bool crowded; /* this host has more members than processors */
+    _Atomic bool summoned; /* the thread is to poll, since no caller will */
+    bool crowded;          /* this host has more members than processors */
     int64_t shuns_yield_until;
     struct pace pace;
     struct bell own_bell, thread_bell;
@@ -40,7 +41,8 @@ struct requests {
     size_t running;        /* those that have not ended */
     convoy_request *spare; /* the first of `spare_count` */
     size_t spare_count;
-    unsigned failures; /* so far */
+    unsigned failures;   /* so far */
+    struct list notices; /* for which a descriptor had no room */
 };
 
 /* See peer.h. */
@@ -50,6 +52,7 @@ struct peers {
     struct list all;
     struct list former;  /* the joiners among them that are gone, in that order */
     struct list wishers; /* those that want to enter a group */
+    struct list finds;   /* requests that wait for a role */
     size_t live_count, most_live, former_count, gone_count;
     bool locals_changed;
 };
@@ -150,6 +153,9 @@ void member_destroy(convoy_member *member);
 convoy_status member_found(convoy_member *member, convoy_status creation,
                            const convoy_launcher *launcher);
 
+/* Starts the member as the anchor of its job. */
+convoy_status member_anchor(convoy_member *member);
+
 /* ---- poll.c ---- */
 
 /* Moves whatever can move, without blocking. Returns whether anything did. A thorough poll also
@@ -222,6 +228,7 @@ void member_poll_once(convoy_member *member);
 
 convoy_status member_start_thread(convoy_member *member);
 void member_stop_thread(convoy_member *member);
+void member_summon_thread(convoy_member *member); /* with the lock or without */
 void member_events_wait(struct control_listener *listener);
 void member_descriptor_ready(struct control_listener *listener);
 

@@ -96,6 +96,7 @@ static void take_card(struct peer *peer, const struct control_event *event)
         events_add(peer->member, CONVOY_EVENT_JOINED, peer);
     }
     link_learn(&peer->link);
+    roles_note_peer(peer);
 }
 
 void peer_mark_gone(struct peer *peer, enum standing standing)

@@ -135,6 +135,7 @@ static void abandon_job(convoy_member *member)
         peer_fail(peer);
     }
     messages_abandon(&member->messages, &member->peers.self->fault);
+    roles_tend(member, clock_now());
     requests_take_events(member);
 }
 
@@ -214,6 +215,8 @@ void member_tend(convoy_member *member, int64_t now)
     keeper_tend(&member->keeper, now);
     groups_tend(member, now);
     requests_take_events(member);
+    roles_tend(member, now);
+    notices_retry(member);
     activity_tend(&member->activity, now);
     if (member->observer)
         member->observer->review(member->observer);

@@ -54,7 +54,8 @@ static void *run_thread(void *argument)
         if (member->waiting.stopping)
             return NULL;
         bool unattended = member->waiting.waiters == 0,
-             quiet = unattended && member->waiting.polls == polls;
+             is_summoned = atomic_exchange(&member->waiting.summoned, false),
+             quiet = unattended && (member->waiting.polls == polls || is_summoned);
         polls = member->waiting.polls;
         if ((clock_now() >= next_tend || (unattended && member->alarm.raised) ||
              (quiet && member->waiting.has_work)) &&
@@ -92,6 +93,12 @@ void member_stop_thread(convoy_member *member)
     bell_ring_surely(member->waiting.bell);
     pthread_join(member->waiting.thread, NULL);
     member->waiting.has_thread = false;
+}
+
+void member_summon_thread(convoy_member *member)
+{
+    member->waiting.summoned = true;
+    bell_ring_surely(&member->waiting.thread_bell);
 }
 
 void member_events_wait(struct control_listener *listener)

@@ -11,6 +11,7 @@ convoy_request *request_allocate(size_t tensor_count)
         return NULL;
     request->error = NULL;
     request->staging = NULL;
+    request->notice = NULL;
     request->starts = NULL;
     request->tensors = tensor_count > COUNT_OF(request->few)
                            ? reallocarray(NULL, tensor_count, sizeof *request->tensors)
@@ -67,8 +68,12 @@ void request_free_extras(convoy_request *request)
 
 void request_free_all(convoy_member *member)
 {
-    list_each_safe (convoy_request, request, &member->requests.all, node)
+    list_each_safe (convoy_request, request, &member->requests.all, node) {
+        if (request->notice)
+            notices_give(request);
         request_free(request);
+    }
+    notices_destroy(member);
     for (convoy_request *request; (request = member->requests.spare); free(request))
         member->requests.spare = request->next_spare;
 }
@@ -76,7 +81,8 @@ void request_free_all(convoy_member *member)
 void request_raise(const convoy_request *request)
 {
     error_record(request->error_peer, "%s", request->error ? request->error : UNTOLD_FAULT);
-    if (request->status == CONVOY_ERR_PEER_LOST || request->status == CONVOY_ERR_UNREACHABLE)
+    if ((request->status == CONVOY_ERR_PEER_LOST || request->status == CONVOY_ERR_UNREACHABLE) &&
+        !request_is_layers(request))
         peer_excuse(request->member, request->error_peer);
 }
 
@@ -100,6 +106,8 @@ void request_cancel(convoy_request *request)
         group_cancel(&request->group->core, &request->collective);
     else if (request->kind == REQUEST_SEND)
         send_cancel(&request->errand.transfer);
+    else if (request->kind == REQUEST_FIND)
+        roles_cancel(request);
     else
         receive_cancel(&request->errand.transfer);
     requests_take_events(request->member);

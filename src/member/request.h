@@ -9,11 +9,22 @@
 
 #define UNTOLD_FAULT "the operation failed, and no memory was left to say why"
 
-/* What a send, a receive or a probe has. */
+struct find {
+    char role[CONVOY_MAX_NAME];
+    convoy_id *id;
+    int64_t deadline;
+};
+
+/* What any request but a collective has. */
 struct errand {
     struct transfer transfer;
-    struct payload payload; /* the request's tensors, if the processor can reach them */
-    struct cursor cursor;
+    union {
+        struct {
+            struct payload payload; /* the request's tensors, if the processor can reach them */
+            struct cursor cursor;
+        };
+        struct find find;
+    };
     convoy_envelope *envelope;
     int64_t doomed; /* since when a receive's sender is known to have quit the group, or 0 */
 };
@@ -29,6 +40,7 @@ struct convoy_request {
     char *error;
     convoy_group *group;     /* NULL between peers */
     struct staging *staging; /* NULL unless a tensor is in CUDA memory */
+    struct notice *notice;   /* see notices.c */
 
     struct layout *tensors; /* `few`, or allocated */
     size_t tensor_count;
@@ -39,6 +51,13 @@ struct convoy_request {
     };
     struct layout few[2];
 };
+
+/* Whether it is under CONVOY_LAYER_TAG, and so no doing of the program's. */
+ALWAYS_INLINE bool request_is_layers(const convoy_request *request)
+{
+    return request->kind != REQUEST_COLLECTIVE &&
+           request->errand.transfer.address.space == SPACE_LAYERS;
+}
 
 ALWAYS_INLINE void describe_operation(struct operation *operation, const convoy_request *request)
 {
@@ -58,7 +77,30 @@ static inline struct operation operation_of_commit(const convoy_group *group)
         .kind = REQUEST_COLLECTIVE, .group = group, .signature.variant = COLLECTIVE_COMMIT};
 }
 
-/* The rare parts of the three functions that follow. */
+/* ---- notices.c ---- */
+
+convoy_status notices_ask(convoy_request *request, int fd, uint64_t token);
+
+/* For a request that has one. */
+void notices_give(convoy_request *request);
+
+void notices_retry(convoy_member *member);
+void notices_destroy(convoy_member *member);
+
+/* ---- roles.c ---- */
+
+/* For a request whose role and place for the id are set. */
+void roles_find(convoy_request *request);
+void roles_cancel(convoy_request *request);
+
+/* Its card has come. */
+void roles_note_peer(const struct peer *peer);
+
+void roles_tend(convoy_member *member, int64_t now);
+
+/* ---- request.c ---- */
+
+/* The rare parts of the inline functions that follow. */
 convoy_request *request_allocate(size_t tensor_count);
 void request_finish_unusually(convoy_request *request, const struct fault *fault);
 void request_free_extras(convoy_request *request);
@@ -107,7 +149,10 @@ ALWAYS_INLINE void request_end(convoy_request *request, convoy_status status)
     request->done = true;
     request->status = status;
     request->member->requests.running--;
-    describe_operation(activity_note(&request->member->activity), request);
+    if (likely(!request_is_layers(request)))
+        describe_operation(activity_note(&request->member->activity), request);
+    if (unlikely(request->notice))
+        notices_give(request);
 }
 
 /* `fault` is NULL on success. */

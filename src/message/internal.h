@@ -93,6 +93,9 @@ bool receive_take_frame(struct mailbox *mailbox, const struct frame *frame, cons
 /* Moves the message's bytes into the receive's sink. */
 void receive_bind(convoy_message *message, struct transfer *receive);
 
+/* Ends a receive that has matched. */
+void receive_give_up(struct transfer *receive, const struct fault *fault);
+
 void receive_fail(struct mailbox *mailbox);
 void receive_end_space(struct mailbox *mailbox, uint64_t space, const struct fault *fault,
                        bool quit);

@@ -84,13 +84,17 @@ static bool fits(const convoy_message *message, const struct transfer *receive, 
     return false;
 }
 
-/* The receive leaves its list in any case. False if it refused the message. */
+/* The receive leaves its list in any case. False if it has not taken the message. */
 static bool offer(convoy_message *message, struct transfer *receive)
 {
     struct fault fault;
     if (receive->payload && !fits(message, receive, &fault)) {
         receive->sender = (struct address){message->mailbox, message->space, message->tag};
         receive_withdraw(receive, &fault);
+        return false;
+    }
+    if (!receive->payload && receive->only_looks) {
+        transfer_end(receive->messages, receive, NULL);
         return false;
     }
     queue_remove(&receive->item);
@@ -106,16 +110,43 @@ static bool offer(convoy_message *message, struct transfer *receive)
     return true;
 }
 
-void match_message(convoy_message *message)
+/* If no receive takes it, it is kept before `later`, or with NULL last. Returns whether it was. */
+static bool match_or_keep(convoy_message *message, convoy_message *later)
 {
     struct mailbox *mailbox = message->mailbox;
     for (struct transfer *receive; (receive = match_posted(mailbox, message->space, message->tag));)
         if (offer(message, receive))
-            return;
+            return false;
     struct queue_key key = match_key(message->space, message->tag);
-    queue_append(&mailbox->in.unexpected, &message->peer_item, key);
-    queue_append(&mailbox->messages->unexpected, &message->member_item, key);
-    mailbox->in.kept_last = message;
+    struct queue *own = &mailbox->in.unexpected, *all = &mailbox->messages->unexpected;
+    queue_insert(own, later ? &later->peer_item.node : &own->items, &message->peer_item, key);
+    queue_insert(all, later ? &later->member_item.node : &all->items, &message->member_item, key);
+    return true;
+}
+
+void match_message(convoy_message *message)
+{
+    if (match_or_keep(message, NULL))
+        message->mailbox->in.kept_last = message;
+}
+
+static convoy_message *find_later(const convoy_message *message)
+{
+    list_each (convoy_message, other, &message->mailbox->in.unexpected.items, peer_item.node)
+        if (other->number > message->number)
+            return other;
+    return NULL;
+}
+
+convoy_message *message_unclaim(convoy_message *message)
+{
+    if (message->withdrawn) {
+        message_discard(message);
+        return NULL;
+    }
+    message_unlist(message);
+    message->claimed = false;
+    return match_or_keep(message, find_later(message)) ? message : NULL;
 }
 
 static void send_want(struct mailbox *mailbox, const struct transfer *receive)
@@ -183,11 +214,14 @@ void receive_claimed(struct transfer *receive, convoy_message *message)
 void receive_cancel(struct transfer *receive)
 {
     receive->cancelled = true;
-    if (receive->message)
+    if (receive->message && (receive->address.space != SPACE_LAYERS || receive->from_claim))
         return;
     struct fault fault;
     fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER, "the receive was cancelled");
-    receive_withdraw(receive, &fault);
+    if (receive->message)
+        receive_give_up(receive, &fault);
+    else
+        receive_withdraw(receive, &fault);
 }
 
 void match_fail(struct queue *posted, const uint64_t *space, const struct fault *fault)

@@ -28,6 +28,9 @@ enum {
 /* The variant of a FRAME_DATA whose payload is a ticket, for as many bytes as its `tag` says. */
 enum { DATA_TICKET = 1 };
 
+/* The spaces that are no group's. For the second, see CONVOY_LAYER_TAG. */
+enum { SPACE_PEERS, SPACE_LAYERS, SPACE_GROUPS };
+
 #define EAGER_MAX (128 * KIB)
 #define PREAMBLE_MAX (8 + CONVOY_MAX_META + (size_t)CONVOY_MAX_TENSORS * (2 + 8 * CONVOY_MAX_DIMS))
 
@@ -164,6 +167,7 @@ struct transfer {
     struct address address;
     struct payload *payload; /* NULL for a probe; it may be replaced until it is first used */
     struct writer preamble;  /* of a send; empty for a vector */
+    bool only_looks;         /* of a probe: it claims nothing */
 
     /* Its owner reads these once it has ended. */
     convoy_status status;
@@ -320,6 +324,9 @@ bool message_fits(const convoy_message *message, size_t index, convoy_dtype dtyp
                   struct fault *fault);
 
 void message_discard(convoy_message *message);
+
+/* Puts back a claimed one. Returns it, unless it has been withdrawn or a receive has matched it. */
+convoy_message *message_unclaim(convoy_message *message);
 
 /* For one whose space has no more use. With `quit` that is because this member gave the group up.
  */

@@ -126,7 +126,8 @@ static void conclude(convoy_message *message)
         (unlikely(message->takes_tickets) && sink &&
          !sink->methods->tickets->has_fetched_all(sink)))
         return;
-    message->mailbox->in.receipt.arrived += sink || !message->takes_tickets;
+    message->mailbox->in.receipt.arrived +=
+        (sink || !message->takes_tickets) && message->space != SPACE_LAYERS;
     if (message->mailbox->in.opening == message)
         message->mailbox->in.opening = NULL;
     if (message->receive || message->unwanted)
@@ -529,6 +530,11 @@ static void detach(convoy_message *message, uint64_t space, const struct fault *
                   quit ? CONVOY_ERR_PEER_LOST : CONVOY_ERR_CANCELLED, message->number);
         conclude(message);
     }
+}
+
+void receive_give_up(struct transfer *receive, const struct fault *fault)
+{
+    detach(receive->message, receive->message->space, fault, false);
 }
 
 void receive_end_space(struct mailbox *mailbox, uint64_t space, const struct fault *fault,

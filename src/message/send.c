@@ -36,7 +36,7 @@ static void finish(struct transfer *send, const struct fault *fault)
 
 static void complete(struct transfer *send)
 {
-    send->address.mailbox->out.completed++;
+    send->address.mailbox->out.completed += send->address.space != SPACE_LAYERS;
     finish(send, NULL);
 }
 
@@ -113,7 +113,7 @@ static bool open_message(struct transfer *send, bool wanted)
     bool described = send->preamble.size > 0;
     const struct payload_tickets *tickets = send->payload->methods->tickets;
     char key[PAYLOAD_KEY_SIZE];
-    send->rendezvous = wanted || size > out->eager_limit;
+    send->rendezvous = wanted || size > out->eager_limit || send->address.space == SPACE_LAYERS;
     send->is_keyed = send->rendezvous && size > 0 && tickets &&
                      !link_crosses_network(send->address.mailbox->link) &&
                      tickets->offer(send->payload, key);
@@ -365,7 +365,7 @@ void send_start(struct transfer *send)
         transfer_end(mailbox->messages, send, mailbox->fault);
         return;
     }
-    if (send_whole(send))
+    if (send->address.space != SPACE_LAYERS && send_whole(send))
         return;
     send->left = send->payload->size;
     send->lender.mark = 0;
@@ -500,7 +500,8 @@ void send_withdraw(struct transfer *send, const struct fault *fault)
 
 void send_cancel(struct transfer *send)
 {
-    if (send->stage == SEND_PULLED || (send->stage == SEND_OPENING && !send->rendezvous))
+    if ((send->stage == SEND_PULLED && send->address.space != SPACE_LAYERS) ||
+        (send->stage == SEND_OPENING && !send->rendezvous))
         return;
     struct fault fault;
     fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,

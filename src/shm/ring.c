@@ -146,7 +146,7 @@ bool ring_lend(struct rail *rail, const struct frame *frame, const struct loan *
     cell->frame = *frame;
     cell->frame.length |= LENT_BIT;
     cell->reference.region = loan->region->id;
-    cell->reference.offset = (uint64_t)(loan->bytes - loan->region->base);
+    cell->reference.offset = (uintptr_t)loan->bytes - (uintptr_t)loan->region->base;
     atomic_store_explicit(&cell->reference.lender, (uintptr_t)loan->lender, memory_order_relaxed);
     publish(ring, cell);
     loan->lender->mark = ring->out.cells;
@@ -215,7 +215,7 @@ static const void *peek_loan(struct ring *ring, const struct cell *cell, struct 
         return NULL;
     }
     ring->peeked = 0;
-    return mapping->base + offset;
+    return (const void *)(mapping->base + offset); /* NOLINT(performance-no-int-to-ptr) */
 }
 
 /* So that a short payload comes along with its cell, and not one cache miss after it. GCC would
@@ -264,6 +264,18 @@ void ring_consume(struct rail *rail)
         bell_ring(ring->peer_bell);
 }
 
+/* Its one mapping is the whole address space. */
+struct loop {
+    struct ring ring;
+    struct mapping all;
+};
+
+static bool lend_to_self(struct rail *rail, const struct frame *frame, const struct loan *loan)
+{
+    return ring_lend(rail, frame,
+                     &(struct loan){loan->bytes, &(struct region){0}, .lender = loan->lender});
+}
+
 static void close_loop(struct rail *rail)
 {
     struct ring *ring = container_of(rail, struct ring, rail);
@@ -274,16 +286,21 @@ static void close_loop(struct rail *rail)
 struct rail *ring_open_loop(struct bell *bell)
 {
     static const struct rail_methods methods = RING_METHODS(close_loop);
+    static const struct bulk_methods bulk = {lend_to_self, ring_returned, ring_revoke,
+                                             .stands = ring_stands};
     size_t bulk_size = 2 * FRAME_MAX;
-    struct ring *ring = calloc(1, sizeof *ring);
+    struct loop *loop = calloc(1, sizeof *loop);
     struct window *window = aligned_alloc(CACHE_LINE, ring_window_size(bulk_size));
-    if (!ring || !window) {
-        free(ring);
+    if (!loop || !window) {
+        free(loop);
         free(window);
         return NULL;
     }
     memset(window, 0, sizeof *window);
-    ring_init(ring, window, bulk_size, window, bulk_size, bell);
-    ring->rail.methods = &methods;
-    return &ring->rail;
+    ring_init(&loop->ring, window, bulk_size, window, bulk_size, bell);
+    loop->all.size = SIZE_MAX;
+    list_append(&loop->ring.mappings, &loop->all.node);
+    loop->ring.rail.methods = &methods;
+    loop->ring.rail.bulk = &bulk;
+    return &loop->ring.rail;
 }

@@ -23,7 +23,7 @@ struct ring_end {
 struct mapping {
     struct list node;
     uint64_t id;
-    const char *base;
+    uintptr_t base;
     size_t size;
 };
 

@@ -89,7 +89,8 @@ static bool map_region(struct rail *rail, uint64_t id, size_t size, struct reade
         free(mapping);
         return false;
     }
-    mapping->mapping = (struct mapping){.id = id, .base = mapping->segment.contents, .size = size};
+    mapping->mapping =
+        (struct mapping){.id = id, .base = (uintptr_t)mapping->segment.contents, .size = size};
     list_append(&rail_of(rail)->ring.mappings, &mapping->mapping.node);
     return true;
 }

@@ -177,14 +177,13 @@ void stay_until_killed(convoy_member *member)
 int main(int argc, char **argv)
 {
     /* The slowest come first, so that the quick ones fill the gaps at the end. */
-    const rig_case *const tables[] = {survival_cases,    rail_cases,       read_cases,
-                                      opening_cases,     stranger_cases,   refusal_cases,
-                                      turnover_cases,    address_cases,    address_file_cases,
-                                      history_cases,     collective_cases, transfer_cases,
-                                      process_cases,     security_cases,   joining_cases,
-                                      peer_cases,        network_cases,    rdma_cases,
-                                      stall_cases,       group_cases,      state_cases,
-                                      lending_cases,     matching_cases,   longevity_cases,
-                                      surrounding_cases, processor_cases,  NULL};
+    const rig_case *const tables[] = {
+        survival_cases,  rail_cases,         read_cases,      feed_cases,
+        opening_cases,   stranger_cases,     refusal_cases,   turnover_cases,
+        address_cases,   address_file_cases, history_cases,   collective_cases,
+        transfer_cases,  process_cases,      security_cases,  joining_cases,
+        peer_cases,      network_cases,      rdma_cases,      stall_cases,
+        group_cases,     state_cases,        lending_cases,   matching_cases,
+        longevity_cases, surrounding_cases,  processor_cases, NULL};
     return rig_main(argc, argv, tables);
 }

@@ -10,7 +10,7 @@ extern const rig_case transfer_cases[], collective_cases[], peer_cases[], joinin
     stall_cases[], network_cases[], rdma_cases[], lending_cases[], matching_cases[],
     processor_cases[], surrounding_cases[], longevity_cases[], opening_cases[], stranger_cases[],
     refusal_cases[], turnover_cases[], address_cases[], address_file_cases[], history_cases[],
-    rail_cases[], read_cases[];
+    rail_cases[], read_cases[], feed_cases[];
 
 /* In 64-bit words. A small message is sent at once; a large one waits for its receive. */
 enum { SMALL = 8, LARGE = 1 << 20 };
