@@ -78,20 +78,21 @@ def spread_as_rank(options: argparse.Namespace) -> None:
         "loop of sends": lambda: send_to(HOSTS),
         "Gloo's broadcast": broadcast,
     }
+    ways["feed, new memory"] = ways["feed"]
+    # A feed's first two versions go into pages that have never been touched.
+    turns = ["feed, new memory"] * 2 + list(ways)[:-1] * options.rounds
     times: dict[str, list[float]] = {name: [] for name in ways}
-    for turn in range(options.rounds):
-        for name, way in ways.items():
-            mark = len(times[name]) * len(ways) + list(ways).index(name) + 2
-            for tensor in state:
-                tensor.fill(mark if rank == 0 else 0)
-            dist.barrier()
-            began = time.monotonic()
-            way()
-            span = torch.tensor([-began if rank == 0 else -1e18, time.monotonic()], dtype=torch.float64)
-            dist.all_reduce(span, dist.ReduceOp.MAX)
-            times[name].append(span.sum().item())
-            if (rank == 1 or name != "one transfer") and any((each != mark).any() for each in state):
-                raise SystemExit(f"{name} gave rank {rank} a wrong state in round {turn}")
+    for mark, name in enumerate(turns, 2):
+        for tensor in state:
+            tensor.fill(mark if rank == 0 else 0)
+        dist.barrier()
+        began = time.monotonic()
+        ways[name]()
+        span = torch.tensor([-began if rank == 0 else -1e18, time.monotonic()], dtype=torch.float64)
+        dist.all_reduce(span, dist.ReduceOp.MAX)
+        times[name].append(span.sum().item())
+        if (rank == 1 or name != "one transfer") and any((each != mark).any() for each in state):
+            raise SystemExit(f"{name} gave rank {rank} a wrong state")
     if rank == 0:
         print(f"# {options.mib} MiB to {HOSTS} hosts: seconds, multiples of one transfer, rounds")
         for name, samples in times.items():
@@ -116,7 +117,7 @@ def subscribe(options: argparse.Namespace) -> None:
     while True:
         subscription.fetch(into=state)
         is_whole = all((tensor == subscription.version).all() for tensor in state)
-        print(subscription.version if is_whole else "mixed")
+        os.write(1, f"{subscription.version if is_whole else 'mixed'}\n".encode())
 
 
 def start_subscriber(options: argparse.Namespace, stack: contextlib.ExitStack, host: int | None) -> Process:
