@@ -1,6 +1,6 @@
 dnl Finds the compiler and the dependencies. Run autoconf 2.71 after a change, and commit configure.
 AC_PREREQ([2.71])
-AC_INIT([Convoy], [0.1.0])
+AC_INIT([Convoy], [0.2.0])
 AC_CONFIG_SRCDIR([include/convoy.h])
 
 dnl ---- Compiler ----
@@ -123,11 +123,16 @@ Install it (Debian: apt-get install $5), or say where it is with --with-$1=PREFI
 CONVOY_WITH([ucx], [where UCX 1.13 or later is installed])
 CONVOY_WITH([sodium], [where libsodium is installed])
 CONVOY_WITH([mpi], [where MPI is installed; --without-mpi builds only what needs none])
-CONVOY_WITH([hwloc], [where hwloc is installed])
+CONVOY_WITH([hwloc], [where hwloc is installed (required)])
 CONVOY_WITH([cuda], [where the CUDA toolkit is installed (optional)])
 CONVOY_WITH([cmocka], [where cmocka is installed (for make check)])
 AS_IF([test "$with_ucx" = no || test "$with_sodium" = no],
   [AC_MSG_ERROR([Convoy cannot be built without UCX and libsodium])])
+
+AS_IF([test "$with_hwloc" = no],
+  [AC_MSG_ERROR([Convoy cannot be built without hwloc, by which it finds the GPU and the network card
+nearest to each process. Install it (Debian: apt-get install libhwloc-dev), or say where it is with
+--with-hwloc=PREFIX. Open MPI needs it too, so its prefix may do.])])
 
 CONVOY_FIND([ucx], [`guess_flags "$with_ucx" ucx "-lucp -luct -lucs"`], [ucp/api/ucp.h],
   [_Static_assert(UCP_API_VERSION >= UCP_VERSION(1, 13), "UCX 1.13 or later is needed");
@@ -143,6 +148,26 @@ AC_PATH_PROG([MPICC], [mpicc], [false], [$mpi_path])
 AC_PATH_PROG([MPIRUN], [mpirun], [mpirun], [$mpi_path])
 CONVOY_FIND([mpi], [`$MPICC -show 2>&AS_MESSAGE_LOG_FD || guess_flags "$with_mpi" mpi-c -lmpi`],
   [mpi.h], [MPI_Init(0, 0)], [libopenmpi-dev openmpi-bin], [required])
+
+dnl The module takes arrays by their C descriptors, whose header is the Fortran compiler's own.
+AC_ARG_ENABLE([fortran], [AS_HELP_STRING([--disable-fortran], [do not build the Fortran module])], [],
+  [enable_fortran=auto])
+AC_ARG_VAR([MPIFORT], [MPI's Fortran compiler wrapper, around gfortran 12 or later])
+AC_PATH_PROG([MPIFORT], [mpifort], [false], [$mpi_path])
+AC_SUBST([HAVE_FORTRAN], [no])
+AS_IF([test $HAVE_MPI = yes && test "$enable_fortran" != no], [
+  AC_MSG_CHECKING([for Fortran with mpi_f08 and C descriptors])
+  printf 'program p\nuse mpi_f08\nend\n' >conftest.f90
+  fortran_include=`$MPIFORT -print-file-name=include 2>&AS_MESSAGE_LOG_FD`
+  fortran_version=`$MPIFORT -dumpversion 2>&AS_MESSAGE_LOG_FD`
+  AS_IF([$MPIFORT -fsyntax-only conftest.f90 >&AS_MESSAGE_LOG_FD 2>&1 &&
+         test -e "$fortran_include/ISO_Fortran_binding.h" && test "${fortran_version%%.*}" -ge 12],
+    [HAVE_FORTRAN=yes
+     AC_SUBST([FORTRAN_CFLAGS], ["-idirafter $fortran_include"])])
+  rm -f conftest.f90
+  AC_MSG_RESULT([$HAVE_FORTRAN])])
+AS_IF([test $HAVE_FORTRAN = no && test "$enable_fortran" = yes],
+  [AC_MSG_ERROR([--enable-fortran needs an MPI whose mpifort wraps gfortran 12 or later; see config.log])])
 
 CONVOY_FIND([hwloc], [`guess_flags "$with_hwloc" hwloc -lhwloc`], [hwloc.h],
   [hwloc_get_api_version()], [libhwloc-dev], [required])
@@ -181,5 +206,5 @@ dnl ---- Output ----
 AC_CONFIG_FILES([Makefile environment.sh:scripts/lib/environment.sh.in])
 AC_OUTPUT
 AC_MSG_NOTICE([Convoy $PACKAGE_VERSION will be installed in $prefix
-  MPI: $HAVE_MPI, CUDA: $HAVE_CUDA, cmocka: $HAVE_CMOCKA
+  MPI: $HAVE_MPI, Fortran: $HAVE_FORTRAN, CUDA: $HAVE_CUDA, cmocka: $HAVE_CMOCKA
   link-time optimisation: $enable_lto, sanitizers: $enable_sanitizers])

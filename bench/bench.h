@@ -10,6 +10,7 @@ enum {
     MAX_WINDOW = 1024,
     MAX_POSTED = 32000, /* each has a tag of its own, and MPI promises only 32,767 */
     MAX_SAMPLES = 1000,
+    MAX_TAILS = 5,
     EXIT_USAGE = 2,
 };
 
@@ -28,6 +29,10 @@ enum {
     TAKES_VERSUS_MPI = 1 << 10,
     TAKES_VERSUS_DTYPE = 1 << 11,
     TAKES_VERSUS_NCCL = 1 << 12,
+    TAKES_CHECKS = 1 << 13, /* --tail-lat, --validation */
+    TAKES_FULL = 1 << 14,
+    TAKES_PAIRS = 1 << 15,
+    TAKES_UNEVEN = 1 << 16,
 };
 
 struct options;
@@ -39,7 +44,8 @@ struct mode {
     const char *sizes;       /* by default, as for --sizes; NULL is -m 1:4M */
     convoy_dtype dtype;      /* by default */
     unsigned takes;
-    bool launches; /* it starts its own processes, and runs without mpirun */
+    bool launches;                    /* it starts its own processes, and runs without mpirun */
+    const char *osu_name, *nccl_name; /* either may be NULL */
 };
 
 /* Ends with an entry that has no name. */
@@ -54,11 +60,33 @@ struct options {
     convoy_dtype dtype, versus_dtype; /* the second may be 0 */
     char placements[3];               /* H, D or M for ranks 0 and 1; empty without a GPU */
     bool json, versus_mpi, versus_nccl, rewrite, in_place, library_memory;
+    bool uneven;
+    int pairs;                          /* 0 for as many as there can be */
+    const char *size_range, *size_list; /* as given; they are read once the dtype is known */
+
+    /* OSU's. */
+    bool as_osu; /* the table has its columns */
+    bool full, validates_each, shows_rate;
+    int tails[MAX_TAILS], tail_count; /* percentiles */
+    unsigned osu_types;               /* a bit for each that is yet to run */
+    const char *osu_type;             /* the present one, or NULL */
+
     double launched; /* the time before MPI_Init */
 };
 
-/* Exits after --help or on a bad argument. */
-struct options parse_options(int argc, char **argv);
+/* These exit after --help or on a bad argument. argv[0] is the mode's name. */
+struct options parse_options(const struct mode *mode, int argc, char **argv);
+int parse_number(const char *flag, int least, int most); /* from optarg */
+noreturn void show_help(void);
+
+/* Moves on to the next dtype of -T, and its sizes. False if there is none. */
+bool options_next_type(struct options *options);
+
+/* Reads one size and moves *text past it. */
+bool scan_size(const char **text, size_t *bytes);
+
+/* All of a run, from its arguments on. */
+void run_nccl_test(const struct mode *mode, int argc, char **argv);
 
 /* All but the last run under mpirun, with MPI initialised. */
 void run_sweep(const struct options *options);
@@ -86,6 +114,10 @@ void sleep_seconds(double seconds);
 
 /* Sorts `samples`, so that the least and the greatest can be read off as well. */
 double median(double *samples, int count);
+
+/* The least sample that so many percent do not exceed; `from_top`, the greatest that they reach. It
+ * sorts them. */
+double percentile(double *samples, size_t count, int percent, bool from_top);
 
 /* Collective over MPI_COMM_WORLD. */
 double mean_over_ranks(double value);

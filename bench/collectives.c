@@ -64,6 +64,29 @@ void collective_check(const struct workload *workload)
                         source_part);
 }
 
+static struct memory within(struct memory memory, size_t offset)
+{
+    return (struct memory){memory.host + offset, memory.place + offset, memory.bytes - offset};
+}
+
+struct workload collective_in_place(const struct workload *workload)
+{
+    struct workload copy = *workload;
+    struct shape shape = workload->shape;
+    enum collective collective = workload->work->collective;
+    bool cuts_input = has_all(extents[collective].input),
+         cuts_output = has_all(extents[collective].output);
+    size_t own = (size_t)workload->rank * shape.part_bytes;
+    if (shape.input_parts == 0 || shape.output_parts == 0 || (cuts_input && cuts_output))
+        return copy;
+    if (cuts_output)
+        copy.input = within(copy.output, own);
+    else
+        copy.output = within(copy.input, cuts_input ? own : 0);
+    workload_describe_buffers(&copy);
+    return copy;
+}
+
 #define WORK(which, ...)                                                             \
     {                                                                                \
         collective_shape, call, collective_check, .collective = (which), __VA_ARGS__ \

@@ -30,6 +30,14 @@ enum collective {
     COLLECTIVE_COUNT
 };
 
+/* Of an all-to-all, by rank and in each library's terms. Both buffers have the same displacements.
+ */
+enum { IN_COUNTS, OUT_COUNTS, DISPLACEMENTS, CUT_LISTS };
+struct cuts {
+    int64_t *wide[CUT_LISTS];
+    int *narrow[CUT_LISTS];
+};
+
 /* Any failure ends the program. */
 struct library {
     const char *name, *key; /* for people, and in JSON */
@@ -47,6 +55,7 @@ struct library {
 
     /* Reductions are sums. An allreduce is in place if the two have the same memory. */
     void (*collectives[COLLECTIVE_COUNT])(const struct buffer *in, const struct buffer *out);
+    void (*alltoallv)(const struct buffer *in, const struct buffer *out, const struct cuts *cuts);
 
     /* One exchange at a time, of MAX_EDGES two-dimensional tensors each way. */
     void (*plan_create)(const convoy_edge *sends, const convoy_edge *receives);

@@ -68,8 +68,7 @@ static void start_allreduce(const struct buffer *in, const struct buffer *out)
 
 static void wait_all(void)
 {
-    for (int i = 0; i < started; i++)
-        require(convoy_wait(requests[i]));
+    require(convoy_wait_all(requests, (size_t)started));
     started = 0;
 }
 
@@ -102,6 +101,14 @@ static void allgather(const struct buffer *in, const struct buffer *out)
 static void alltoall(const struct buffer *in, const struct buffer *out)
 {
     require(convoy_alltoall(world, &in->tensor, NULL, &out->tensor, NULL, NULL));
+}
+
+static void alltoallv(const struct buffer *in, const struct buffer *out, const struct cuts *cuts)
+{
+    convoy_tensor read = in->tensor, written = out->tensor;
+    read.displacements = written.displacements = cuts->wide[DISPLACEMENTS];
+    require(convoy_alltoall(world, &read, cuts->wide[IN_COUNTS], &written, cuts->wide[OUT_COUNTS],
+                            NULL));
 }
 
 static void gather(const struct buffer *in, const struct buffer *out)
@@ -156,6 +163,7 @@ const struct library convoy_library = {
                     [GATHER] = gather,
                     [SCATTER] = scatter,
                     [BARRIER] = barrier},
+    .alltoallv = alltoallv,
     .plan_create = plan_create,
     .plan_run = plan_run,
     .plan_free = plan_free,

@@ -136,6 +136,14 @@ static void alltoall(const struct buffer *in, const struct buffer *out)
                  out->datatype, MPI_COMM_WORLD);
 }
 
+static void alltoallv(const struct buffer *in, const struct buffer *out, const struct cuts *cuts)
+{
+    int *const *lists = cuts->narrow;
+    MPI_Alltoallv(in->tensor.data, lists[IN_COUNTS], lists[DISPLACEMENTS], in->datatype,
+                  out->tensor.data, lists[OUT_COUNTS], lists[DISPLACEMENTS], out->datatype,
+                  MPI_COMM_WORLD);
+}
+
 static void gather(const struct buffer *in, const struct buffer *out)
 {
     MPI_Gather(in->tensor.data, in->count, in->datatype, out->tensor.data, out->count,
@@ -219,6 +227,7 @@ const struct library mpi_library = {
                     [GATHER] = gather,
                     [SCATTER] = scatter,
                     [BARRIER] = barrier},
+    .alltoallv = alltoallv,
     .plan_create = plan_create,
     .plan_run = plan_run,
     .plan_free = plan_free,

@@ -1,5 +1,5 @@
 /* The command line. Short flags mean what they mean in the OSU micro-benchmarks. */
-#include "bench.h"
+#include "workload.h"
 
 #include <ctype.h>
 #include <getopt.h>
@@ -7,24 +7,32 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 static const char usage[] =
     "usage: mpirun -n 2 convoy-bench latency|bw|bibw|matching [OPTION...]\n"
-    "       mpirun -n N convoy-bench COLLECTIVE|barrier|halo|overlap|commit|init [OPTION...]\n"
+    "       mpirun -n N convoy-bench multi_lat|mbw_mr|COLLECTIVE|barrier [OPTION...]\n"
+    "       mpirun -n N convoy-bench halo|overlap|commit|init [OPTION...]\n"
     "       convoy-bench recover [OPTION...]\n"
-    "COLLECTIVE: allreduce reduce reduce-scatter broadcast allgather alltoall gather scatter\n"
+    "COLLECTIVE: allreduce reduce reduce-scatter broadcast allgather alltoall alltoallv\n"
+    "            gather scatter\n"
+    "OSU's names, such as osu_bcast, give its columns. Those of nccl-tests, such as\n"
+    "all_reduce_perf, take its flags instead of these: see man convoy-bench.\n"
     "\n"
     "What is moved:\n"
     "  -m, --message-size [MIN:]MAX  doubling sizes in bytes; K, M, G allowed (1:4M)\n"
     "      --sizes LIST              these sizes instead, such as 8,4K,1M; for halo the\n"
     "                                bytes in a face, for matching the receives posted\n"
     "      --dtype NAME              element type (sums: float32, halo: float64, uint8)\n"
+    "  -T, --type LIST               instead: mpi_char, mpi_int, mpi_float or all, in turn\n"
     "      --rewrite                 rewrite the send buffer before each iteration\n"
-    "      --in-place                allreduce: one buffer, and so --rewrite\n"
+    "  -l, --in-place                allreduce: one buffer, and so --rewrite\n"
     "      --alloc                   buffers from convoy_alloc and MPI_Alloc_mem\n"
     "  -d, --accelerator cuda [S R]  buffers on the GPU; S and R place those of ranks\n"
     "                                0 and 1: H (host), D (device) or M (managed)\n"
     "  -W, --window-size N           bw, bibw: messages under way at once (64)\n"
+    "  -p, --num-pairs N             multi_lat, mbw_mr: pairs of ranks (half of all)\n"
+    "      --uneven                  alltoallv: parts of 1/4 to 4/4 of the size\n"
     "How long:\n"
     "  -t, --round-time MS           length of a round (20)\n"
     "  -i, --iterations N            timed iterations in a round, instead\n"
@@ -34,6 +42,10 @@ static const char usage[] =
     "      --trials N                recover: faults of each kind (21)\n"
     "      --peer-timeout MS         recover: silence before a member is lost (1000)\n"
     "Output:\n"
+    "  -f, --full                    collectives: the fastest and slowest rank's time too\n"
+    "  -z, --tail-lat[=LIST]         percentiles of single iterations (50,90,99)\n"
+    "  -c, --validation              new data and a check in every iteration, not each round\n"
+    "  -R, --print-rate 0|1          mbw_mr: show messages a second (1)\n"
     "      --vs-mpi                  time MPI too, alternately\n"
     "      --vs-nccl                 collectives with -d cuda: time NCCL too, alternately\n"
     "      --vs-dtype NAME           time Convoy with another type too, alternately\n"
@@ -44,7 +56,7 @@ enum {
     SIZES = 256,
     DTYPE,
     REWRITE,
-    IN_PLACE,
+    UNEVEN,
     ALLOC,
     IDLE,
     TRIALS,
@@ -65,7 +77,7 @@ static const struct flag {
     {"sizes", SIZES, required_argument, TAKES_SIZES},
     {"dtype", DTYPE, required_argument, TAKES_DTYPE},
     {"rewrite", REWRITE, no_argument, TAKES_MEMORY},
-    {"in-place", IN_PLACE, no_argument, TAKES_IN_PLACE},
+    {"in-place", 'l', no_argument, TAKES_IN_PLACE},
     {"alloc", ALLOC, no_argument, TAKES_MEMORY},
     {"accelerator", 'd', required_argument, TAKES_MEMORY},
     {"window-size", 'W', required_argument, TAKES_WINDOW},
@@ -79,6 +91,13 @@ static const struct flag {
     {"vs-mpi", VERSUS_MPI, no_argument, TAKES_VERSUS_MPI},
     {"vs-nccl", VERSUS_NCCL, no_argument, TAKES_VERSUS_NCCL},
     {"vs-dtype", VERSUS_DTYPE, required_argument, TAKES_VERSUS_DTYPE},
+    {"type", 'T', required_argument, TAKES_DTYPE},
+    {"num-pairs", 'p', required_argument, TAKES_PAIRS},
+    {"uneven", UNEVEN, no_argument, TAKES_UNEVEN},
+    {"full", 'f', no_argument, TAKES_FULL},
+    {"tail-lat", 'z', optional_argument, TAKES_CHECKS},
+    {"validation", 'c', no_argument, TAKES_CHECKS},
+    {"print-rate", 'R', required_argument, TAKES_PAIRS | TAKES_WINDOW},
     {"json", JSON, no_argument, 0},
     {"help", 'h', no_argument, 0},
 };
@@ -91,7 +110,7 @@ static const struct flag *next_flag(int argc, char **argv, const struct mode *mo
     struct option known[FLAG_COUNT + 1] = {{0}};
     for (int i = 0; i < FLAG_COUNT; i++)
         known[i] = (struct option){flags[i].name, flags[i].has_argument, NULL, flags[i].value};
-    int value = getopt_long(argc, argv, "d:m:W:t:i:x:r:h", known, NULL);
+    int value = getopt_long(argc, argv, "d:m:W:t:i:x:r:T:p:R:z::fclh", known, NULL);
     if (value == -1)
         return NULL;
     for (const struct flag *flag = flags; flag < flags + FLAG_COUNT; flag++) {
@@ -104,18 +123,16 @@ static const struct flag *next_flag(int argc, char **argv, const struct mode *mo
     quit(EXIT_USAGE, "try --help");
 }
 
-static int parse_number(const struct flag *flag, int least, int most)
+int parse_number(const char *flag, int least, int most)
 {
     char *end;
     long value = strtol(optarg, &end, 10);
     if (end == optarg || *end || value < least || value > most)
-        quit(EXIT_USAGE, "--%s takes a number from %d to %d, not '%s'", flag->name, least, most,
-             optarg);
+        quit(EXIT_USAGE, "--%s takes a number from %d to %d, not '%s'", flag, least, most, optarg);
     return (int)value;
 }
 
-/* Reads one size and moves *text past it. */
-static bool scan_size(const char **text, size_t *bytes)
+bool scan_size(const char **text, size_t *bytes)
 {
     static const char units[] = "KMG";
     const size_t limit = (size_t)1 << 40;
@@ -173,7 +190,7 @@ static convoy_dtype parse_dtype(const char *name)
 {
     char known[256] = "";
     size_t length = 0;
-    for (convoy_dtype dtype = CONVOY_BOOL; convoy_dtype_name(dtype); dtype++) {
+    for (convoy_dtype dtype = CONVOY_BOOL; dtype <= CONVOY_COMPLEX128; dtype++) {
         if (strcmp(name, convoy_dtype_name(dtype)) == 0)
             return dtype;
         if (length < sizeof known)
@@ -190,35 +207,85 @@ static char parse_placement(const char *text)
     return *text;
 }
 
-static noreturn void show_help(void)
+void show_help(void)
 {
     fputs(usage, stdout);
     exit(0);
 }
 
-static const struct mode *parse_mode(const char *name)
+static const struct {
+    const char *name;
+    convoy_dtype dtype;
+} osu_types[] = {
+    {"MPI_CHAR", CONVOY_INT8}, {"MPI_INT", CONVOY_INT32}, {"MPI_FLOAT", CONVOY_FLOAT32}};
+
+enum { OSU_TYPES = sizeof osu_types / sizeof *osu_types };
+
+static unsigned parse_osu_types(const char *list)
 {
-    if (strcmp(name, "-h") == 0 || strcmp(name, "--help") == 0)
-        show_help();
-    for (const struct mode *mode = modes; mode->name; mode++)
-        if (strcmp(name, mode->name) == 0)
-            return mode;
-    quit(EXIT_USAGE, "unknown benchmark '%s'; try --help", name);
+    unsigned chosen = 0;
+    const char *text = list;
+    do {
+        size_t length = strcspn(text, ",");
+        unsigned found =
+            length == 3 && strncasecmp(text, "all", 3) == 0 ? (1U << OSU_TYPES) - 1 : 0;
+        for (int i = 0; i < OSU_TYPES; i++)
+            found |= (unsigned)(length == strlen(osu_types[i].name) &&
+                                strncasecmp(text, osu_types[i].name, length) == 0)
+                     << i;
+        if (!found)
+            quit(EXIT_USAGE, "--type takes mpi_char, mpi_int, mpi_float or all, not '%s'", list);
+        chosen |= found;
+        text += length;
+    } while (*text++);
+    return chosen;
 }
 
-/* Sizes are read last, since they depend on the dtype. */
-struct size_texts {
-    const char *range, *list;
-};
+static void parse_tails(struct options *options, const char *list)
+{
+    char *end;
+    options->tail_count = 0;
+    for (const char *text = list; text; text = *end ? end + 1 : NULL) {
+        long percent = strtol(text, &end, 10);
+        if (percent < 1 || percent > 100 || (*end && *end != ',') ||
+            options->tail_count == MAX_TAILS)
+            quit(EXIT_USAGE,
+                 "--tail-lat takes up to %d percentiles from 1 to 100, as in -z50,99, not '%s'",
+                 MAX_TAILS, list);
+        options->tails[options->tail_count++] = (int)percent;
+    }
+}
 
-static void apply(const struct flag *flag, struct options *options, struct size_texts *sizes)
+static void choose_sizes(struct options *options)
+{
+    const struct mode *mode = options->mode;
+    options->size_count = 0;
+    if (options->size_list || (mode->sizes && !options->size_range))
+        parse_size_list(options, options->size_list ? options->size_list : mode->sizes);
+    else if (mode->work)
+        parse_size_range(options, options->size_range ? options->size_range : "1:4M");
+}
+
+bool options_next_type(struct options *options)
+{
+    if (!options->osu_types)
+        return false;
+    int next = __builtin_ctz(options->osu_types);
+    options->osu_types &= options->osu_types - 1;
+    options->osu_type = osu_types[next].name;
+    options->dtype = osu_types[next].dtype;
+    choose_sizes(options);
+    return true;
+}
+
+static void apply(const struct flag *flag, struct options *options)
 {
     switch (flag->value) {
     case 'm':
-        sizes->range = optarg;
+        options->size_range = optarg;
         break;
     case SIZES:
-        sizes->list = optarg;
+        options->size_list = optarg;
         break;
     case DTYPE:
         options->dtype = parse_dtype(optarg);
@@ -226,7 +293,7 @@ static void apply(const struct flag *flag, struct options *options, struct size_
     case REWRITE:
         options->rewrite = true;
         break;
-    case IN_PLACE:
+    case 'l':
         options->in_place = options->rewrite = true;
         break;
     case ALLOC:
@@ -238,28 +305,28 @@ static void apply(const struct flag *flag, struct options *options, struct size_
         memcpy(options->placements, "DD", 2);
         break;
     case 'W':
-        options->window = parse_number(flag, 1, MAX_WINDOW);
+        options->window = parse_number(flag->name, 1, MAX_WINDOW);
         break;
     case 't':
-        options->round_ms = parse_number(flag, 1, 3600000);
+        options->round_ms = parse_number(flag->name, 1, 3600000);
         break;
     case 'i':
-        options->iterations = parse_number(flag, 1, INT_MAX);
+        options->iterations = parse_number(flag->name, 1, INT_MAX);
         break;
     case 'x':
-        options->warmup = parse_number(flag, 0, INT_MAX);
+        options->warmup = parse_number(flag->name, 0, INT_MAX);
         break;
     case 'r':
-        options->rounds = parse_number(flag, 1, MAX_SAMPLES);
+        options->rounds = parse_number(flag->name, 1, MAX_SAMPLES);
         break;
     case IDLE:
-        options->idle_ms = parse_number(flag, 1, 3600000);
+        options->idle_ms = parse_number(flag->name, 1, 3600000);
         break;
     case TRIALS:
-        options->trials = parse_number(flag, 1, MAX_SAMPLES);
+        options->trials = parse_number(flag->name, 1, MAX_SAMPLES);
         break;
     case PEER_TIMEOUT:
-        options->peer_timeout_ms = parse_number(flag, 100, 3600000);
+        options->peer_timeout_ms = parse_number(flag->name, 100, 3600000);
         break;
     case VERSUS_MPI:
         options->versus_mpi = true;
@@ -269,6 +336,27 @@ static void apply(const struct flag *flag, struct options *options, struct size_
         break;
     case VERSUS_DTYPE:
         options->versus_dtype = parse_dtype(optarg);
+        break;
+    case 'T':
+        options->osu_types = parse_osu_types(optarg);
+        break;
+    case 'p':
+        options->pairs = parse_number(flag->name, 1, INT_MAX / 2);
+        break;
+    case UNEVEN:
+        options->uneven = true;
+        break;
+    case 'f':
+        options->full = true;
+        break;
+    case 'z':
+        parse_tails(options, optarg ? optarg : "50,90,99");
+        break;
+    case 'c':
+        options->validates_each = true;
+        break;
+    case 'R':
+        options->shows_rate = parse_number(flag->name, 0, 1);
         break;
     case JSON:
         options->json = true;
@@ -284,11 +372,8 @@ static void refuse_together(bool both, const char *first, const char *second)
         quit(EXIT_USAGE, "give --%s or --%s, not both", first, second);
 }
 
-struct options parse_options(int argc, char **argv)
+struct options parse_options(const struct mode *mode, int argc, char **argv)
 {
-    if (argc < 2)
-        quit(EXIT_USAGE, "name a benchmark\n%s", usage);
-    const struct mode *mode = parse_mode(argv[1]);
     struct options options = {
         .mode = mode,
         .dtype = mode->dtype,
@@ -300,18 +385,16 @@ struct options parse_options(int argc, char **argv)
         .trials = 21,
         .idle_ms = 3000,
         .peer_timeout_ms = 1000,
+        .shows_rate = mode->work == &mbw_mr_work,
     };
-    struct size_texts sizes = {0};
-
-    optind = 2;
     for (const struct flag *flag; (flag = next_flag(argc, argv, mode));)
-        apply(flag, &options, &sizes);
+        apply(flag, &options);
     if (options.placements[0] && mode->takes & TAKES_PLACEMENTS && argc - optind == 2)
         for (int rank = 0; rank < 2; rank++)
             options.placements[rank] = parse_placement(argv[optind++]);
     if (optind < argc)
         quit(EXIT_USAGE, "unexpected argument '%s'; try --help", argv[optind]);
-    refuse_together(sizes.range && sizes.list, "message-size", "sizes");
+    refuse_together(options.size_range && options.size_list, "message-size", "sizes");
     refuse_together(options.library_memory && options.placements[0], "alloc", "accelerator");
     refuse_together(options.versus_mpi && options.versus_dtype, "vs-mpi", "vs-dtype");
     refuse_together(options.versus_nccl && (options.versus_mpi || options.versus_dtype), "vs-nccl",
@@ -319,9 +402,13 @@ struct options parse_options(int argc, char **argv)
     if (options.versus_nccl && !options.placements[0])
         quit(EXIT_USAGE, "--vs-nccl needs -d cuda");
 
-    if (sizes.list || (mode->sizes && !sizes.range))
-        parse_size_list(&options, sizes.list ? sizes.list : mode->sizes);
-    else if (mode->work)
-        parse_size_range(&options, sizes.range ? sizes.range : "1:4M");
+    refuse_together(options.json && options.osu_types & (options.osu_types - 1), "json",
+                    "type with several");
+    options.as_osu = strcmp(argv[0], mode->name) != 0 || mode->takes & TAKES_PAIRS ||
+                     options.full || options.tail_count > 0 || options.validates_each ||
+                     (options.osu_types && mode->osu_name);
+    options.rewrite |= options.validates_each && mode->takes & TAKES_MEMORY;
+    if (!options_next_type(&options))
+        choose_sizes(&options);
     return options;
 }

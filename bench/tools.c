@@ -65,6 +65,13 @@ double median(double *samples, int count)
     return (samples[(count - 1) / 2] + samples[count / 2]) / 2;
 }
 
+double percentile(double *samples, size_t count, int percent, bool from_top)
+{
+    qsort(samples, count, sizeof *samples, ascending);
+    size_t rank = (count * (size_t)percent + 99) / 100;
+    return samples[from_top ? count - rank : rank - 1];
+}
+
 double mean_over_ranks(double value)
 {
     int ranks;

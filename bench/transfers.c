@@ -1,5 +1,4 @@
-/* Work for two ranks: latency, bw and bibw, after osu_latency, osu_bw and osu_bibw, and matching.
- */
+/* Work for pairs of ranks: latency and bandwidth after OSU's, and matching. */
 #include "workload.h"
 
 enum {
@@ -10,28 +9,31 @@ enum {
 static void check(const struct workload *workload)
 {
     for (int part = 0; part < workload->shape.output_parts; part++)
-        workload_expect(workload, part, 1 - workload->rank, 0);
+        workload_expect(workload, part, workload->partner, 0);
 }
 
 static struct shape latency_shape(const struct workload *workload, size_t bytes)
 {
-    (void)workload;
-    return (struct shape){bytes, 1, 1, .messages = 2, .traffic = (double)bytes};
+    int takes_part = workload->partner >= 0;
+    return (struct shape){bytes, takes_part, takes_part, .messages = 2, .traffic = (double)bytes};
 }
 
 static void ping_pong(const struct workload *workload)
 {
     const struct library *library = workload->library;
-    if (workload->rank == 0) {
-        library->send(&workload->in, 1, TAG);
-        library->receive(workload->out_parts, 1, TAG);
-    } else {
-        library->receive(workload->out_parts, 0, TAG);
-        library->send(&workload->in, 0, TAG);
+    int partner = workload->partner;
+    if (workload->rank < partner) {
+        library->send(&workload->in, partner, TAG);
+        library->receive(workload->out_parts, partner, TAG);
+    } else if (partner >= 0) {
+        library->receive(workload->out_parts, partner, TAG);
+        library->send(&workload->in, partner, TAG);
     }
 }
 
 const struct work latency_work = {latency_shape, ping_pong, check, .paired = true};
+const struct work multi_lat_work = {latency_shape, ping_pong, check, .paired = true,
+                                    .many_pairs = true};
 
 static int window_for(const struct workload *workload, size_t bytes)
 {
@@ -42,8 +44,9 @@ static int window_for(const struct workload *workload, size_t bytes)
 static struct shape bw_shape(const struct workload *workload, size_t bytes)
 {
     int window = window_for(workload, bytes);
-    bool sends = workload->rank == 0;
-    return (struct shape){bytes, sends, sends ? 0 : window, window, (double)bytes};
+    bool sends = workload->rank < workload->partner, receives = !sends && workload->partner >= 0;
+    return (struct shape){bytes, sends, receives ? window : 0, window,
+                          (double)bytes * workload->pairs};
 }
 
 static struct shape bibw_shape(const struct workload *workload, size_t bytes)
@@ -56,7 +59,7 @@ static void stream_window(const struct workload *workload)
 {
     const struct library *library = workload->library;
     struct shape shape = workload->shape;
-    int peer = 1 - workload->rank;
+    int peer = workload->partner;
     for (int i = 0; i < shape.output_parts; i++)
         library->start_receive(&workload->out_parts[i], peer, TAG);
     for (int i = 0; i < shape.input_parts * shape.messages; i++)
@@ -70,14 +73,16 @@ static void stream_and_reply(const struct workload *workload)
     stream_window(workload);
     char memory[4] = {0};
     struct buffer reply = describe(memory, sizeof memory, 1, CONVOY_UINT8);
-    if (workload->rank == 0)
-        workload->library->receive(&reply, 1, TAG);
-    else
-        workload->library->send(&reply, 0, TAG);
+    if (workload->rank < workload->partner)
+        workload->library->receive(&reply, workload->partner, TAG);
+    else if (workload->partner >= 0)
+        workload->library->send(&reply, workload->partner, TAG);
 }
 
 const struct work bw_work = {bw_shape, stream_and_reply, check, .figure = BANDWIDTH,
                              .paired = true};
+const struct work mbw_mr_work = {bw_shape,       stream_and_reply,  check, .figure = BANDWIDTH,
+                                 .paired = true, .many_pairs = true};
 const struct work bibw_work = {bibw_shape, stream_window, check, .figure = BANDWIDTH,
                                .paired = true};
 

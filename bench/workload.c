@@ -20,7 +20,9 @@ void workload_check_options(const struct options *options)
     const struct mode *mode = options->mode;
     int ranks;
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    if (mode->work->paired && ranks != 2)
+    if (mode->work->many_pairs && (ranks < 2 || options->pairs > ranks / 2))
+        quit(EXIT_USAGE, "%s needs two ranks for each pair, and has %d", mode->name, ranks);
+    if (mode->work->paired && !mode->work->many_pairs && ranks != 2)
         quit(EXIT_USAGE, "%s needs 2 ranks, not %d: start it with mpirun -n 2", mode->name, ranks);
     if (!options->versus_mpi && !options->versus_nccl)
         return;
@@ -85,10 +87,14 @@ void workload_create(struct workload *workload, const struct options *options,
     };
     MPI_Comm_rank(MPI_COMM_WORLD, &workload->rank);
     MPI_Comm_size(MPI_COMM_WORLD, &workload->ranks);
+    int rank = workload->rank,
+        pairs = workload->pairs = options->pairs ? options->pairs : workload->ranks / 2;
+    workload->partner = rank < pairs ? rank + pairs : rank < 2 * pairs ? rank - pairs : -1;
     workload->sent = allocate((size_t)workload->ranks * sizeof *workload->sent);
-    for (int rank = 0; rank < workload->ranks; rank++)
-        workload->sent[rank] = workload->work->sums ? pattern_of_term(dtype, rank, workload->ranks)
-                                                    : pattern_of_sender(dtype, rank);
+    for (int sender = 0; sender < workload->ranks; sender++)
+        workload->sent[sender] = workload->work->sums
+                                     ? pattern_of_term(dtype, sender, workload->ranks)
+                                     : pattern_of_sender(dtype, sender);
     workload->owns_memory = !rival || options->library_memory;
     if (workload->owns_memory) {
         provide_buffers(workload);
@@ -105,6 +111,7 @@ void workload_destroy(struct workload *workload)
     pattern_free(&workload->sum);
     free(workload->sent);
     free(workload->out_parts);
+    free(workload->times);
     if (workload->owns_memory)
         release(workload, &workload->input);
     if (workload->owns_memory && !workload->options->in_place)
@@ -132,10 +139,16 @@ void workload_reject(const struct workload *workload, int64_t element, int part)
 
 void workload_expect(const struct workload *workload, int part, int sender, int source_part)
 {
+    workload_expect_bytes(workload, part, sender, source_part, workload->shape.part_bytes);
+}
+
+void workload_expect_bytes(const struct workload *workload, int part, int sender, int source_part,
+                           size_t bytes)
+{
     const struct pattern *pattern = workload->work->sums ? &workload->sum : &workload->sent[sender];
-    size_t bytes = workload->shape.part_bytes;
-    int64_t wrong = pattern_find_error(pattern, phase_of(workload, source_part),
-                                       workload->output.host + (size_t)part * bytes, bytes);
+    int64_t wrong = pattern_find_error(
+        pattern, phase_of(workload, source_part),
+        workload->output.host + (size_t)part * workload->shape.part_bytes, bytes);
     if (wrong >= 0)
         workload_reject(workload, wrong, part);
 }
@@ -155,21 +168,37 @@ static void barrier(const struct workload *workload)
     workload->library->collectives[BARRIER](NULL, NULL);
 }
 
-/* Seconds for `count` iterations back to back, from a common start. */
-static double time_iterations(const struct workload *workload, int count)
+/* Seconds for `count` iterations back to back, from a common start. `each` may be NULL. */
+static double time_iterations(const struct workload *workload, int count, double *each)
 {
     barrier(workload);
-    double start = now();
-    for (int i = 0; i < count; i++)
+    double start = now(), last = start;
+    for (int i = 0; i < count; i++) {
         workload->work->iterate(workload);
+        if (each) {
+            each[i] = now() - last;
+            last += each[i];
+        }
+    }
     return now() - start;
 }
 
-static double run(struct workload *workload, int count)
+static size_t output_bytes(const struct workload *workload)
+{
+    return workload->shape.part_bytes * (size_t)workload->shape.output_parts;
+}
+
+static void check_output(const struct workload *workload)
+{
+    gpu_copy(workload->output.host, workload->output.place, output_bytes(workload));
+    workload->work->check(workload);
+}
+
+static double run(struct workload *workload, int count, double *each)
 {
     bool rewrite = workload->options->rewrite;
     if (workload->work->paired && !rewrite)
-        return time_iterations(workload, count);
+        return time_iterations(workload, count, each);
     double seconds = 0;
     for (int i = 0; i < count; i++) {
         if (rewrite) {
@@ -177,14 +206,13 @@ static double run(struct workload *workload, int count)
             barrier(workload);
             write_input(workload);
         }
-        seconds += time_iterations(workload, 1);
+        seconds += time_iterations(workload, 1, each ? each + i : NULL);
+        if (workload->options->validates_each) {
+            barrier(workload);
+            check_output(workload);
+        }
     }
     return seconds;
-}
-
-static size_t output_bytes(const struct workload *workload)
-{
-    return workload->shape.part_bytes * (size_t)workload->shape.output_parts;
 }
 
 static void begin_round(struct workload *workload)
@@ -202,14 +230,13 @@ static void end_round(const struct workload *workload)
     barrier(workload);
     if (workload->work->end)
         workload->work->end(workload);
-    gpu_copy(workload->output.host, workload->output.place, output_bytes(workload));
-    workload->work->check(workload);
+    check_output(workload);
 }
 
 static double try_iterations(struct workload *workload, int count)
 {
     double start = now();
-    run(workload, count);
+    run(workload, count, NULL);
     barrier(workload);
     return max_over_ranks(now() - start);
 }
@@ -231,7 +258,7 @@ static int count_iterations(struct workload *workload)
     }
 }
 
-static void describe_buffers(struct workload *workload)
+void workload_describe_buffers(struct workload *workload)
 {
     struct shape shape = workload->shape;
     char *input = workload->input.place, *output = workload->output.place;
@@ -246,21 +273,49 @@ static void describe_buffers(struct workload *workload)
                                              shape.part_bytes, 1, workload->dtype);
 }
 
+void workload_describe_size(struct workload *workload, int size_index)
+{
+    workload->size_index = size_index;
+    workload->size = workload->options->sizes[size_index];
+    workload->shape = workload->work->shape(workload, workload->size);
+    workload->time_count = 0;
+    workload_describe_buffers(workload);
+}
+
 void workload_set_size(struct workload *workload, int size_index)
 {
     const struct options *options = workload->options;
-    workload->size_index = size_index;
-    workload->size = options->sizes[size_index];
-    workload->shape = workload->work->shape(workload, workload->size);
-    describe_buffers(workload);
+    workload_describe_size(workload, size_index);
     if (workload->iterations[size_index] > 0)
         return;
     begin_round(workload);
     if (options->iterations > 0)
-        run(workload, options->iterations);
+        run(workload, options->iterations, NULL);
     workload->iterations[size_index] =
         options->iterations > 0 ? options->iterations : count_iterations(workload);
     end_round(workload);
+}
+
+/* Turns each rank's seconds for iterations into the mean for one message. As in OSU, that is over
+ * the senders of a bandwidth, and never over ranks that are left without a partner. */
+static void average(const struct workload *workload, double *seconds, int count)
+{
+    const struct work *work = workload->work;
+    int counted =
+        !work->paired ? workload->ranks : workload->pairs * (work->figure == BANDWIDTH ? 1 : 2);
+    for (int i = 0; i < count; i++)
+        seconds[i] = workload->rank < counted ? seconds[i] / workload->shape.messages / counted : 0;
+    MPI_Allreduce(MPI_IN_PLACE, seconds, count, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+}
+
+static double *make_room_for_times(struct workload *workload, int count)
+{
+    workload->time_count += (size_t)count;
+    workload->times = reallocarray(workload->times, workload->time_count, sizeof *workload->times);
+    if (!workload->times)
+        quit(1, "cannot keep the times of %zu iterations", workload->time_count);
+    return memset(workload->times + workload->time_count - count, 0,
+                  (size_t)count * sizeof(double));
 }
 
 double workload_round(struct workload *workload)
@@ -268,10 +323,33 @@ double workload_round(struct workload *workload)
     int iterations = workload->iterations[workload->size_index], warmup = workload->options->warmup;
     if (warmup < 0)
         warmup = iterations / 10 + (workload->size < UNCACHED_BYTES);
+    double *each =
+        workload->options->tail_count > 0 ? make_room_for_times(workload, iterations) : NULL;
     begin_round(workload);
-    run(workload, warmup);
-    double seconds = run(workload, iterations) / iterations / workload->shape.messages;
+    run(workload, warmup, NULL);
+    double seconds = run(workload, iterations, each) / iterations;
     end_round(workload);
-    /* Of a pair, the slower rank's clock is the one that has seen every message arrive. */
-    return workload->work->paired ? max_over_ranks(seconds) : mean_over_ranks(seconds);
+    if (each)
+        average(workload, each, iterations);
+    workload->least = -max_over_ranks(-seconds) / workload->shape.messages;
+    workload->greatest = max_over_ranks(seconds) / workload->shape.messages;
+    average(workload, &seconds, 1);
+    /* Of one pair, the slower rank's clock is the one that has seen every message arrive. */
+    return workload->work->paired && !workload->work->many_pairs ? workload->greatest : seconds;
+}
+
+double workload_stream(struct workload *workload, int warmup, int iterations)
+{
+    begin_round(workload);
+    time_iterations(workload, warmup, NULL);
+    double seconds = time_iterations(workload, iterations, NULL);
+    barrier(workload);
+    return seconds / iterations;
+}
+
+void workload_check_once(struct workload *workload)
+{
+    begin_round(workload);
+    time_iterations(workload, 1, NULL);
+    end_round(workload);
 }

@@ -21,7 +21,7 @@ enum exit_code {
 struct options {
     const char *command;
     const char *address; /* NULL if none is given */
-    bool json, strict;
+    bool json, prometheus, strict;
     int64_t timeout, stall;
 };
 

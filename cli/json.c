@@ -13,12 +13,8 @@ static bool needs_comma;
 static void put_string(const char *text)
 {
     putchar('"');
-    for (; *text; text++) {
-        if (*text < ' ' || *text > '~')
-            printf("\\u%04x", (unsigned char)*text);
-        else
-            printf(*text == '"' || *text == '\\' ? "\\%c" : "%c", *text);
-    }
+    for (; *text; text++)
+        fputs(text_json_byte(*text).text, stdout);
     putchar('"');
 }
 

@@ -21,7 +21,7 @@ static size_t rank_of_path(const struct pair *pair)
 static double cost_of(const struct pair *pair, enum mark mark)
 {
     return mark == MARK_DETOUR   ? (double)rank_of_path(pair)
-           : mark == MARK_NARROW ? 1 / (double)MAX(pair->record.bandwidth, 1)
+           : mark == MARK_NARROW ? 1 / (double)MAX(pair_narrowest(pair), 1)
                                  : (double)pair->record.latency;
 }
 
@@ -109,6 +109,12 @@ static int row_size(const struct row *row)
     return size;
 }
 
+static bool is_lopsided(const struct pair *pair)
+{
+    return MAX(pair->record.bandwidth, pair->bandwidth_back) >
+           BANDWIDTH_FACTOR * pair_narrowest(pair);
+}
+
 static void describe_example(const struct pair *pair, char *text, size_t size)
 {
     const struct path_record *own = &pair->record;
@@ -118,9 +124,10 @@ static void describe_example(const struct pair *pair, char *text, size_t size)
         text_format(text, size, ": %s, where others take %s", format_duration(own->latency).text,
                     format_duration(model->latency).text);
     else if (model && pair->mark == MARK_NARROW)
-        text_format(text, size, ": %s/s, where others get %s/s",
-                    format_bytes((double)own->bandwidth).text,
-                    format_bytes((double)model->bandwidth).text);
+        text_format(text, size, ": %s/s%s, where others get %s/s",
+                    format_bytes((double)pair_narrowest(pair)).text,
+                    is_lopsided(pair) ? " in one direction" : "",
+                    format_bytes((double)pair_narrowest(pair->model)).text);
     else if (pair->mark == MARK_DETOUR)
         text_format(text, size, ": it uses %s, having passed over %s", own->path, own->remark);
     else if (own->remark[0] && pair->mark != MARK_STALLED)

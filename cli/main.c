@@ -20,6 +20,7 @@ static const char usage[] =
     "with the job's secret in CONVOY_SECRET. TIME is as in 500ms, 2.5s or 10min, or seconds.\n"
     "\n"
     "  --json             print one JSON document\n"
+    "  --prometheus       status: print the counters in Prometheus's text format\n"
     "  --timeout TIME     wait this long for a member or a path (status: 3s, doctor: 15s)\n"
     "  --stall TIME       status: an operation that has not moved for this long is stuck (5s)\n"
     "  --strict           doctor: a warning is a problem too, and not only an error\n"
@@ -53,6 +54,8 @@ static convoy_status take_operands(struct options *options, char **operands, int
         return fail(CONVOY_ERR_ARGUMENT, "status needs a job's address; see convoy --help");
     if (!is_status && options->stall)
         return fail(CONVOY_ERR_ARGUMENT, "--stall is for status only");
+    if (options->prometheus && (!is_status || options->json))
+        return fail(CONVOY_ERR_ARGUMENT, "--prometheus is for status only, and without --json");
     if (is_status && options->strict)
         return fail(CONVOY_ERR_ARGUMENT, "--strict is for doctor only");
     if (!options->timeout)
@@ -75,13 +78,11 @@ static enum exit_code print_version(const struct options *options)
 
 static enum exit_code run(int argc, char **argv)
 {
-    static const struct option known[] = {{"json", no_argument, NULL, 'j'},
-                                          {"timeout", required_argument, NULL, 't'},
-                                          {"stall", required_argument, NULL, 's'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {"version", no_argument, NULL, 'v'},
-                                          {"strict", no_argument, NULL, 'S'},
-                                          {0}};
+    static const struct option known[] = {
+        {"json", no_argument, NULL, 'j'},        {"timeout", required_argument, NULL, 't'},
+        {"stall", required_argument, NULL, 's'}, {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'v'},     {"prometheus", no_argument, NULL, 'p'},
+        {"strict", no_argument, NULL, 'S'},      {0}};
     struct options options = {0};
     convoy_status status = CONVOY_OK;
     bool wants_version = false;
@@ -92,6 +93,7 @@ static enum exit_code run(int argc, char **argv)
             return EXIT_HEALTHY;
         }
         options.json |= option == 'j';
+        options.prometheus |= option == 'p';
         options.strict |= option == 'S';
         wants_version |= option == 'v';
         if (status != CONVOY_OK)

@@ -28,8 +28,9 @@ static bool is_void(const struct pairs *pairs, int a, int b)
 }
 
 /* The table for MARK_DETOUR is that of paths, and so on. */
-static struct words cell_text(const struct pair *pair, enum mark table)
+static struct words cell_text(const struct pair *pair, enum mark table, bool is_back)
 {
+    uint64_t bandwidth = pair_bandwidth(pair, is_back);
     const struct path_record *record = &pair->record;
     struct words cell = {"?"};
     if (pair->tested && !pair_works(pair))
@@ -40,8 +41,8 @@ static struct words cell_text(const struct pair *pair, enum mark table)
         text_format(cell.text, sizeof cell.text, "%.*f", record->latency < 10 * MICROSECOND ? 2 : 0,
                     (double)record->latency / MICROSECOND);
     else if (record->latency > 0)
-        text_format(cell.text, sizeof cell.text, "%.*f", record->bandwidth < 100000000 ? 3 : 2,
-                    (double)record->bandwidth / 1e9);
+        text_format(cell.text, sizeof cell.text, "%.*f", bandwidth < 100000000 ? 3 : 2,
+                    (double)bandwidth / 1e9);
     return cell;
 }
 
@@ -56,7 +57,7 @@ static void print_table(const struct pairs *pairs, const char *title, enum mark 
             const struct pair *pair = pair_at(pairs, a, b);
             char cell[40];
             text_format(cell, sizeof cell, "%s%s", MIN(pair->mark, MARK_DETOUR) == table ? "*" : "",
-                        is_void(pairs, a, b) ? "." : cell_text(pair, table).text);
+                        is_void(pairs, a, b) ? "." : cell_text(pair, table, a > b).text);
             printf("%*s", CELL_WIDTH, cell);
         }
     }
@@ -88,7 +89,7 @@ static double median_of(const struct pairs *pairs, int host, bool of_latency)
         const struct pair *pair = pair_at(pairs, host, other);
         if (other != host && pair_works(pair) && pair->record.latency > 0)
             figures[count++] =
-                of_latency ? (double)pair->record.latency : (double)pair->record.bandwidth;
+                of_latency ? (double)pair->record.latency : (double)pair_narrowest(pair);
     }
     qsort(figures, count, sizeof *figures, compare_figures);
     double median = figures[count / 2];
@@ -138,7 +139,8 @@ void pairs_print(const struct pairs *pairs)
         print_table(pairs, "path", MARK_DETOUR);
         print_table(pairs, "latency, us", MARK_SLOW_START);
         print_table(pairs, "bandwidth, GB/s", MARK_NARROW);
-        puts("\n* has a finding, ? not tested, . one member only");
+        puts(
+            "\n* has a finding, ? not tested, . one member only. Bandwidth is from row to column.");
         return;
     }
     for (int from = 0; from < pairs->host_count; from += GRID_COLUMNS)
@@ -159,6 +161,7 @@ static void print_pair_json(const struct pair *pair, int a, int b)
     json_text("device", pair->record.device);
     json_number("latency_seconds", clock_seconds(pair->record.latency));
     json_number("bytes_per_second", (double)pair->record.bandwidth);
+    json_number("bytes_per_second_back", (double)pair->bandwidth_back);
     json_text("remark", pair->record.remark);
     json_close();
 }

@@ -1,7 +1,7 @@
 /* Has one member of each host measure its path to one of every other.
  *
  * All paths are opened at once, so that those that fail share one timeout. The rest are measured in
- * rounds, in which a host is in one pair at most. */
+ * rounds, in which a host is in one pair at most, and then in the other direction. */
 #include "pairs.h"
 
 #include <stdlib.h>
@@ -11,6 +11,7 @@ struct round {
     struct query *queries;
     struct pair **pairs;
     size_t count;
+    bool goes_back;
 };
 
 static bool share_host(const struct card *a, const struct card *b)
@@ -71,7 +72,7 @@ static void add_query(struct round *round, const struct pairs *pairs, int a, int
 }
 
 /* Noise only ever slows a measurement, so the better of two is the truer. */
-static void take_result(struct pair *pair, const struct query *query)
+static void take_result(struct pair *pair, const struct query *query, bool is_back)
 {
     struct path_record record;
     struct reader answer = reader_of(query->answer.data, query->answer.size);
@@ -80,6 +81,10 @@ static void take_result(struct pair *pair, const struct query *query)
         record = (struct path_record){.outcome = OUTCOME_PEER_GONE};
         text_format(record.remark, sizeof record.remark, "a member has stopped answering: %s",
                     query->status == CONVOY_OK ? "its answer is malformed" : query->error);
+    } else if (is_back && record.outcome == OUTCOME_WORKS) {
+        pair->record.latency = MIN(record.latency, pair->record.latency);
+        pair->bandwidth_back = MAX(record.bandwidth, pair->bandwidth_back);
+        return;
     } else if (record.latency > 0 && pair->record.latency > 0) {
         record.latency = MIN(record.latency, pair->record.latency);
         record.bandwidth = MAX(record.bandwidth, pair->record.bandwidth);
@@ -92,7 +97,7 @@ static void run_round(struct round *round, const struct job *job, int64_t timeou
 {
     queries_run(job, round->queries, round->count, timeout, false);
     for (size_t i = 0; i < round->count; i++)
-        take_result(round->pairs[i], &round->queries[i]);
+        take_result(round->pairs[i], &round->queries[i], round->goes_back);
     queries_free(round->queries, round->count);
     free((void *)round->pairs);
 }
@@ -101,7 +106,8 @@ static void run_round(struct round *round, const struct job *job, int64_t timeou
  * until the timeout. */
 static bool measure_some(struct pairs *pairs, bool *due, const struct job *job, int64_t timeout)
 {
-    struct round round = {0};
+    struct round round = {0}, back = {.goes_back = true};
+    int *partners = allocate((size_t)pairs->host_count, sizeof *partners); /* later hosts, or 0 */
     bool *busy = allocate((size_t)pairs->host_count, sizeof *busy);
     for (int a = 0; a < pairs->host_count; a++) {
         int failures = 0;
@@ -118,11 +124,20 @@ static bool measure_some(struct pairs *pairs, bool *due, const struct job *job, 
                 continue;
             add_query(&round, pairs, a, b, timeout, true);
             busy[a] = busy[b] = true;
+            partners[a] = b > a ? b : 0;
             due[index] = false;
         }
     }
     free(busy);
     run_round(&round, job, timeout);
+    for (int a = 0; a < pairs->host_count; a++) {
+        int b = partners[a];
+        if (b && pair_works(pair_at(pairs, a, b)) && !pairs->hosts[a].first->silence &&
+            !pairs->hosts[b].first->silence)
+            add_query(&back, pairs, b, a, timeout, true);
+    }
+    free(partners);
+    run_round(&back, job, timeout);
     return round.count > 0;
 }
 

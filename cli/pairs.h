@@ -26,8 +26,9 @@ enum mark {
 };
 
 struct pair {
-    bool tested; /* false within a host of one member, or if neither end answers */
-    struct path_record record;
+    bool tested;               /* false within a host of one member, or if neither end answers */
+    struct path_record record; /* its bandwidth is from the earlier host to the later */
+    uint64_t bandwidth_back;   /* 0 within a host, or if only one end answers */
     enum mark mark;
     const struct pair *model; /* a good one of its like, if it is marked for standing out */
 };
@@ -52,6 +53,16 @@ static inline struct pair *pair_at(const struct pairs *pairs, int a, int b)
 static inline bool pair_works(const struct pair *pair)
 {
     return pair->tested && pair->record.outcome == OUTCOME_WORKS;
+}
+
+static inline uint64_t pair_bandwidth(const struct pair *pair, bool is_back)
+{
+    return is_back && pair->bandwidth_back ? pair->bandwidth_back : pair->record.bandwidth;
+}
+
+static inline uint64_t pair_narrowest(const struct pair *pair)
+{
+    return MIN(pair_bandwidth(pair, false), pair_bandwidth(pair, true));
 }
 
 /* ---- measure.c ---- */

@@ -12,6 +12,42 @@ convoy_id group_view_id(const struct group_view *group, int rank)
     return get_u64(&roster);
 }
 
+const struct group_record *group_view_record(const struct status *status,
+                                             const struct group_view *group, int rank)
+{
+    const struct subject *subject = survey_find(&status->survey, group_view_id(group, rank));
+    for (size_t i = 0; subject_has_answered(subject) && i < subject->group_count; i++)
+        if (subject->groups[i].id == group->record->id &&
+            subject->groups[i].epoch == group->record->epoch)
+            return &subject->groups[i];
+    return NULL;
+}
+
+const struct group_view *status_find_group(const struct status *status, uint64_t id)
+{
+    for (size_t i = 0; i < status->group_count; i++)
+        if (status->groups[i].record->id == id)
+            return &status->groups[i];
+    return NULL;
+}
+
+static void name_straggler(const struct status *status, struct group_view *group)
+{
+    int64_t *awaited = allocate(2 * (size_t)group->size, sizeof *awaited),
+            *waited = awaited + group->size;
+    for (int rank = 0; rank < group->size; rank++) {
+        const struct group_record *own = group_view_record(status, group, rank);
+        if (!own)
+            continue;
+        waited[rank] = own->counters.waited_ns;
+        struct reader times = own->waited_for;
+        for (int other = 0; other < group->size && times.left > 0; other++)
+            awaited[other] = (int64_t)(((uint64_t)awaited[other] + get_u64(&times)) & INT64_MAX);
+    }
+    group->straggler = tally_name_straggler(awaited, waited, group->size, &group->lag);
+    free(awaited);
+}
+
 static void merge_record(struct status *status, const struct group_record *record)
 {
     size_t index = 0;
@@ -58,6 +94,7 @@ static void examine(struct status *status, int64_t stall)
     for (size_t i = 0; i < status->group_count; i++) {
         struct group_view *group = &status->groups[i];
         group->size = (int)(group->record->roster.left / sizeof(convoy_id));
+        name_straggler(status, group);
         group->stuck = group->record->stalled >= stall;
         if (!group->stuck)
             continue;
@@ -67,6 +104,8 @@ static void examine(struct status *status, int64_t stall)
             group->attendance[rank] =
                 attendance_of(survey_find(survey, group_view_id(group, rank)), group->record);
     }
+    status_find_cycle(status, stall);
+    status->healthy &= status->cycle_length == 0;
 }
 
 enum exit_code status_run(const struct options *options)
@@ -78,11 +117,14 @@ enum exit_code status_run(const struct options *options)
     examine(&status, options->stall);
     if (options->json)
         status_print_json(&status);
+    else if (options->prometheus)
+        status_print_metrics(&status);
     else
         status_print(&status);
     for (size_t i = 0; i < status.group_count; i++)
         free(status.groups[i].attendance);
     free(status.groups);
+    free(status.cycle);
     survey_free(&status.survey);
     return status.healthy ? EXIT_HEALTHY : EXIT_PROBLEM;
 }

@@ -1,8 +1,5 @@
-/* Prints a job's status, for people and as JSON. Members' text was escaped when it was read. */
+/* Prints a job's status, for people. Members' text was escaped when it was read. */
 #include "status.h"
-
-#include "cli.h"
-#include "json.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -11,7 +8,7 @@
 
 enum { LOSSES_SHOWN = 8, ABSENTEES_SHOWN = 16 };
 
-static struct words job_name(const struct job *job)
+struct words job_name(const struct job *job)
 {
     struct words name = {""};
     for (size_t i = 0; i < 6; i++)
@@ -72,11 +69,11 @@ static void print_members(const struct survey *survey)
     }
 }
 
-static const char *const rail_states[RAIL_STATES] = {[RAIL_IN_USE] = "in use",
-                                                     [RAIL_IN_RESERVE] = "in reserve",
-                                                     [RAIL_OPENING] = "opening",
-                                                     [RAIL_DOWN] = "down",
-                                                     [RAIL_HELD_OFF] = "held off"};
+const char *const rail_states[RAIL_STATES] = {[RAIL_IN_USE] = "in use",
+                                              [RAIL_IN_RESERVE] = "in reserve",
+                                              [RAIL_OPENING] = "opening",
+                                              [RAIL_DOWN] = "down",
+                                              [RAIL_HELD_OFF] = "held off"};
 
 /* A member's rails that have a device and a state in common. */
 struct bundle {
@@ -185,6 +182,21 @@ static void print_groups(const struct status *status)
     }
 }
 
+/* Some rank is always the last. One whose lag is within the noise of the others' waits is no news.
+ */
+static void print_straggler(const struct status *status, const struct group_view *group)
+{
+    const struct group_record *own =
+        group->straggler < 0 ? NULL : group_view_record(status, group, group->straggler);
+    if (!own || group->lag < MAX(100 * MILLISECOND, own->counters.waited_ns / 2))
+        return;
+    convoy_id id = group_view_id(group, group->straggler);
+    printf("straggler: rank %d (member %" PRIu64
+           ", %s) of group %s; the others have waited %s longer\n",
+           group->straggler, id, survey_find(&status->survey, id)->card.name, name_of(group),
+           format_duration(group->lag).text);
+}
+
 static bool is_missing(const void *group, int rank)
 {
     return ((const struct group_view *)group)->attendance[rank] != ARRIVED;
@@ -214,11 +226,26 @@ static void print_stall(const struct survey *survey, const struct group_view *gr
         printf("  and %d more\n", count - shown);
 }
 
+static void print_cycle(const struct status *status)
+{
+    printf("\ndeadlock: %s\n", status->cycle_length > 1 ? "these members wait for each other"
+                                                        : "this member waits for itself");
+    for (size_t i = 0; i < status->cycle_length; i++) {
+        const struct cycle_step *step = &status->cycle[i];
+        printf("  member %" PRIu64 " (%s) has waited %s for member %" PRIu64 " in %s\n",
+               step->waiter->card.id, step->waiter->card.name,
+               format_duration(step->waiter->blocked).text, step->awaited->card.id,
+               step->wait->operation);
+    }
+}
+
 void status_print(const struct status *status)
 {
     const struct survey *survey = &status->survey;
-    printf("job %s, %s old: %s", job_name(&survey->job).text, format_duration(survey->age).text,
-           format_count(survey->live_count, "member").text);
+    printf("job %s", job_name(&survey->job).text);
+    if (survey->age > 0)
+        printf(", %s old", format_duration(survey->age).text);
+    printf(": %s", format_count(survey->live_count, "member").text);
     if (survey->count > survey->live_count)
         printf(", and %zu gone", survey->count - survey->live_count);
     putchar('\n');
@@ -228,99 +255,10 @@ void status_print(const struct status *status)
     if (status->group_count > 0)
         print_groups(status);
     for (size_t i = 0; i < status->group_count; i++)
+        print_straggler(status, &status->groups[i]);
+    for (size_t i = 0; i < status->group_count; i++)
         if (status->groups[i].stuck)
             print_stall(survey, &status->groups[i]);
-}
-
-static void print_rails_json(struct reader rails)
-{
-    json_open_array("rails");
-    while (rails.left > 0 && !rails.failed) {
-        struct rail_record rail;
-        rail_record_get(&rails, &rail);
-        json_open_object(NULL);
-        json_text("path", path_names[rail.path]);
-        json_text("device", rail.device);
-        json_text("state", rail_states[rail.state]);
-        json_number("bytes_per_second", (double)rail.speed);
-        json_number("round_trip_seconds", clock_seconds(rail.round_trip));
-        json_text("remark", rail.remark);
-        json_close();
-    }
-    json_close();
-}
-
-static void print_member_json(const struct subject *subject)
-{
-    static const char *const standings[STANDING_COUNT] = {"live", "silent", "silent", "died",
-                                                          "left"};
-    json_open_object(NULL);
-    json_id("id", subject->card.id);
-    json_text("name", subject->card.name);
-    json_text("address", subject->card.address);
-    json_text("standing", standings[subject->standing]);
-    if (subject_has_answered(subject)) {
-        json_text("doing", subject->activity);
-        json_count("operations", subject->operations);
-        json_count("bytes_sent", subject->sent);
-        json_count("bytes_received", subject->received);
-        json_open_array("links");
-        for (size_t i = 0; i < subject->link_count; i++) {
-            json_open_object(NULL);
-            json_id("peer", subject->links[i].peer);
-            json_text("path", subject->links[i].path);
-            json_count("bytes_sent", subject->links[i].sent);
-            json_count("bytes_received", subject->links[i].received);
-            print_rails_json(subject->links[i].rails);
-            json_close();
-        }
-        json_close();
-    } else if (subject->standing == STANDING_LIVE) {
-        json_text("error", subject->silence);
-    }
-    json_close();
-}
-
-static void print_ranks_json(const char *key, const struct group_view *group, enum attendance which)
-{
-    json_open_array(key);
-    for (int rank = 0; group->stuck && rank < group->size; rank++)
-        if (group->attendance[rank] == which)
-            json_count(NULL, (uint64_t)rank);
-    json_close();
-}
-
-static void print_group_json(const struct group_view *group)
-{
-    json_open_object(NULL);
-    json_text("name", group->record->name);
-    json_count("epoch", group->record->epoch);
-    json_open_array("members");
-    for (int rank = 0; rank < group->size; rank++)
-        json_id(NULL, group_view_id(group, rank));
-    json_close();
-    json_text("operation", group->record->operation.text);
-    json_number("waited_seconds", clock_seconds(group->record->stalled));
-    json_text("broken", group->fault);
-    json_bool("stuck", group->stuck);
-    print_ranks_json("absent_ranks", group, ABSENT);
-    print_ranks_json("unknown_ranks", group, UNKNOWN);
-    json_close();
-}
-
-void status_print_json(const struct status *status)
-{
-    json_begin("status");
-    json_bool("healthy", status->healthy);
-    json_text("job", job_name(&status->survey.job).text);
-    json_number("age_seconds", clock_seconds(status->survey.age));
-    json_open_array("members");
-    for (size_t i = 0; i < status->survey.count; i++)
-        print_member_json(&status->survey.subjects[i]);
-    json_close();
-    json_open_array("groups");
-    for (size_t i = 0; i < status->group_count; i++)
-        print_group_json(&status->groups[i]);
-    json_close();
-    json_end();
+    if (status->cycle_length > 0)
+        print_cycle(status);
 }

@@ -82,6 +82,8 @@ static convoy_status read_directory(struct survey *survey, struct reader answer)
         survey->subjects = grow(survey->subjects, survey->count, sizeof subject);
         survey->subjects[survey->count++] = subject;
         survey->live_count += subject.standing == STANDING_LIVE;
+        if (subject.card.is_anchor)
+            survey->age = 0;
     }
     if (answer.failed || survey->live_count == 0) {
         free(survey->subjects);
@@ -119,14 +121,22 @@ static bool read_state(struct subject *subject, struct reader answer)
         subject->links = grow(subject->links, subject->link_count, sizeof *subject->links);
         struct link_record *link = &subject->links[subject->link_count++];
         link_record_get(&links, link);
-        subject->sent += link->sent;
-        subject->received += link->received;
+        subject->sent += link->counters.bytes_sent;
+        subject->received += link->counters.bytes_received;
     }
     while (groups.left > 0 && !groups.failed) {
         subject->groups = grow(subject->groups, subject->group_count, sizeof *subject->groups);
         group_record_get(&groups, &subject->groups[subject->group_count++]);
     }
-    return id == subject->card.id && !answer.failed && !links.failed && !groups.failed;
+    subject->blocked = (int64_t)(get_u64(&answer) & INT64_MAX);
+    subject->needs_all = get_u8(&answer);
+    struct reader waits = get_block(&answer);
+    while (waits.left > 0 && !waits.failed) {
+        subject->waits = grow(subject->waits, subject->wait_count, sizeof *subject->waits);
+        wait_record_get(&waits, &subject->waits[subject->wait_count++]);
+    }
+    return id == subject->card.id && !answer.failed && !links.failed && !groups.failed &&
+           !waits.failed;
 }
 
 static void ask_members(struct survey *survey, const struct settings *settings, int64_t timeout)
@@ -179,6 +189,7 @@ void survey_free(struct survey *survey)
     for (size_t i = 0; i < survey->count; i++) {
         free(survey->subjects[i].links);
         free(survey->subjects[i].groups);
+        free(survey->subjects[i].waits);
     }
     queries_free(survey->queries, survey->count);
     free(survey->subjects);

@@ -17,12 +17,15 @@ struct subject {
     bool crowded;
     struct link_record *links;
     struct group_record *groups;
-    size_t link_count, group_count;
+    struct wait_record *waits;
+    size_t link_count, group_count, wait_count;
+    int64_t blocked; /* for this long, in those waits */
+    bool needs_all;
 };
 
 struct survey {
     struct job job;
-    int64_t age;
+    int64_t age;              /* 0 for a job with an anchor, which has no one beginning */
     struct subject *subjects; /* present and former members, by id */
     size_t count, live_count;
     struct query *queries; /* by subject; the records point into their answers */

@@ -19,6 +19,7 @@ struct strided_copy {
 #define EACH_REDUCED_DTYPE(apply)                                                             \
     apply(BOOL) apply(INT8) apply(INT16) apply(INT32) apply(INT64) apply(UINT8) apply(UINT16) \
         apply(UINT32) apply(UINT64) apply(FLOAT8_E4M3) apply(FLOAT8_E5M2) apply(FLOAT16)      \
-            apply(BFLOAT16) apply(FLOAT32) apply(FLOAT64)
+            apply(BFLOAT16) apply(FLOAT32) apply(FLOAT64) apply(INT32_INT) apply(INT64_INT)   \
+                apply(FLOAT32_INT) apply(FLOAT64_INT)
 
 #endif

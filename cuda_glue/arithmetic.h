@@ -80,11 +80,40 @@ DEVICE uint64_t combine(convoy_dtype dtype, convoy_op op, uint64_t a, uint64_t b
         uint64_t x = extend(dtype, a), y = extend(dtype, b);
         return (is_signed(dtype) ? (int64_t)x < (int64_t)y : x < y) == (op == CONVOY_MIN) ? a : b;
     }
-    if (op == CONVOY_OR || (op == CONVOY_SUM && dtype == CONVOY_BOOL))
+    if (op == CONVOY_OR || op == CONVOY_LOR || (op == CONVOY_SUM && dtype == CONVOY_BOOL))
         return a | b;
-    if (op == CONVOY_AND || op == CONVOY_XOR)
-        return op == CONVOY_AND ? a & b : a ^ b;
+    if (op == CONVOY_AND || op == CONVOY_LAND)
+        return a & b;
+    if (op == CONVOY_XOR || op == CONVOY_LXOR)
+        return a ^ b;
     return op == CONVOY_PROD ? a * b : a + b;
+}
+
+/* For MINLOC and MAXLOC. The value is in a 64-bit word, as the pair's first bytes have it. */
+struct pair {
+    uint64_t value;
+    int32_t index;
+};
+
+DEVICE bool pair_wins(convoy_dtype dtype, convoy_op op, struct pair a, struct pair b)
+{
+    bool less, more;
+    if (dtype <= CONVOY_INT64_INT) {
+        int64_t x = dtype == CONVOY_INT32_INT ? (int32_t)a.value : (int64_t)a.value;
+        int64_t y = dtype == CONVOY_INT32_INT ? (int32_t)b.value : (int64_t)b.value;
+        less = x < y;
+        more = x > y;
+    } else {
+        double x = dtype == CONVOY_FLOAT32_INT ? as_float(a.value) : as_double(a.value);
+        double y = dtype == CONVOY_FLOAT32_INT ? as_float(b.value) : as_double(b.value);
+        /* NOLINTNEXTLINE(misc-redundant-expression): x != x finds NaN */
+        bool x_is_nan = x != x, y_is_nan = y != y;
+        if (x_is_nan != y_is_nan)
+            return x_is_nan;
+        less = x < y;
+        more = x > y;
+    }
+    return less || more ? less == (op == CONVOY_MINLOC) : a.index < b.index;
 }
 
 DEVICE uint64_t divide(convoy_dtype dtype, uint64_t sum, int divisor)

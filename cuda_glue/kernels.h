@@ -107,6 +107,11 @@ DEVICE void reduce_span(convoy_dtype dtype, const struct reduction *reduction, s
             load_span(CONVOY_FLOAT32, reduction->inputs[input], span, operands);
         else
             load_span(dtype, reduction->inputs[input], span, operands);
+        if (dtype <= CONVOY_UINT64 && reduction->op >= CONVOY_LAND) {
+            UNROLL
+            for (int i = 0; i < span.count; i++)
+                operands[i] = operands[i] != 0;
+        }
         if (input > 0) {
             combine_span(dtype, reduction, span.count, results, operands);
             continue;
@@ -165,9 +170,30 @@ DEVICE void average_integer(convoy_dtype dtype, const struct reduction *reductio
     store_integer(reduction->output, index, width_of(dtype), sum);
 }
 
+DEVICE void pick_pair(convoy_dtype dtype, const struct reduction *reduction, uint64_t index)
+{
+    bool is_wide = dtype == CONVOY_INT64_INT || dtype == CONVOY_FLOAT64_INT;
+    int width = is_wide ? 16 : 8;
+    struct pair best = {0, 0};
+    for (int input = 0; input < reduction->input_count; input++) {
+        struct quad quad = load_quad((const char *)reduction->inputs[input] + index * width, width);
+        struct pair pair = {quad.words[0] | (uint64_t)quad.words[1] << 32,
+                            (int32_t)quad.words[is_wide ? 2 : 1]};
+        if (input == 0 || pair_wins(dtype, reduction->op, pair, best))
+            best = pair;
+    }
+    struct wide result = {best.value, (uint32_t)best.index};
+    store_integer(reduction->output, index, width, result);
+}
+
 DEVICE void reduce_all(convoy_dtype dtype, const struct reduction *reduction, uint64_t thread,
                        uint64_t threads)
 {
+    if (dtype >= CONVOY_INT32_INT) {
+        for (uint64_t index = thread; index < reduction->count; index += threads)
+            pick_pair(dtype, reduction, index);
+        return;
+    }
     if (dtype != CONVOY_BOOL && dtype <= CONVOY_UINT64 && reduction->op == CONVOY_AVG) {
         for (uint64_t index = thread; index < reduction->count; index += threads)
             average_integer(dtype, reduction, index);

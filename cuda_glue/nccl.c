@@ -230,7 +230,8 @@ static bool can_run(const struct nccl_call *call)
             (call->inputs && reduces(call) &&
              !translate(call->inputs[i].dtype, call->op, &type, &how)))
             return false;
-    return !call->task->starts;
+    enum pattern pattern = call->task->pattern;
+    return !call->task->starts && pattern != PATTERN_SCAN && pattern != PATTERN_EXCLUSIVE_SCAN;
 }
 
 /* What is only moved goes as bytes, so any dtype will do. A buffer that this rank has no use for

@@ -6,8 +6,8 @@
  *  - On failure it returns a status and leaves one line in convoy_last_error(). A NULL or malformed
  *    argument is CONVOY_ERR_ARGUMENT, and the line names the argument.
  *  - If it takes `convoy_request **request`, it blocks when that is NULL. Otherwise it returns at
- *    once, and the operation advances in the background until convoy_wait, convoy_test or
- *    convoy_wait_any collects it. When the call itself fails, *request is NULL.
+ *    once, and the operation advances in the background until convoy_wait or one of its kin
+ *    collects it. When the call itself fails, *request is NULL.
  *  - Descriptors are copied. The memory that they describe belongs to the library until the
  *    operation ends, with success or not; nothing touches it afterwards.
  *  - A call that depends on a dead, frozen or unreachable member fails and names that member.
@@ -34,14 +34,21 @@ typedef uint64_t convoy_tag;                  /* any value but CONVOY_ANY_TAG */
 
 /* Of this header; convoy_version gives the library's. Releases with one soname only add to it. */
 #define CONVOY_VERSION_MAJOR 0
-#define CONVOY_VERSION_MINOR 1
+#define CONVOY_VERSION_MINOR 2
 #define CONVOY_VERSION_PATCH 0
 
 #define CONVOY_ANY_PEER UINT64_MAX
 #define CONVOY_ANY_TAG UINT64_MAX
-#define CONVOY_ANY_RANK (-1)
-#define CONVOY_NO_RANK (-2)
 #define CONVOY_NO_COLOR (-1)
+
+/* A transfer with nobody succeeds at once, and its tensor is ignored. */
+#define CONVOY_NO_PEER (UINT64_MAX - 1)
+#define CONVOY_NO_RANK (-1002)
+
+/* MPIs disagree on what -1 and -2 mean, so neither macro has such a value. A member that came from
+ * convoy_init_mpi also takes its MPI's MPI_ANY_SOURCE and MPI_PROC_NULL for these two ranks; any
+ * other takes Open MPI's. */
+#define CONVOY_ANY_RANK (-1001)
 
 /* Tags for layers built on Convoy, where `n` is below 2^32; feeds take those from 2^31. Between
  * members, their messages stay out of the program's way: CONVOY_ANY_TAG does not match them, a send
@@ -109,6 +116,11 @@ typedef enum {
     CONVOY_FLOAT64 = 15,
     CONVOY_COMPLEX64 = 16,
     CONVOY_COMPLEX128 = 17,
+    /* A value and then an int32_t, as in struct { double value; int index; } and MPI_DOUBLE_INT. */
+    CONVOY_INT32_INT = 18,
+    CONVOY_INT64_INT = 19,
+    CONVOY_FLOAT32_INT = 20,
+    CONVOY_FLOAT64_INT = 21,
 } convoy_dtype;
 
 /*            SUM  AVG  PROD  MIN  MAX  AND  OR  XOR
@@ -119,7 +131,11 @@ typedef enum {
  *  complex   yes  yes  yes   -    -    -    -   -
  *
  * 8- and 16-bit floats accumulate in float32 and round once, to nearest even. A NaN result is the
- * dtype's positive quiet NaN with no payload. */
+ * dtype's positive quiet NaN with no payload.
+ *
+ * AND, OR and XOR are bitwise. LAND, LOR and LXOR take bools and integers, and give 0 or 1. MINLOC
+ * and MAXLOC take the dtypes that end in _INT, and nothing else does. They give the pair with the
+ * least or greatest value, or with a NaN; of several, that with the lowest index. */
 typedef enum {
     CONVOY_SUM = 1,
     CONVOY_AVG = 2,
@@ -129,6 +145,11 @@ typedef enum {
     CONVOY_AND = 6,
     CONVOY_OR = 7,
     CONVOY_XOR = 8,
+    CONVOY_LAND = 9,
+    CONVOY_LOR = 10,
+    CONVOY_LXOR = 11,
+    CONVOY_MINLOC = 12,
+    CONVOY_MAXLOC = 13,
 } convoy_op;
 
 /* An operation on CUDA memory comes after the work that is queued on its tensor's stream when it is
@@ -145,7 +166,7 @@ typedef enum {
  * be negative, and zero in a tensor that is only read. A tensor that is written must not overlap
  * itself. Strides that are left at zero repeat one element, so start from convoy_vector or
  * convoy_array and change what differs. */
-typedef struct {
+typedef struct convoy_tensor {
     void *data; /* the element at index (0, ..., 0); may be NULL if there are no elements */
     convoy_dtype dtype;
     convoy_memory memory;
@@ -153,7 +174,16 @@ typedef struct {
     int ndim;     /* 0 is a scalar */
     int64_t shape[CONVOY_MAX_DIMS];
     int64_t strides[CONVOY_MAX_DIMS]; /* in elements, as in DLPack */
-    uint64_t reserved[4];
+    const int64_t *displacements;     /* for collectives with parts; otherwise NULL */
+    bool at_most;                     /* for convoy_recv and convoy_group_recv; otherwise false */
+    uint64_t reserved[2];
+#ifdef __cplusplus
+    /* So that a call takes a temporary, as in convoy_send(m, 1, 0, convoy_vector(...), NULL). */
+    operator const convoy_tensor *() const
+    {
+        return this;
+    }
+#endif
 } convoy_tensor;
 
 /* Describe contiguous memory. They cannot fail: a bad argument yields a tensor that the call which
@@ -339,8 +369,9 @@ convoy_status convoy_free(convoy_member *member, void *memory);
 typedef struct {
     convoy_id peer;
     convoy_tag tag;
-    int rank; /* in the group, for a group's receive; otherwise CONVOY_ANY_RANK */
-    uint64_t reserved[4];
+    int rank;      /* in the group, for a group's receive; otherwise CONVOY_ANY_RANK */
+    int64_t count; /* elements in the message's tensor, or in its first */
+    uint64_t reserved[3];
 } convoy_envelope;
 
 /* Between any two members, whatever groups they are in, or from a member to itself. Messages from
@@ -353,7 +384,8 @@ convoy_status convoy_send(convoy_member *member, convoy_id to, convoy_tag tag,
                           const convoy_tensor *tensor, convoy_request **request);
 
 /* `from` may be CONVOY_ANY_PEER and `tag` CONVOY_ANY_TAG. `envelope` may be NULL; it is filled when
- * the receive ends, if a message was matched.
+ * the receive ends, if a message was matched. With `at_most` set in the tensor, a message may have
+ * fewer elements: they fill the tensor's first ones, and the envelope says how many came.
  *
  * A message with another dtype or element count, with several tensors or with metadata is refused
  * with CONVOY_ERR_MISMATCH, and stays to be received or probed. After any other failure the
@@ -371,7 +403,8 @@ convoy_status convoy_send_message(convoy_member *member, convoy_id to, convoy_ta
 
 /* Claims the next matching message, from convoy_send or convoy_send_message; no other receive can
  * get it. Pass it to convoy_message_recv or convoy_message_discard. CONVOY_ERR_TIMEOUT if there is
- * none within `timeout_ms`; a negative timeout waits without limit. */
+ * none within `timeout_ms`; a negative timeout waits without limit. From CONVOY_NO_PEER it succeeds
+ * with NULL. */
 convoy_status convoy_probe(convoy_member *member, convoy_id from, convoy_tag tag, int timeout_ms,
                            convoy_message **message);
 
@@ -379,7 +412,7 @@ convoy_status convoy_probe(convoy_member *member, convoy_id from, convoy_tag tag
 convoy_status convoy_await_message(convoy_member *member, convoy_id from, convoy_tag tag,
                                    convoy_request **request);
 
-/* The source and tag of a claimed message, and the number of its tensors. */
+/* The envelope of a claimed message, and the number of its tensors. */
 convoy_envelope convoy_message_envelope(const convoy_message *message);
 size_t convoy_message_count(const convoy_message *message);
 
@@ -409,6 +442,10 @@ convoy_status convoy_wait(convoy_request *request);
 
 /* Never blocks. If the operation has ended, sets *done and acts as convoy_wait. */
 convoy_status convoy_test(convoy_request *request, bool *done);
+
+/* Waits for all of `requests`, which belong to one member, frees them and sets their entries to
+ * NULL. NULL entries are skipped. The first that fails cancels the rest, and gives the status. */
+convoy_status convoy_wait_all(convoy_request **requests, size_t count);
 
 /* Waits for one of `requests`, which belong to one member; NULL entries are skipped, but one must
  * be live. Stores its position in *index, frees it, sets its entry to NULL and returns its status.
@@ -480,7 +517,9 @@ convoy_group *convoy_world(convoy_member *member);
 /* These change only in convoy_commit. Once this member is out of the group its rank is -1. */
 int convoy_rank(const convoy_group *group);
 int convoy_size(const convoy_group *group);
-convoy_id convoy_id_of(const convoy_group *group, int rank); /* CONVOY_ANY_PEER if out of range */
+
+/* CONVOY_NO_PEER for CONVOY_NO_RANK, and CONVOY_ANY_PEER for any other rank out of range. */
+convoy_id convoy_id_of(const convoy_group *group, int rank);
 
 /* Collective over `parent`. Members that pass the same `color` (0 or more) form a new group, ranked
  * by `key` and then by their rank in `parent`; with CONVOY_NO_COLOR, *group is NULL. Members of one
@@ -508,22 +547,24 @@ void convoy_group_free_within(convoy_group *group, int timeout_ms);
  * those under way included. 0 brings the setting back. */
 convoy_status convoy_group_set_timeout(convoy_group *group, int64_t timeout_ms);
 
-/* As convoy_send and convoy_recv, but by rank and in a tag space of the group's own. `from` may be
- * CONVOY_ANY_RANK. A change of membership cancels those under way and drops unreceived messages,
- * with a warning. If any message was unreceived or under way, that step does not commit. */
+/* As convoy_send, convoy_recv and convoy_probe, but by rank and in a tag space of the group's own.
+ * `from` may be CONVOY_ANY_RANK. A change of membership cancels those under way and drops
+ * unreceived messages, claimed or not. If any was unreceived or under way, that step does not
+ * commit. */
 convoy_status convoy_group_send(convoy_group *group, int to, convoy_tag tag,
                                 const convoy_tensor *tensor, convoy_request **request);
 convoy_status convoy_group_recv(convoy_group *group, int from, convoy_tag tag,
                                 const convoy_tensor *tensor, convoy_envelope *envelope,
                                 convoy_request **request);
+convoy_status convoy_group_probe(convoy_group *group, int from, convoy_tag tag, int timeout_ms,
+                                 convoy_message **message);
 
 /* ---- Exchange plans ---- */
 
 typedef struct convoy_plan convoy_plan;
 
 /* One send or receive of a plan, as convoy_group_send and convoy_group_recv would take it. With
- * CONVOY_NO_RANK, for a neighbour that does not exist, it is skipped. MPI_PROC_NULL need not have
- * that value. */
+ * CONVOY_NO_RANK, for a neighbour that does not exist, it is skipped. */
 typedef struct {
     int rank;
     convoy_tag tag;
@@ -585,6 +626,11 @@ convoy_status convoy_allreduce_list(convoy_group *group, const convoy_tensor *in
 convoy_status convoy_reduce(convoy_group *group, const convoy_tensor *in, const convoy_tensor *out,
                             convoy_op op, int root, convoy_request **request);
 
+/* As convoy_allreduce, but each rank gets the reduction over the ranks up to its own, or if it is
+ * `exclusive` over those before its own; rank 0's `out` then stays as it is. Not for CONVOY_AVG. */
+convoy_status convoy_scan(convoy_group *group, const convoy_tensor *in, const convoy_tensor *out,
+                          convoy_op op, bool exclusive, convoy_request **request);
+
 /* Copies the tensor of rank `root` into that of every other rank. */
 convoy_status convoy_broadcast(convoy_group *group, const convoy_tensor *tensor, int root,
                                convoy_request **request);
@@ -595,6 +641,10 @@ convoy_status convoy_barrier(convoy_group *group, convoy_request **request);
 /* In the calls below a tensor named `whole` is cut into one part for each rank: its elements, in
  * row-major order, are rank 0's part, then rank 1's, and so on. `counts` has the number of elements
  * in each part, is the same on every rank, and is copied. NULL makes the parts equal.
+ *
+ * With `displacements` set in a contiguous `whole`, part j begins at its element `displacements[j]`
+ * instead, and other elements are left alone. That needs `counts`. Each rank may have displacements
+ * of its own, or none; they are copied. Parts that are written must not overlap.
  *
  * `part` is the caller's own. It must not overlap `whole`, unless it is exactly the caller's part
  * of a contiguous `whole`: the call is then in place. */
@@ -620,10 +670,33 @@ convoy_status convoy_scatter(convoy_group *group, const convoy_tensor *whole,
 
 /* Part j of rank i's `in` becomes part i of rank j's `out`; the two tensors must not overlap. Each
  * rank has counts of its own, and `in_counts[j]` on rank i is `out_counts[i]` on rank j. For equal
- * parts, every rank passes NULL for both. */
+ * parts, every rank passes NULL for both. Either tensor may have displacements. */
 convoy_status convoy_alltoall(convoy_group *group, const convoy_tensor *in,
                               const int64_t *in_counts, const convoy_tensor *out,
                               const int64_t *out_counts, convoy_request **request);
+
+/* ---- Where the time goes ---- */
+
+typedef struct {
+    uint64_t messages_sent, messages_received, collectives;
+    uint64_t bytes_sent, bytes_received;
+    int64_t waited_ns; /* in calls, beyond the first microseconds of each wait */
+    uint64_t reserved[8];
+} convoy_counters;
+
+/* What has passed between this member and one peer, in whatever group, and how long this one has
+ * waited for it. Bytes are those on the path, collectives' included; `collectives` is 0. */
+convoy_status convoy_peer_counters(convoy_member *member, convoy_id peer,
+                                   convoy_counters *counters);
+
+/* What this member has done in the group since its membership last changed. Bytes are those of the
+ * tensors that it has put in and got out. */
+convoy_status convoy_group_counters(convoy_group *group, convoy_counters *counters);
+
+/* Collective. Names the rank for which the others have waited most since the group's membership
+ * last changed, discounting ranks that were only waiting themselves. *lag_ns is how much longer
+ * than it the others have waited on average. CONVOY_NO_RANK if there is none. */
+convoy_status convoy_straggler(convoy_group *group, int *rank, int64_t *lag_ns);
 
 /* ---- Changing a group's membership ---- */
 
@@ -669,6 +742,21 @@ bool convoy_sync_needed(const convoy_group *group);
 convoy_status convoy_sync_state(convoy_group *group, const convoy_tensor *state, size_t count);
 
 #ifdef __cplusplus
+}
+
+/* Tensors over constant memory, for calls that only read them. Templates, so that NULL is not
+ * ambiguous. */
+extern "C++" {
+template <typename T> convoy_tensor convoy_vector(const T *data, convoy_dtype dtype, int64_t count)
+{
+    return convoy_vector(const_cast<void *>(static_cast<const void *>(data)), dtype, count);
+}
+
+template <typename T>
+convoy_tensor convoy_array(const T *data, convoy_dtype dtype, int ndim, const int64_t *shape)
+{
+    return convoy_array(const_cast<void *>(static_cast<const void *>(data)), dtype, ndim, shape);
+}
 }
 #endif
 

@@ -15,8 +15,20 @@ extern "C" {
  * MPI must be initialised, at any thread level, and stays the caller's to finalise. Convoy works on
  * a duplicate of `comm`. It calls MPI here, in convoy_group_to_mpi and in convoy_leave, on the
  * calling thread; and to move tensors where the path is "mpi". Below MPI_THREAD_MULTIPLE that path
- * advances only inside calls from the thread that called this. Leave before MPI_Finalize. */
+ * advances only inside calls from the thread that called this. Leave before MPI_Finalize.
+ *
+ * While a call blocks, it also lets the program's own MPI operations advance: on any thread under
+ * MPI_THREAD_MULTIPLE, on the main thread under MPI_THREAD_SINGLE and MPI_THREAD_FUNNELED, and not
+ * under MPI_THREAD_SERIALIZED, where only the program knows whose turn it is.
+ *
+ * CONVOY_ERR_UNSUPPORTED if the program runs on another MPI than Convoy was built for. */
 convoy_status convoy_init_mpi(MPI_Comm comm, const convoy_config *config, convoy_member **member);
+
+/* The same, and says which ranks the caller writes for CONVOY_ANY_RANK and CONVOY_NO_RANK. */
+convoy_status convoy_init_mpi_as(MPI_Comm comm, int any_source, int proc_null,
+                                 const convoy_config *config, convoy_member **member);
+#define convoy_init_mpi(comm, config, member) \
+    convoy_init_mpi_as(comm, MPI_ANY_SOURCE, MPI_PROC_NULL, config, member)
 
 /* Collective over `group` alone. Makes a communicator with the group's present members and ranks,
  * which the caller frees. CONVOY_ERR_UNSUPPORTED if a member did not come from convoy_init_mpi.

@@ -13,11 +13,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BATCH_TAG = 1, RECEIVES = 2 };
+enum { BATCH_TAG = 1, UNUSED_TAG = 2, RECEIVES = 2 };
 
 /* More than a link's window. A batch that was refused would wait for the next call of Convoy, while
  * its sender, whose send has ended, may wait inside MPI for its receiver. */
 #define MOST_SENDING (80 * MIB)
+
+/* A large message may move by one fragment in each call. */
+enum { PROBES_PER_TURN = 8 };
 
 struct slot {
     struct list node;
@@ -42,6 +45,7 @@ struct carrier {
     struct transport transport;
     MPI_Comm comm;
     pthread_t thread;
+    int level;
     bool used;
     struct list rails;
     struct list cancelled, abandoned; /* slots: receives yet to be cancelled, and all others */
@@ -246,6 +250,21 @@ static bool progress(struct transport *transport)
     return moved;
 }
 
+/* MPI has no call that only makes progress, but a probe that finds nothing must make some. It goes
+ * past any profiler, since it is none of the program's calls. */
+static bool serve_program(struct transport *transport)
+{
+    const struct carrier *carrier = container_of(transport, struct carrier, transport);
+    int may_call = carrier->level == MPI_THREAD_MULTIPLE, found;
+    if (!mpi_is_running())
+        return false;
+    if (carrier->level < MPI_THREAD_SERIALIZED)
+        PMPI_Is_thread_main(&may_call);
+    for (int turn = 0; may_call && turn < PROBES_PER_TURN; turn++)
+        PMPI_Iprobe(MPI_ANY_SOURCE, UNUSED_TAG, carrier->comm, &found, MPI_STATUS_IGNORE);
+    return may_call;
+}
+
 static int arm(struct transport *transport)
 {
     return may_call_mpi(container_of(transport, struct carrier, transport)) ? ARM_BLIND : ARM_IDLE;
@@ -274,23 +293,25 @@ static bool libfabric_is_loaded(void)
     return handle != NULL;
 }
 
-struct transport *carrier_create(MPI_Comm comm)
+struct transport *carrier_create(MPI_Comm comm, int any_source, int proc_null)
 {
     static const struct transport_methods methods = {.prepare = prepare,
                                                      .connect = connect_rail,
                                                      .describe = describe,
                                                      .progress = progress,
                                                      .arm = arm,
-                                                     .destroy = destroy};
+                                                     .destroy = destroy,
+                                                     .serve_program = serve_program};
     struct carrier *carrier = calloc(1, sizeof *carrier);
     if (!carrier)
         return NULL;
-    int level = MPI_THREAD_SINGLE;
-    MPI_Query_thread(&level);
+    MPI_Query_thread(&carrier->level);
     carrier->transport = (struct transport){.version = CONVOY_VERSION,
                                             .methods = &methods,
-                                            .confined = level < MPI_THREAD_MULTIPLE,
+                                            .confined = carrier->level < MPI_THREAD_MULTIPLE,
                                             .has_libfabric = libfabric_is_loaded(),
+                                            .any_source = any_source,
+                                            .proc_null = proc_null,
                                             .path = PATH_MPI};
     carrier->comm = comm;
     carrier->thread = pthread_self();

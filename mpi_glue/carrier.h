@@ -8,7 +8,7 @@
 
 /* Over `comm`, whose ranks are members' ids. Below MPI_THREAD_MULTIPLE it moves only on the calling
  * thread. NULL if memory ran out. */
-struct transport *carrier_create(MPI_Comm comm);
+struct transport *carrier_create(MPI_Comm comm, int any_source, int proc_null);
 
 /* Whether a peer may ever have sent a frame. */
 bool carrier_was_used(const struct transport *transport);

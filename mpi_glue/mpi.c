@@ -5,9 +5,11 @@
 
 #include <convoy_mpi.h>
 
+#include <dlfcn.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct context {
     MPI_Comm comm; /* a duplicate, so that the application's traffic is never touched */
@@ -49,10 +51,55 @@ static void release(void *argument)
     free(context);
 }
 
-convoy_status convoy_init_mpi(MPI_Comm comm, const convoy_config *config, convoy_member **member)
+/* Longer than any MPI's MPI_MAX_LIBRARY_VERSION_STRING. */
+enum { VERSION_SIZE = 16384 };
+
+static void ask_version(int (*ask)(char *, int *), char version[VERSION_SIZE])
+{
+    int length;
+    ask(version, &length);
+    version[strcspn(version, ",\r\n")] = '\0';
+    for (char *tab = version; (tab = strchr(tab, '\t'));)
+        *tab = ' ';
+}
+
+/* The loader binds this library's MPI calls to the program's MPI, which would crash on handles of
+ * another. The one that it was linked with is found among its own dependencies. */
+convoy_status convoy_private_check_mpi(void)
+{
+    Dl_info self;
+    int (*linked)(char *, int *) = NULL;
+    void *library =
+        dladdr((void *)allgather, &self) ? dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    if (library) {
+        *(void **)&linked = dlsym(library, "PMPI_Get_library_version");
+        dlclose(library);
+    }
+    if (!linked || linked == PMPI_Get_library_version)
+        return CONVOY_OK;
+    char own[VERSION_SIZE] = "", programs[VERSION_SIZE] = "", text[512];
+    ask_version(linked, own);
+    ask_version(PMPI_Get_library_version, programs);
+    if (strcmp(own, programs) == 0)
+        return CONVOY_OK;
+    (void)snprintf(text, sizeof text,
+                   "the program is linked with another MPI (%.128s) than Convoy was built for "
+                   "(%.128s); build both with the same mpicc (configure --with-mpi=PREFIX)",
+                   programs, own);
+    return convoy_set_error(CONVOY_ERR_UNSUPPORTED, text);
+}
+
+convoy_status convoy_init_mpi_as(MPI_Comm comm, int any_source, int proc_null,
+                                 const convoy_config *config, convoy_member **member)
 {
     if (member)
         *member = NULL;
+    if (convoy_private_check_mpi() != CONVOY_OK)
+        return CONVOY_ERR_UNSUPPORTED;
+    if (any_source >= 0 || proc_null >= 0 || any_source == proc_null)
+        return convoy_set_error(
+            CONVOY_ERR_ARGUMENT,
+            "arguments `any_source` and `proc_null` must be negative, and differ");
     if (!mpi_is_running())
         return fail_not_running();
     int is_inter = 0;
@@ -68,7 +115,11 @@ convoy_status convoy_init_mpi(MPI_Comm comm, const convoy_config *config, convoy
         return fail_mpi("MPI_Comm_dup", error);
     }
     MPI_Comm_set_errhandler(context->comm, MPI_ERRORS_RETURN);
-    context->carrier = carrier_create(context->comm);
+    context->carrier = carrier_create(context->comm, any_source, proc_null);
+    if (!context->carrier) {
+        release(context);
+        return convoy_set_error(CONVOY_ERR_RESOURCE, "out of memory");
+    }
     convoy_launcher launcher = {.allgather = allgather,
                                 .release = release,
                                 .context = context,
@@ -76,6 +127,12 @@ convoy_status convoy_init_mpi(MPI_Comm comm, const convoy_config *config, convoy
     MPI_Comm_rank(context->comm, &launcher.rank);
     MPI_Comm_size(context->comm, &launcher.size);
     return convoy_init(&launcher, config, member);
+}
+
+/* For callers without the header's macro. */
+convoy_status(convoy_init_mpi)(MPI_Comm comm, const convoy_config *config, convoy_member **member)
+{
+    return convoy_init_mpi_as(comm, -1, -2, config, member);
 }
 
 /* Unlike MPI_Comm_split, MPI_Comm_create_group needs no ranks but the group's own. */

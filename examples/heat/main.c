@@ -72,8 +72,7 @@ static convoy_edge face(const struct part *part, double *cells, int axis, int64_
         cells += (i == axis ? index : 1) * tensor.strides[i];
     }
     tensor.data = cells;
-    return (convoy_edge){rank == MPI_PROC_NULL ? CONVOY_NO_RANK : rank, (convoy_tag)tag,
-                         .tensor = tensor};
+    return (convoy_edge){rank, (convoy_tag)tag, .tensor = tensor};
 }
 
 static convoy_plan *plan_halos(const struct part *part, convoy_group *group, double *cells)

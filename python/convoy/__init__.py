@@ -24,7 +24,7 @@ from convoy._errors import (
     UnsupportedError,
 )
 from convoy._feed import Publisher, Subscription
-from convoy._group import Edge, Group, Op, Plan, Verdict
+from convoy._group import Counters, Edge, Group, Op, Plan, Straggler, Verdict
 from convoy._job import create, init, init_mpi, join
 from convoy._member import Event, Member, MemberInfo, PathReport, Placement
 from convoy._message import Message
@@ -35,6 +35,7 @@ __version__ = _core.version()
 __all__ = [
     "ArgumentError",
     "CancelledError",
+    "Counters",
     "DeniedError",
     "DeviceError",
     "Edge",
@@ -56,6 +57,7 @@ __all__ = [
     "Request",
     "ResourceError",
     "StateLostError",
+    "Straggler",
     "Subscription",
     "Tensor",
     "TimeoutError",

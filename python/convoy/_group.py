@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeV
 from convoy import _core
 from convoy._data import Tensor, as_tuple
 from convoy._errors import ArgumentError
+from convoy._message import Message
 from convoy._refusal import collective
 from convoy._request import Envelope, Operations, Request, milliseconds, to_envelope
 
@@ -17,15 +18,16 @@ if TYPE_CHECKING:
 
 Done = TypeVar("Done")
 Received = TypeVar("Received")
-Op = Literal["sum", "avg", "prod", "min", "max", "and", "or", "xor"]  # in convoy_op's order
+# In convoy_op's order
+Op = Literal["sum", "avg", "prod", "min", "max", "and", "or", "xor", "land", "lor", "lxor"]
 Counts = Iterable[int] | None
 
 _OPS = {name: number for number, name in enumerate(get_args(Op), 1)}
-_ANY_RANK, _NO_RANK, _NO_COLOR = -1, -2, -1
+_ANY_RANK, _NO_RANK, _NO_COLOR = -1001, -1002, -1
 
 # As in collectives.c
 _ALLREDUCE, _REDUCE, _BROADCAST, _BARRIER = range(4)
-_ALLGATHER, _REDUCE_SCATTER, _GATHER, _SCATTER, _ALLTOALL = range(4, 9)
+_ALLGATHER, _REDUCE_SCATTER, _GATHER, _SCATTER, _ALLTOALL, _SCAN, _EXCLUSIVE_SCAN = range(4, 11)
 
 
 def _op(name: Op) -> int:
@@ -57,6 +59,25 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return self.committed
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    """What a member has done with a peer or in a group. ``waited`` is in seconds."""
+
+    messages_sent: int
+    messages_received: int
+    collectives: int
+    bytes_sent: int
+    bytes_received: int
+    waited: float
+
+
+class Straggler(NamedTuple):
+    """``lag`` is how many seconds longer than this rank the others have waited, on average."""
+
+    rank: int
+    lag: float
 
 
 class Edge(NamedTuple):
@@ -127,6 +148,16 @@ class GroupOperations(Operations, Generic[Done, Received]):
         return self._run(_REDUCE, tensor, tensor if out is None else out, _op(op), root)
 
     @collective
+    def scan(
+        self, tensor: Tensor, out: Tensor | None = None, *, op: Op = "sum", exclusive: bool = False
+    ) -> Done:
+        """Reduces over the ranks up to this one, or if ``exclusive`` over those before it."""
+        kind = _EXCLUSIVE_SCAN if exclusive else _SCAN
+        if out is None:
+            return self._run(kind, None, tensor, _op(op))
+        return self._run(kind, tensor, out, _op(op))
+
+    @collective
     def broadcast(self, tensor: Tensor, *, root: int) -> Done:
         if root == self._handle.rank():
             return self._run(_BROADCAST, tensor, None, 0, root)
@@ -169,6 +200,8 @@ class GroupOperations(Operations, Generic[Done, Received]):
 
     def send(self, tensor: Tensor, to: int, *, tag: int = 0) -> Done:
         """Sends to a rank, in a tag space of the group's own."""
+        if to < 0:  # it might pass for C's "no rank"
+            raise ArgumentError(f"argument `to` is {to}, but must be 0 or more")
         return cast(Done, self._finish(self._handle.group_send(self._starts, to, tag, tensor)))
 
     def recv_into(
@@ -203,6 +236,23 @@ class Group(GroupOperations[None, Envelope]):
     def ids(self) -> list[int]:
         """The members' ids, by rank."""
         return [self._handle.id_of(rank) for rank in range(self.size)]
+
+    def probe(
+        self, source: int | None = None, *, tag: int | None = None, timeout: float | None = None
+    ) -> Message:
+        """As ``Member.probe``, but by rank."""
+        rank = _given(source, _ANY_RANK, "source")
+        return Message(*self._handle.group_probe(rank, tag, milliseconds(timeout)))
+
+    def counters(self) -> Counters:
+        """This member's, since the group's membership last changed."""
+        return Counters(*self._handle.group_counters())
+
+    @collective
+    def straggler(self) -> Straggler | None:
+        """Collective. The rank for which the others have waited most, if any."""
+        rank, lag = self._handle.straggler()
+        return None if rank < 0 else Straggler(rank, lag)
 
     @collective
     def split(self, color: int | None, *, key: int = 0, name: str | None = None) -> "Group | None":

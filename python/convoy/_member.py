@@ -19,7 +19,7 @@ from convoy import _core, _data, _loop
 from convoy._data import Tensor
 from convoy._errors import ArgumentError, Error, TimeoutError
 from convoy._feed import Publisher, Subscription
-from convoy._group import Group
+from convoy._group import Counters, Group
 from convoy._message import Message, pack
 from convoy._request import Envelope, Operations, Request, milliseconds, no_result, to_envelope
 
@@ -243,6 +243,10 @@ class Member(MemberOperations[None, Envelope]):
 
     def info_of(self, id: int) -> MemberInfo:
         return MemberInfo(*self._handle.info_of(id))
+
+    def counters(self, peer: int) -> Counters:
+        """What has passed between this member and ``peer``, and how long it has waited for it."""
+        return Counters(*self._handle.peer_counters(peer))
 
     def name_of(self, id: int) -> str:
         return self._handle.name_of(id)

@@ -93,9 +93,10 @@ class MessageOperations(Operations, Generic[Done, Data]):
 
 
 class Message(MessageOperations[None, Any]):
-    """From ``Member.probe``. Unless it is received, it is discarded when dropped.
+    """From a ``probe``. Unless it is received, it is discarded when dropped.
 
-    ``peer`` is its sender, and ``layouts`` has the dtype's name and the shape of each tensor.
+    ``peer`` is its sender, with its ``rank`` if it came within a group. ``layouts`` has the dtype's
+    name and the shape of each tensor.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class Message(MessageOperations[None, Any]):
         handle: _core.Handle,
         peer: int,
         tag: int,
+        rank: int,
         meta: bytes,
         tensors: list[tuple[str, bytes]],
     ) -> None:
@@ -110,6 +112,7 @@ class Message(MessageOperations[None, Any]):
         super().__init__(handle, False, meta, layouts)
         self.peer = peer
         self.tag = tag
+        self.rank = None if rank < 0 else rank
 
     @property
     def start(self) -> MessageOperations[Request[None], Request[Any]]:

@@ -11,7 +11,9 @@ enum collective {
     REDUCE_SCATTER,
     GATHER,
     SCATTER,
-    ALLTOALL
+    ALLTOALL,
+    SCAN,
+    EXCLUSIVE_SCAN
 };
 
 struct arguments {
@@ -68,6 +70,10 @@ static convoy_status run(convoy_group *group, const struct arguments *a, convoy_
         return convoy_scatter(group, a->in, a->out, a->in_counts, a->root, request);
     case ALLTOALL:
         return convoy_alltoall(group, a->in, a->in_counts, a->out, a->out_counts, request);
+    case SCAN:
+    case EXCLUSIVE_SCAN:
+        return convoy_scan(group, a->in ? a->in : a->out, a->out, a->op,
+                           a->collective == EXCLUSIVE_SCAN, request);
     default:
         return convoy_barrier(group, request);
     }

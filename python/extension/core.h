@@ -182,7 +182,7 @@ void call_begin_collective(struct call *call, struct handle *group);
     X(create_feed) X(publish) X(subscribe) X(fetch) X(await_version) \
     X(outcome) X(cancel) X(notify) X(release) \
     X(world) X(enter) X(create_group) X(split) X(rank) X(size) X(id_of) X(to_mpi) \
-    X(set_timeout) \
+    X(set_timeout) X(peer_counters) X(group_counters) X(straggler) X(group_probe) \
     X(commit) X(retire) X(sync_needed) X(sync_state) \
     X(group_send) X(group_recv) X(create_plan) X(start_plan) X(wait_plan) \
     X(collective) X(allreduce_list) X(refuse)

@@ -98,8 +98,8 @@ PyObject *message_conclude(struct handle *handle, struct call *call, convoy_stat
     size_t meta_size;
     const char *meta = convoy_message_meta(*message, &meta_size);
     convoy_envelope envelope = convoy_message_envelope(*message);
-    return Py_BuildValue("NKKy#N", handle, envelope.peer, envelope.tag, meta ? meta : "",
-                         (Py_ssize_t)meta_size, describe_tensors(*message));
+    return Py_BuildValue("NKKiy#N", handle, envelope.peer, envelope.tag, envelope.rank,
+                         meta ? meta : "", (Py_ssize_t)meta_size, describe_tensors(*message));
 }
 
 METHOD(probe, MEMBER)
@@ -117,6 +117,23 @@ METHOD(probe, MEMBER)
     call_begin(&call, self);
     return message_conclude(handle, &call,
                             convoy_probe(self->pointer, from, tag, timeout_ms, &message), &message);
+}
+
+METHOD(group_probe, GROUP)
+{
+    int from, timeout_ms;
+    convoy_tag tag;
+    if (!PyArg_ParseTuple(args, "iO&i", &from, parse_id, &tag, &timeout_ms))
+        return NULL;
+    struct handle *handle = handle_create(MESSAGE, self->parent);
+    if (!handle)
+        return NULL;
+    convoy_message *message;
+    struct call call;
+    call_begin(&call, self);
+    return message_conclude(handle, &call,
+                            convoy_group_probe(self->pointer, from, tag, timeout_ms, &message),
+                            &message);
 }
 
 METHOD(await_message, MEMBER)

@@ -3,7 +3,7 @@
 
 # What it takes to build everything and to run a job in isolation.
 # shellcheck disable=SC2034
-BUILD_PACKAGES=(gcc libc6-dev make pkg-config iproute2 procps
+BUILD_PACKAGES=(gcc gfortran libc6-dev make pkg-config iproute2 procps
     libucx-dev libsodium-dev libopenmpi-dev openmpi-bin libhwloc-dev libcmocka-dev libdlpack-dev)
 
 # install_packages PACKAGE...

@@ -145,6 +145,9 @@ convoy_status run_prepared(convoy_group *group, struct prepared_call *prepared, 
     operation->kind = REQUEST_COLLECTIVE;
     operation->group = group;
     operation->signature = collective->signature;
+    group->tally.collectives++;
+    group->tally.bytes_sent += prepared->in.size;
+    group->tally.bytes_received += prepared->out.size;
     member_unlock_after_little(member);
     return CONVOY_OK;
 }

@@ -5,6 +5,15 @@
 
 #include <inttypes.h>
 
+convoy_status enter_unusually(convoy_member *member, const char *call)
+{
+    if (is_inherited(member))
+        return fail_inherited();
+    member_lock(member);
+    activity_begin_call(member, call);
+    return CONVOY_OK;
+}
+
 /* An id can reach the application, in a message say, before the news of its joining gets here. */
 static bool may_have_just_joined(const convoy_member *member, convoy_id id)
 {

@@ -43,6 +43,19 @@ convoy_status run_prepared(convoy_group *group, struct prepared_call *prepared, 
 
 convoy_status check_op(convoy_dtype dtype, convoy_op op);
 
+/* ---- displacements.c ---- */
+
+/* Makes one of the request's two layouts that of its parts, whose `starts` outlive it. */
+convoy_status displace(convoy_request *request, struct layout *layout, const int64_t *starts,
+                       const int64_t *displacements, enum layout_access access,
+                       const char *argument);
+
+/* `part` may overlap no part of `whole` but number `own`, which may be -1. */
+convoy_status check_displaced_part(const struct layout *whole, const struct layout *part, int own);
+
+/* For an alltoall, either of whose tensors may be displaced. */
+convoy_status check_displaced_apart(const struct layout *in, const struct layout *out);
+
 /* ---- Finding a prepared call ---- */
 
 /* A rank does not so much as look at a tensor for which it has no use. */
@@ -64,7 +77,7 @@ ALWAYS_INLINE bool uses_out(const convoy_group *group, const struct call *call)
 ALWAYS_INLINE bool is_host_vector(const convoy_tensor *tensor)
 {
     return tensor && tensor->ndim == 1 && tensor->strides[0] == 1 && (intptr_t)tensor->data > 0 &&
-           reserved_is_zero(tensor) && is_surely_on_host(tensor);
+           has_no_extras(tensor) && is_surely_on_host(tensor);
 }
 
 ALWAYS_INLINE bool may_be_prepared(const convoy_group *group, const struct call *call)
@@ -106,11 +119,11 @@ ALWAYS_INLINE struct prepared_call *find_prepared(convoy_group *group, const str
 }
 
 /* All of a public call. */
-ALWAYS_INLINE convoy_status make_call(convoy_group *group, struct call call, describer *describe,
-                                      convoy_request **request)
+ALWAYS_INLINE convoy_status make_call(const char *name, convoy_group *group, struct call call,
+                                      describer *describe, convoy_request **request)
 {
     clear_request(request);
-    convoy_status status = enter_group(group);
+    convoy_status status = enter_group_as(group, name);
     if (unlikely(status != CONVOY_OK))
         return status;
     struct prepared_call *prepared =

@@ -41,7 +41,14 @@ static convoy_status check_output(convoy_request *request, const convoy_tensor *
     return CONVOY_OK;
 }
 
-/* A reduce, or else an allreduce. */
+static enum pattern pattern_of_reduction(enum collective_kind kind)
+{
+    return kind == COLLECTIVE_REDUCE           ? PATTERN_REDUCE
+           : kind == COLLECTIVE_SCAN           ? PATTERN_SCAN
+           : kind == COLLECTIVE_EXCLUSIVE_SCAN ? PATTERN_EXCLUSIVE_SCAN
+                                               : PATTERN_ALLREDUCE;
+}
+
 static convoy_status describe_reduction(convoy_request *request, const struct call *call)
 {
     struct collective *collective = &request->collective;
@@ -54,8 +61,7 @@ static convoy_status describe_reduction(convoy_request *request, const struct ca
         status = check_output(request, call->out);
     if (unlikely(status != CONVOY_OK))
         return status;
-    collective_describe(collective,
-                        call->kind == COLLECTIVE_REDUCE ? PATTERN_REDUCE : PATTERN_ALLREDUCE, input,
+    collective_describe(collective, pattern_of_reduction(call->kind), input,
                         receives ? input + 1 : NULL, 1);
     collective->task.root = call->root;
     collective->signature = signature_make(call->kind, input->dtype, call->op,
@@ -67,14 +73,29 @@ convoy_status convoy_allreduce(convoy_group *group, const convoy_tensor *in,
                                const convoy_tensor *out, convoy_op op, convoy_request **request)
 {
     struct call call = {COLLECTIVE_ALLREDUCE, op, .in = in, .out = out};
-    return make_call(group, call, describe_reduction, request);
+    return make_call(__func__, group, call, describe_reduction, request);
 }
 
 convoy_status convoy_reduce(convoy_group *group, const convoy_tensor *in, const convoy_tensor *out,
                             convoy_op op, int root, convoy_request **request)
 {
     struct call call = {COLLECTIVE_REDUCE, op, root, .in = in, .out = out};
-    return make_call(group, call, describe_reduction, request);
+    return make_call(__func__, group, call, describe_reduction, request);
+}
+
+static convoy_status describe_scan(convoy_request *request, const struct call *call)
+{
+    if (call->op == CONVOY_AVG)
+        return fail(CONVOY_ERR_ARGUMENT, "argument `op` is avg, which a scan does not take");
+    return describe_reduction(request, call);
+}
+
+convoy_status convoy_scan(convoy_group *group, const convoy_tensor *in, const convoy_tensor *out,
+                          convoy_op op, bool exclusive, convoy_request **request)
+{
+    struct call call = {exclusive ? COLLECTIVE_EXCLUSIVE_SCAN : COLLECTIVE_SCAN, op, .in = in,
+                        .out = out};
+    return make_call(__func__, group, call, describe_scan, request);
 }
 
 convoy_status run_internal_collective(convoy_group *group, enum collective_kind kind,
@@ -86,7 +107,7 @@ convoy_status run_internal_collective(convoy_group *group, enum collective_kind 
         return status;
     convoy_tensor tensor = convoy_vector(words, CONVOY_UINT64, count);
     tensor.memory = CONVOY_MEMORY_HOST;
-    struct call call = {kind, CONVOY_OR, .in = &tensor, .out = &tensor};
+    struct call call = {kind, CONVOY_SUM, .in = &tensor, .out = &tensor};
     return run_collective(collective, describe_reduction(collective, &call), NULL);
 }
 
@@ -99,7 +120,8 @@ static convoy_status describe_barrier(convoy_request *request, const struct call
 
 convoy_status convoy_barrier(convoy_group *group, convoy_request **request)
 {
-    return make_call(group, (struct call){.kind = COLLECTIVE_BARRIER}, describe_barrier, request);
+    return make_call(__func__, group, (struct call){.kind = COLLECTIVE_BARRIER}, describe_barrier,
+                     request);
 }
 
 static convoy_status describe_broadcast(convoy_request *request, const struct call *call)
@@ -125,7 +147,7 @@ convoy_status convoy_broadcast(convoy_group *group, const convoy_tensor *tensor,
                                convoy_request **request)
 {
     struct call call = {COLLECTIVE_BROADCAST, .root = root, .in = tensor, .out = tensor};
-    return make_call(group, call, describe_broadcast, request);
+    return make_call(__func__, group, call, describe_broadcast, request);
 }
 
 /* ---- Lists of tensors ---- */

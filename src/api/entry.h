@@ -17,24 +17,32 @@ static inline convoy_status fail_inherited(void)
                 "this member belongs to the parent process; a forked child must join by itself");
 }
 
-/* On success the member is locked. */
-ALWAYS_INLINE convoy_status enter_member(convoy_member *member)
+/* For a member that is inherited or traced. */
+convoy_status enter_unusually(convoy_member *member, const char *call);
+
+/* On success the member is locked. `call` is the public function's name. */
+ALWAYS_INLINE convoy_status enter_member_as(convoy_member *member, const char *call)
 {
     if (unlikely(!member))
         return fail_null("member");
-    if (unlikely(is_inherited(member)))
-        return fail_inherited();
+    if (unlikely(member->untraced_generation != process_generation))
+        return enter_unusually(member, call);
     member_lock(member);
     return CONVOY_OK;
 }
 
-ALWAYS_INLINE convoy_status enter_group(const convoy_group *group)
+ALWAYS_INLINE convoy_status enter_group_as(const convoy_group *group, const char *call)
 {
-    return likely(group) ? enter_member(group->member) : fail_null("group");
+    return likely(group) ? enter_member_as(group->member, call) : fail_null("group");
 }
+
+#define enter_member(member) enter_member_as(member, __func__)
+#define enter_group(group) enter_group_as(group, __func__)
 
 static inline convoy_status exit_member(convoy_member *member, convoy_status status)
 {
+    if (unlikely(status != CONVOY_OK) && member->trace)
+        trace_mark(member->trace, convoy_status_name(status), convoy_last_error());
     member_unlock(member);
     return status;
 }
@@ -93,6 +101,16 @@ static inline convoy_status check_in_group(const convoy_group *group)
     return likely(!groups_is_out(group)) ? CONVOY_OK : fail_out_of_group(group);
 }
 
+static inline bool is_any_rank(const convoy_member *member, int rank)
+{
+    return rank == CONVOY_ANY_RANK || rank == member->any_source;
+}
+
+static inline bool is_no_rank(const convoy_member *member, int rank)
+{
+    return rank == CONVOY_NO_RANK || rank == member->proc_null;
+}
+
 static inline convoy_status check_rank(const convoy_group *group, int rank, const char *argument)
 {
     return likely((unsigned)rank < (unsigned)group->core.exchange.size)
@@ -112,7 +130,7 @@ convoy_status check_tensor_count(const convoy_tensor *tensors, size_t count, con
 convoy_status refuse_collective(convoy_group *group, convoy_status status);
 convoy_status refuse_in_commit(convoy_group *group);
 
-/* A blocking allreduce with OR of `count` words, for the library's own use. */
+/* A blocking sum of `count` words, for the library's own use. */
 convoy_status run_internal_collective(convoy_group *group, enum collective_kind kind,
                                       uint64_t *words, int64_t count);
 

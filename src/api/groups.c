@@ -48,6 +48,7 @@ convoy_id convoy_id_of(const convoy_group *group, int rank)
     if (!lock_for_reading(group))
         return CONVOY_ANY_PEER;
     convoy_id id = rank >= 0 && rank < group->core.exchange.size ? group->core.seats[rank].id
+                   : is_no_rank(group->member, rank)             ? CONVOY_NO_PEER
                                                                  : CONVOY_ANY_PEER;
     unlock_after_reading(group);
     return id;
@@ -85,6 +86,21 @@ static bool commit_has_ended(const void *group)
     return ((const convoy_group *)group)->core.commit.phase == COMMIT_IDLE;
 }
 
+/* One that changes nothing shows as its call alone. */
+static void mark_verdict(const convoy_group *group, const convoy_verdict *verdict)
+{
+    char text[ERROR_TEXT_SIZE];
+    bool changed = verdict->entered || verdict->removed;
+    if (verdict->committed && !changed)
+        return;
+    text_format(text, sizeof text,
+                "%s has %d members in epoch %" PRIu64 ": %d entered, %d removed; the step %s",
+                roster_title(&group->core).text, group->core.exchange.size, verdict->epoch,
+                verdict->entered, verdict->removed,
+                verdict->committed ? "counts" : "does not count");
+    trace_mark(group->member->trace, changed ? "membership changed" : "step refused", text);
+}
+
 static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdict)
 {
     const struct commit *commit = &group->core.commit;
@@ -93,7 +109,8 @@ static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdic
     group_commit(&group->core, ok);
     groups_run(group);
     group->holds++;
-    if (member_wait(group->member, commit_has_ended, group, NEVER) == WAIT_INTERRUPTED) {
+    if (member_wait_with(group->member, &(struct interest){.commit = group}, commit_has_ended,
+                         group, NEVER) == WAIT_INTERRUPTED) {
         struct fault fault;
         fault_set(&fault, CONVOY_ERR_CANCELLED, CONVOY_ANY_PEER,
                   "the commit was interrupted, which takes this member out of the group");
@@ -104,6 +121,8 @@ static convoy_status commit(convoy_group *group, bool ok, convoy_verdict *verdic
     if (commit->result.status != CONVOY_OK)
         return fault_raise(&commit->result);
     *verdict = commit->verdict;
+    if (unlikely(group->member->trace))
+        mark_verdict(group, verdict);
     return CONVOY_OK;
 }
 
@@ -156,43 +175,43 @@ void convoy_group_free_within(convoy_group *group, int timeout_ms)
 }
 
 /* What each rank tells the others in a split. */
-struct choice {
+struct ballot {
     uint64_t color, name;
     int64_t key, rank;
 };
 
-static int compare_choices(const void *left, const void *right)
+static int compare_ballots(const void *left, const void *right)
 {
-    const struct choice *a = left, *b = right;
+    const struct ballot *a = left, *b = right;
     if (a->key != b->key)
         return a->key < b->key ? -1 : 1;
     return (a->rank > b->rank) - (a->rank < b->rank);
 }
 
-/* `choices` is everybody's, by rank. */
+/* `ballots` is everybody's, by rank. */
 static convoy_status found_color(convoy_group *parent, uint64_t id, const char *name,
-                                 struct choice *choices, convoy_group **group)
+                                 struct ballot *ballots, convoy_group **group)
 {
     const struct group *core = &parent->core;
-    struct choice own = choices[core->exchange.rank];
+    struct ballot own = ballots[core->exchange.rank];
     int size = 0;
     for (int rank = 0; rank < core->exchange.size; rank++) {
-        if (choices[rank].color != own.color)
+        if (ballots[rank].color != own.color)
             continue;
-        if (choices[rank].name != own.name)
+        if (ballots[rank].name != own.name)
             return fail_peer(CONVOY_ERR_MISMATCH, core->seats[rank].id,
                              "ranks %d and %d split with the same color, but different names", rank,
                              core->exchange.rank);
-        choices[size++] = choices[rank];
+        ballots[size++] = ballots[rank];
     }
-    qsort(choices, (size_t)size, sizeof *choices, compare_choices);
+    qsort(ballots, (size_t)size, sizeof *ballots, compare_ballots);
     uint64_t *members = calloc((size_t)size + 1, 2 * sizeof *members);
     if (!members)
         return fail_memory();
     uint64_t *hosts = members + size;
     for (int i = 0; i < size; i++) {
-        members[i] = core->seats[choices[i].rank].id;
-        hosts[i] = core->seats[choices[i].rank].host;
+        members[i] = core->seats[ballots[i].rank].id;
+        hosts[i] = core->seats[ballots[i].rank].host;
     }
     *group = groups_found(parent->member, id, name, members, hosts, size);
     free(members);
@@ -207,10 +226,10 @@ static convoy_status split(convoy_group *parent, const char *name, int color, in
     if (status != CONVOY_OK)
         return status;
     size_t size = (size_t)core->exchange.size;
-    struct choice *choices = calloc(size, sizeof *choices);
-    if (!choices)
+    struct ballot *ballots = calloc(size, sizeof *ballots);
+    if (!ballots)
         return refuse_collective(parent, fail_memory());
-    choices[core->exchange.rank] = (struct choice){.color = (uint64_t)color,
+    ballots[core->exchange.rank] = (struct ballot){.color = (uint64_t)color,
                                                    .name = hash_text(0, name),
                                                    .key = key,
                                                    .rank = core->exchange.rank};
@@ -219,15 +238,15 @@ static convoy_status split(convoy_group *parent, const char *name, int color, in
     struct expectation child = {
         .id = groups_choose_id(parent->member, hash_mix(seed, (uint64_t)color))};
     absent_expect(parent->member, &child);
-    status = run_internal_collective(parent, COLLECTIVE_SPLIT, (uint64_t *)choices,
-                                     (int64_t)(size * sizeof *choices / sizeof(uint64_t)));
+    status = run_internal_collective(parent, COLLECTIVE_SPLIT, (uint64_t *)ballots,
+                                     (int64_t)(size * sizeof *ballots / sizeof(uint64_t)));
     if (status == CONVOY_OK) /* another thread may have freed it meanwhile */
         status = check_in_group(parent);
     if (status == CONVOY_OK && color != CONVOY_NO_COLOR)
-        status = found_color(parent, child.id, name, choices, group);
+        status = found_color(parent, child.id, name, ballots, group);
     absent_stop_expecting(parent->member, &child);
     parent->holds--;
-    free(choices);
+    free(ballots);
     return status;
 }
 

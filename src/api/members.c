@@ -31,9 +31,9 @@ void convoy_interrupt(convoy_member *member)
 }
 
 /* So that the answer covers all that the control plane knows. */
-static convoy_status enter_informed(convoy_member *member)
+static convoy_status enter_informed(convoy_member *member, const char *call)
 {
-    convoy_status status = enter_member(member);
+    convoy_status status = enter_member_as(member, call);
     if (status == CONVOY_OK && member->alarm.raised)
         member_take_events(member);
     return status;
@@ -49,7 +49,7 @@ convoy_status convoy_members(convoy_member *member, convoy_id *ids, size_t capac
 {
     if (!count || (!ids && capacity > 0))
         return fail_null(count ? "ids" : "count");
-    convoy_status status = enter_informed(member);
+    convoy_status status = enter_informed(member, __func__);
     if (status != CONVOY_OK)
         return status;
     convoy_id *live = calloc(member->peers.by_id.count, sizeof *live);
@@ -78,7 +78,7 @@ convoy_status convoy_name_of(convoy_member *member, convoy_id id, char name[CONV
 {
     if (!name)
         return fail_null("name");
-    convoy_status status = enter_informed(member);
+    convoy_status status = enter_informed(member, __func__);
     if (status != CONVOY_OK)
         return status;
     const struct peer *peer = table_get(&member->peers.by_id, id);
@@ -93,7 +93,7 @@ convoy_status convoy_info_of(convoy_member *member, convoy_id id, convoy_member_
 {
     if (!info)
         return fail_null("info");
-    convoy_status status = enter_informed(member);
+    convoy_status status = enter_informed(member, __func__);
     if (status != CONVOY_OK)
         return status;
     const struct peer *peer = table_get(&member->peers.by_id, id);
@@ -110,7 +110,7 @@ convoy_status convoy_find(convoy_member *member, const char *role, convoy_id *id
     clear_request(request);
     convoy_status status = id ? check_name(role, "role") : fail_null("id");
     if (status == CONVOY_OK)
-        status = enter_informed(member);
+        status = enter_informed(member, __func__);
     if (status != CONVOY_OK)
         return status;
     convoy_request *find = request_create(member, REQUEST_FIND, 0);
@@ -159,7 +159,7 @@ convoy_status convoy_placement_of(convoy_member *member, convoy_placement *place
     if (!placement)
         return fail_null("placement");
     memset(placement, 0, sizeof *placement);
-    convoy_status status = enter_informed(member);
+    convoy_status status = enter_informed(member, __func__);
     return status == CONVOY_OK ? locals_place(member, placement) : status;
 }
 

@@ -86,20 +86,55 @@ static convoy_status cut_whole(convoy_request *request, const struct layout *par
     return CONVOY_OK;
 }
 
-static convoy_status check_whole(convoy_request *request, const convoy_tensor *tensor,
-                                 enum layout_access access)
+/* Checks a tensor that is cut into parts. `which` of the request's lists of starts is its own. */
+static convoy_status check_cut(convoy_request *request, struct layout *layout,
+                               const convoy_tensor *tensor, enum layout_access access,
+                               const char *argument, const int64_t *counts, int which)
+{
+    if (likely(!tensor || !tensor->displacements))
+        return check_tensor(request, layout, tensor, access, argument);
+    if (!counts)
+        return fail(CONVOY_ERR_ARGUMENT, "argument `%s` has displacements, which need counts",
+                    argument);
+    convoy_tensor plain = *tensor;
+    plain.displacements = NULL;
+    convoy_status status = check_tensor(request, layout, &plain, access, argument);
+    if (status == CONVOY_OK)
+        status =
+            add_up(counts, size_of(request), layout->dtype, starts_of(request, which), "counts");
+    if (status != CONVOY_OK)
+        return status;
+    return displace(request, layout, starts_of(request, which), tensor->displacements, access,
+                    argument);
+}
+
+/* Whether `part` is exactly this rank's part of `whole`. */
+static bool is_in_place(const convoy_request *request)
 {
     const struct task *task = &request->collective.task;
-    struct layout *part = &request->tensors[0], *whole = &request->tensors[1];
-    convoy_status status = check_tensor(request, whole, tensor, access, "whole");
-    if (likely(status == CONVOY_OK))
-        status = check_total(whole, "whole", part->dtype, task->count, size_of(request));
-    if (unlikely(status != CONVOY_OK) || likely(!layout_overlap(whole, part)))
-        return status;
+    const struct layout *part = &request->tensors[0], *whole = &request->tensors[1];
     int rank = request->group->core.exchange.rank;
+    if (layout_is_displaced(whole))
+        return layout_same(part, &whole->parts[rank]);
     size_t offset = task->starts ? (size_t)task->starts[rank] * dtype_size(part->dtype)
                                  : (size_t)rank * part->size;
-    if (whole->contiguous && part->contiguous && part->data == whole->data + offset)
+    return whole->contiguous && part->contiguous && part->data == whole->data + offset;
+}
+
+static convoy_status check_whole(convoy_request *request, const convoy_tensor *tensor,
+                                 enum layout_access access, const int64_t *counts)
+{
+    struct layout *part = &request->tensors[0], *whole = &request->tensors[1];
+    convoy_status status = check_cut(request, whole, tensor, access, "whole", counts, 0);
+    if (likely(status == CONVOY_OK))
+        status = check_total(whole, "whole", part->dtype, request->collective.task.count,
+                             size_of(request));
+    if (unlikely(status != CONVOY_OK))
+        return status;
+    if (unlikely(layout_is_displaced(whole)))
+        return check_displaced_part(whole, part,
+                                    is_in_place(request) ? request->group->core.exchange.rank : -1);
+    if (likely(!layout_overlap(whole, part)) || is_in_place(request))
         return CONVOY_OK;
     return fail(CONVOY_ERR_ARGUMENT,
                 "argument `part` %s `whole` without being this rank's part of it",
@@ -140,7 +175,7 @@ static convoy_status describe_parts(convoy_request *request, const struct call *
         status = cut_whole(request, part, call->in_counts);
     if (likely(status == CONVOY_OK) && has_whole)
         status = check_whole(request, gathers ? call->out : call->in,
-                             gathers ? LAYOUT_WRITE : LAYOUT_READ);
+                             gathers ? LAYOUT_WRITE : LAYOUT_READ, call->in_counts);
     if (likely(status == CONVOY_OK) && call->kind == COLLECTIVE_REDUCE_SCATTER)
         status = check_op(part->dtype, call->op);
     if (likely(status == CONVOY_OK))
@@ -153,7 +188,7 @@ convoy_status convoy_allgather(convoy_group *group, const convoy_tensor *part,
                                convoy_request **request)
 {
     struct call call = {COLLECTIVE_ALLGATHER, 0, 0, part, whole, counts, NULL};
-    return make_call(group, call, describe_parts, request);
+    return make_call(__func__, group, call, describe_parts, request);
 }
 
 convoy_status convoy_reduce_scatter(convoy_group *group, const convoy_tensor *whole,
@@ -161,7 +196,7 @@ convoy_status convoy_reduce_scatter(convoy_group *group, const convoy_tensor *wh
                                     convoy_request **request)
 {
     struct call call = {COLLECTIVE_REDUCE_SCATTER, op, 0, whole, part, counts, NULL};
-    return make_call(group, call, describe_parts, request);
+    return make_call(__func__, group, call, describe_parts, request);
 }
 
 convoy_status convoy_gather(convoy_group *group, const convoy_tensor *part,
@@ -169,7 +204,7 @@ convoy_status convoy_gather(convoy_group *group, const convoy_tensor *part,
                             convoy_request **request)
 {
     struct call call = {COLLECTIVE_GATHER, 0, root, part, whole, counts, NULL};
-    return make_call(group, call, describe_parts, request);
+    return make_call(__func__, group, call, describe_parts, request);
 }
 
 convoy_status convoy_scatter(convoy_group *group, const convoy_tensor *whole,
@@ -177,7 +212,7 @@ convoy_status convoy_scatter(convoy_group *group, const convoy_tensor *whole,
                              convoy_request **request)
 {
     struct call call = {COLLECTIVE_SCATTER, 0, root, whole, part, counts, NULL};
-    return make_call(group, call, describe_parts, request);
+    return make_call(__func__, group, call, describe_parts, request);
 }
 
 /* ---- Alltoall ---- */
@@ -228,13 +263,16 @@ static convoy_status describe_alltoall(convoy_request *request, const struct cal
 {
     struct layout *input = &request->tensors[0], *output = &request->tensors[1];
     collective_describe(&request->collective, PATTERN_ALLTOALL, input, output, 1);
-    convoy_status status = check_tensor(request, input, call->in, LAYOUT_READ, "in");
+    convoy_status status =
+        check_cut(request, input, call->in, LAYOUT_READ, "in", call->in_counts, 0);
     if (likely(status == CONVOY_OK))
-        status = check_tensor(request, output, call->out, LAYOUT_WRITE, "out");
+        status = check_cut(request, output, call->out, LAYOUT_WRITE, "out", call->out_counts, 1);
     if (likely(status == CONVOY_OK))
         status = call->in_counts || call->out_counts
                      ? cut_unevenly(request, call->in_counts, call->out_counts)
                      : cut_evenly(request);
+    if (likely(status == CONVOY_OK) && unlikely(request->parts))
+        return check_displaced_apart(input, output);
     if (likely(status == CONVOY_OK) && unlikely(layout_overlap(input, output)))
         status =
             fail(CONVOY_ERR_ARGUMENT, "argument `out` %s `in`", layout_overlap_verb(input, output));
@@ -246,5 +284,5 @@ convoy_status convoy_alltoall(convoy_group *group, const convoy_tensor *in,
                               const int64_t *out_counts, convoy_request **request)
 {
     struct call call = {COLLECTIVE_ALLTOALL, 0, 0, in, out, in_counts, out_counts};
-    return make_call(group, call, describe_alltoall, request);
+    return make_call(__func__, group, call, describe_alltoall, request);
 }

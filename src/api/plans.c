@@ -13,15 +13,13 @@ struct edge {
     convoy_tag tag;
     convoy_tensor tensor;
     struct layout layout;
-    convoy_request *request; /* while it is under way */
 };
 
 struct convoy_plan {
     convoy_group *group;
     uint64_t space;
     bool started;
-    size_t ended;      /* edges, from the first on, that are known to have */
-    unsigned failures; /* the member's count, when none was this plan's */
+    convoy_request **requests; /* by edge; NULLs unless it is under way */
     size_t count;
     struct edge edges[]; /* receives first, so that no message has to be kept */
 };
@@ -63,7 +61,7 @@ static convoy_status add_edges(convoy_plan *plan, enum request_kind kind, const 
                                size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        if (given[i].rank == CONVOY_NO_RANK)
+        if (is_no_rank(plan->group->member, given[i].rank))
             continue;
         struct edge *edge = &plan->edges[plan->count++];
         *edge = (struct edge){.kind = kind, .index = i};
@@ -118,10 +116,13 @@ convoy_status convoy_plan_create(convoy_group *group, const convoy_edge *sends, 
         status = enter_group(group);
     if (status != CONVOY_OK)
         return status;
-    convoy_plan *made = malloc(sizeof *made + (send_count + receive_count) * sizeof *made->edges);
+    size_t count = send_count + receive_count;
+    convoy_plan *made =
+        calloc(1, sizeof *made + count * (sizeof *made->edges + sizeof(convoy_request *)));
     if (!made)
         return exit_member(group->member, fail_memory());
-    *made = (convoy_plan){.group = group, .space = group->message_space};
+    *made = (convoy_plan){
+        .group = group, .space = group->message_space, .requests = (void *)&made->edges[count]};
     status = check_in_group(group);
     if (status == CONVOY_OK)
         status = add_edges(made, REQUEST_RECEIVE, receives, receive_count);
@@ -136,14 +137,15 @@ convoy_status convoy_plan_create(convoy_group *group, const convoy_edge *sends, 
     return exit_member(group->member, status);
 }
 
-static convoy_status enter_plan(const convoy_plan *plan)
+static convoy_status enter_plan(const convoy_plan *plan, const char *call)
 {
-    return likely(plan) ? enter_group(plan->group) : fail_null("plan");
+    return likely(plan) ? enter_group_as(plan->group, call) : fail_null("plan");
 }
 
 static convoy_status prepare_edge(const convoy_plan *plan, struct edge *edge)
 {
-    convoy_request *request = edge->request = request_create(plan->group->member, edge->kind, 1);
+    convoy_request *request = plan->requests[edge - plan->edges] =
+        request_create(plan->group->member, edge->kind, 1);
     if (unlikely(!request))
         return fail_memory();
     request->group = plan->group;
@@ -157,10 +159,9 @@ static convoy_status prepare_edge(const convoy_plan *plan, struct edge *edge)
 
 static void free_requests(convoy_plan *plan)
 {
-    for (struct edge *edge = plan->edges; edge < plan->edges + plan->count; edge++) {
-        if (edge->request)
-            request_free(edge->request);
-        edge->request = NULL;
+    for (size_t i = 0; i < plan->count && plan->requests[i]; i++) {
+        request_free(plan->requests[i]);
+        plan->requests[i] = NULL;
     }
 }
 
@@ -180,68 +181,23 @@ static convoy_status start(convoy_plan *plan)
         return status;
     }
     plan->started = true;
-    plan->ended = 0;
-    plan->failures = plan->group->member->requests.failures;
     plan->group->holds++;
-    for (struct edge *edge = plan->edges; edge < end; edge++)
-        request_start_errand(edge->request);
+    for (size_t i = 0; i < plan->count; i++)
+        request_start_errand(plan->requests[i]);
     return CONVOY_OK;
 }
 
 convoy_status convoy_plan_start(convoy_plan *plan)
 {
-    convoy_status status = enter_plan(plan);
+    convoy_status status = enter_plan(plan, __func__);
     return status == CONVOY_OK ? exit_member(plan->group->member, start(plan)) : status;
-}
-
-/* These two are asked after every poll, so they do not go over all edges each time. */
-static struct edge *find_failed(convoy_plan *plan)
-{
-    unsigned failures = plan->group->member->requests.failures;
-    if (likely(plan->failures == failures))
-        return NULL;
-    for (struct edge *edge = plan->edges; edge < plan->edges + plan->count; edge++)
-        if (edge->request->done && edge->request->status != CONVOY_OK)
-            return edge;
-    plan->failures = failures;
-    return NULL;
-}
-
-static bool all_ended(const void *argument)
-{
-    convoy_plan *plan = (convoy_plan *)argument;
-    while (plan->ended < plan->count && plan->edges[plan->ended].request->done)
-        plan->ended++;
-    return plan->ended == plan->count;
-}
-
-static bool is_decided(const void *plan)
-{
-    return all_ended(plan) || find_failed((convoy_plan *)plan);
-}
-
-static void cancel_and_wait(convoy_plan *plan)
-{
-    for (size_t i = plan->ended; i < plan->count; i++)
-        request_cancel(plan->edges[i].request);
-    while (!all_ended(plan))
-        member_wait(plan->group->member, all_ended, plan, NEVER);
 }
 
 static convoy_status wait_for(convoy_plan *plan)
 {
     if (unlikely(!plan->started))
         return fail(CONVOY_ERR_ARGUMENT, "argument `plan` has not been started");
-    member_wait(plan->group->member, is_decided, plan, NEVER);
-    struct edge *failed = find_failed(plan);
-    cancel_and_wait(plan);
-    failed = failed ? failed : find_failed(plan);
-    convoy_status status = CONVOY_OK;
-    if (unlikely(failed)) {
-        status = request_collect(failed->request);
-        failed->request = NULL;
-    }
-    free_requests(plan);
+    convoy_status status = requests_wait_all(plan->group->member, plan->requests, plan->count);
     plan->started = false;
     plan->group->holds--;
     return status;
@@ -249,14 +205,17 @@ static convoy_status wait_for(convoy_plan *plan)
 
 convoy_status convoy_plan_wait(convoy_plan *plan)
 {
-    convoy_status status = enter_plan(plan);
+    convoy_status status = enter_plan(plan, __func__);
     return status == CONVOY_OK ? exit_member(plan->group->member, wait_for(plan)) : status;
 }
 
 void convoy_plan_free(convoy_plan *plan)
 {
-    if (plan && plan->started && enter_plan(plan) == CONVOY_OK) {
-        cancel_and_wait(plan);
+    if (plan && plan->started && enter_plan(plan, __func__) == CONVOY_OK) {
+        for (size_t i = 0; i < plan->count; i++)
+            request_cancel(plan->requests[i]);
+        for (size_t i = 0; i < plan->count; i++)
+            request_await(plan->requests[i]);
         free_requests(plan);
         plan->group->holds--;
         member_unlock(plan->group->member);

@@ -1,14 +1,14 @@
 /* Waiting for, testing and cancelling requests. */
 #include "api/entry.h"
 
-static convoy_status enter_request(const convoy_request *request)
+static convoy_status enter_request(const convoy_request *request, const char *call)
 {
-    return likely(request) ? enter_member(request->member) : fail_null("request");
+    return likely(request) ? enter_member_as(request->member, call) : fail_null("request");
 }
 
 convoy_status convoy_wait(convoy_request *request)
 {
-    convoy_status status = enter_request(request);
+    convoy_status status = enter_request(request, __func__);
     if (unlikely(status != CONVOY_OK))
         return status;
     convoy_member *member = request->member;
@@ -20,7 +20,7 @@ convoy_status convoy_test(convoy_request *request, bool *done)
     if (!done)
         return fail_null("done");
     *done = false;
-    convoy_status status = enter_request(request);
+    convoy_status status = enter_request(request, __func__);
     if (status != CONVOY_OK)
         return status;
     convoy_member *member = request->member;
@@ -32,7 +32,7 @@ convoy_status convoy_test(convoy_request *request, bool *done)
 
 convoy_status convoy_cancel(convoy_request *request)
 {
-    convoy_status status = enter_request(request);
+    convoy_status status = enter_request(request, __func__);
     if (status != CONVOY_OK)
         return status;
     request_cancel(request);
@@ -41,7 +41,7 @@ convoy_status convoy_cancel(convoy_request *request)
 
 convoy_status convoy_notify(convoy_request *request, int fd, uint64_t token)
 {
-    convoy_status status = enter_request(request);
+    convoy_status status = enter_request(request, __func__);
     if (status != CONVOY_OK)
         return status;
     convoy_member *member = request->member;
@@ -52,12 +52,47 @@ convoy_status convoy_notify(convoy_request *request, int fd, uint64_t token)
     return status;
 }
 
-struct candidates {
-    convoy_request *const *requests;
-    size_t count;
-};
+/* *member is NULL if all are. */
+static convoy_status find_member(convoy_request *const *requests, size_t count,
+                                 convoy_member **member)
+{
+    *member = NULL;
+    for (size_t i = 0; i < count; i++) {
+        if (requests[i] && *member && requests[i]->member != *member)
+            return fail(CONVOY_ERR_ARGUMENT, "argument `requests` mixes those of two members");
+        *member = requests[i] ? requests[i]->member : *member;
+    }
+    return CONVOY_OK;
+}
 
-static size_t find_ended(const struct candidates *candidates)
+/* One that was listed twice would be freed twice. */
+static convoy_status check_distinct(convoy_request *const *requests, size_t count)
+{
+    size_t marked = 0;
+    for (; marked < count && !(requests[marked] && requests[marked]->is_listed); marked++)
+        if (requests[marked])
+            requests[marked]->is_listed = true;
+    for (size_t i = 0; i < marked; i++)
+        if (requests[i])
+            requests[i]->is_listed = false;
+    return marked == count ? CONVOY_OK
+                           : fail(CONVOY_ERR_ARGUMENT,
+                                  "argument `requests[%zu]` repeats an earlier one", marked);
+}
+
+convoy_status convoy_wait_all(convoy_request **requests, size_t count)
+{
+    convoy_member *member = NULL;
+    convoy_status status =
+        requests || count == 0 ? find_member(requests, count, &member) : fail_null("requests");
+    if (status != CONVOY_OK || !member || (status = enter_member(member)) != CONVOY_OK)
+        return status;
+    status = check_distinct(requests, count);
+    return exit_member(member,
+                       status == CONVOY_OK ? requests_wait_all(member, requests, count) : status);
+}
+
+static size_t find_ended(const struct interest *candidates)
 {
     size_t i = 0;
     while (i < candidates->count && !(candidates->requests[i] && candidates->requests[i]->done))
@@ -67,35 +102,32 @@ static size_t find_ended(const struct candidates *candidates)
 
 static bool any_ended(const void *argument)
 {
-    const struct candidates *candidates = argument;
+    const struct interest *candidates = argument;
     return find_ended(candidates) < candidates->count;
 }
 
 /* On success the requests' member is locked. */
-static convoy_status await_any(convoy_request *const *requests, size_t count, int timeout_ms,
-                               size_t *index)
+static convoy_status await_any(const char *call, convoy_request *const *requests, size_t count,
+                               int timeout_ms, size_t *index)
 {
     if (!index)
         return fail_null("index");
     *index = count;
     if (!requests)
         return fail_null("requests");
-    convoy_member *member = NULL;
-    for (size_t i = 0; i < count; i++) {
-        if (requests[i] && member && requests[i]->member != member)
-            return fail(CONVOY_ERR_ARGUMENT, "argument `requests` mixes those of two members");
-        member = requests[i] ? requests[i]->member : member;
-    }
-    if (!member)
-        return fail(CONVOY_ERR_ARGUMENT, "argument `requests` holds no live request");
-    convoy_status status = enter_member(member);
+    convoy_member *member;
+    convoy_status status = find_member(requests, count, &member);
+    if (status == CONVOY_OK)
+        status = member ? enter_member_as(member, call)
+                        : fail(CONVOY_ERR_ARGUMENT, "argument `requests` holds no live request");
     if (status != CONVOY_OK)
         return status;
 
-    struct candidates candidates = {requests, count};
+    struct interest candidates = {.requests = requests, .count = count};
     enum wait_result result = WAIT_TIMED_OUT;
     if (timeout_ms != 0)
-        result = member_wait(member, any_ended, &candidates, clock_deadline_ms(timeout_ms));
+        result = member_wait_with(member, &candidates, any_ended, &candidates,
+                                  clock_deadline_ms(timeout_ms));
     else if (!any_ended(&candidates))
         member_poll_once(member);
     *index = find_ended(&candidates);
@@ -110,13 +142,13 @@ static convoy_status await_any(convoy_request *const *requests, size_t count, in
 convoy_status convoy_poll(convoy_request *const *requests, size_t count, int timeout_ms,
                           size_t *index)
 {
-    convoy_status status = await_any(requests, count, timeout_ms, index);
+    convoy_status status = await_any(__func__, requests, count, timeout_ms, index);
     return status == CONVOY_OK ? exit_member(requests[*index]->member, status) : status;
 }
 
 convoy_status convoy_wait_any(convoy_request **requests, size_t count, size_t *index)
 {
-    convoy_status status = await_any(requests, count, -1, index);
+    convoy_status status = await_any(__func__, requests, count, -1, index);
     if (status != CONVOY_OK)
         return status;
     convoy_request *ended = requests[*index];

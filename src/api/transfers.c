@@ -1,4 +1,4 @@
-/* Sends and receives, between peers and within groups. */
+/* Sends, receives and probes, between peers and within groups. */
 #include "api/entry.h"
 
 /* Whom a call is with, and under which name. */
@@ -6,6 +6,7 @@ struct route {
     convoy_member *member;
     convoy_group *group; /* NULL between peers */
     struct address address;
+    bool leads_nowhere;
 };
 
 ALWAYS_INLINE struct route route_between_peers(convoy_member *member, convoy_tag tag)
@@ -23,6 +24,20 @@ ALWAYS_INLINE convoy_request *create_transfer(const struct route *route, enum re
         request->errand.transfer.address = route->address;
     }
     return request;
+}
+
+OUT_OF_LINE static convoy_status end_with_nobody(convoy_member *member, convoy_envelope *envelope,
+                                                 convoy_request **request)
+{
+    if (envelope)
+        *envelope = (convoy_envelope){CONVOY_NO_PEER, CONVOY_ANY_TAG, .rank = CONVOY_NO_RANK};
+    if (!request)
+        return CONVOY_OK;
+    *request = create_transfer(&(struct route){.member = member}, REQUEST_RECEIVE, 0);
+    if (!*request)
+        return fail_memory();
+    request_end_idly(*request);
+    return CONVOY_OK;
 }
 
 static convoy_status fail_any_tag(void)
@@ -49,17 +64,21 @@ ALWAYS_INLINE bool needs_no_request(const convoy_tensor *tensor, convoy_request 
     return true;
 }
 
-ALWAYS_INLINE convoy_status end_without_request(const struct route *route, enum request_kind kind)
+ALWAYS_INLINE convoy_status end_without_request(const struct route *route, enum request_kind kind,
+                                                size_t size)
 {
     struct operation *operation = activity_note(&route->member->activity);
     operation->kind = kind;
     operation->group = route->group;
     operation->peer = container_of(route->address.mailbox, struct peer, mailbox);
     operation->tag = route->address.tag;
-    if (route->group && kind == REQUEST_SEND)
+    if (route->group && kind == REQUEST_SEND) {
         route->group->core.messages.sent++;
-    else if (route->group)
+        route->group->tally.bytes_sent += size;
+    } else if (route->group) {
         route->group->core.messages.received++;
+        route->group->tally.bytes_received += size;
+    }
     member_unlock_after_little(route->member);
     return CONVOY_OK;
 }
@@ -83,11 +102,13 @@ ALWAYS_INLINE convoy_status send_tensor(const struct route *route, const convoy_
                                         convoy_request **request)
 {
     struct vector vector;
+    if (unlikely(route->leads_nowhere))
+        return exit_member(route->member, end_with_nobody(route->member, NULL, request));
     if (unlikely(route->address.tag == CONVOY_ANY_TAG))
         return exit_member(route->member, fail_any_tag());
     return needs_no_request(tensor, request, &vector) && route->address.space != SPACE_LAYERS &&
                    send_at_once(&route->address, &vector)
-               ? end_without_request(route, REQUEST_SEND)
+               ? end_without_request(route, REQUEST_SEND, vector.size)
                : exit_member(route->member, request_send(*route, tensor, request));
 }
 
@@ -98,6 +119,13 @@ OUT_OF_LINE static convoy_status request_receive(struct route route, const convo
     convoy_request *receive = create_transfer(&route, REQUEST_RECEIVE, 1);
     if (unlikely(!receive))
         return fail_memory();
+    convoy_tensor plain;
+    if (unlikely(tensor && tensor->at_most)) {
+        plain = *tensor;
+        plain.at_most = false;
+        tensor = &plain;
+        receive->errand.transfer.at_most = true;
+    }
     convoy_status status = check_tensor(receive, receive->tensors, tensor, LAYOUT_WRITE, "tensor");
     if (unlikely(status != CONVOY_OK))
         return refuse(receive, status);
@@ -111,17 +139,23 @@ ALWAYS_INLINE convoy_status receive_tensor(const struct route *route, const conv
 {
     struct vector vector;
     struct address sender = route->address;
+    if (unlikely(route->leads_nowhere))
+        return exit_member(route->member, end_with_nobody(route->member, envelope, request));
     if (!sender.mailbox || !needs_no_request(tensor, request, &vector) ||
         !receive_at_once(&sender, &vector, member_dwell(route->member, LOOKS_AT_A_LINK)))
         return exit_member(route->member, request_receive(*route, tensor, envelope, request));
     if (envelope)
-        *envelope = envelope_of(route->group, &sender);
-    return end_without_request(route, REQUEST_RECEIVE);
+        *envelope = envelope_of(route->group, &sender, vector.count);
+    return end_without_request(route, REQUEST_RECEIVE, vector.size);
 }
 
 static inline convoy_status route_to(struct route *route, convoy_id id, const char *argument)
 {
     struct peer *peer;
+    if (unlikely(id != route->member->peers.last_used->id && id == CONVOY_NO_PEER)) {
+        route->leads_nowhere = true;
+        return CONVOY_OK;
+    }
     convoy_status status = check_peer(route->member, id, argument, &peer);
     route->address.mailbox = &peer->mailbox;
     return status;
@@ -137,7 +171,9 @@ static convoy_status route_by_rank(struct route *route, int rank, bool may_be_an
 {
     route->address.space = route->group->message_space;
     convoy_status status = check_in_group(route->group);
-    if (status != CONVOY_OK || (may_be_any && rank == CONVOY_ANY_RANK))
+    route->leads_nowhere = unlikely(rank < 0) && is_no_rank(route->member, rank);
+    if (status != CONVOY_OK || route->leads_nowhere ||
+        (may_be_any && is_any_rank(route->member, rank)))
         return status;
     status = check_rank(route->group, rank, argument);
     if (status != CONVOY_OK)
@@ -206,6 +242,8 @@ static convoy_status send_message(const struct route *route, const convoy_tensor
                                   size_t count, const void *meta, size_t meta_size,
                                   convoy_request **request)
 {
+    if (route->leads_nowhere)
+        return end_with_nobody(route->member, NULL, request);
     if (route->address.tag == CONVOY_ANY_TAG)
         return fail_any_tag();
     if (meta_size > CONVOY_MAX_META)
@@ -243,6 +281,8 @@ convoy_status convoy_send_message(convoy_member *member, convoy_id to, convoy_ta
 
 static convoy_status probe(const struct route *route, int timeout_ms, convoy_message **message)
 {
+    if (route->leads_nowhere)
+        return CONVOY_OK;
     convoy_request *request = create_transfer(route, REQUEST_PROBE, 0);
     if (!request)
         return fail_memory();
@@ -250,12 +290,15 @@ static convoy_status probe(const struct route *route, int timeout_ms, convoy_mes
     request_start_errand(request);
     enum wait_result result = WAIT_TIMED_OUT;
     if (timeout_ms != 0)
-        result =
-            member_wait(route->member, request_has_ended, request, clock_deadline_ms(timeout_ms));
+        result = request_await_until(request, clock_deadline_ms(timeout_ms));
     else if (!request->done)
         member_poll_once(route->member);
     if (request->done) {
         *message = request->errand.transfer.message;
+        if (*message)
+            (*message)->rank =
+                route->group ? group_rank_of(&route->group->core, peer_of((*message)->mailbox)->id)
+                             : CONVOY_ANY_RANK;
         return request_collect(request);
     }
     receive_forget(&request->errand.transfer);
@@ -278,6 +321,21 @@ convoy_status convoy_probe(convoy_member *member, convoy_id from, convoy_tag tag
     return exit_member(member, status == CONVOY_OK ? probe(&route, timeout_ms, message) : status);
 }
 
+convoy_status convoy_group_probe(convoy_group *group, int from, convoy_tag tag, int timeout_ms,
+                                 convoy_message **message)
+{
+    if (!message)
+        return fail_null("message");
+    *message = NULL;
+    convoy_status status = enter_group(group);
+    if (status != CONVOY_OK)
+        return status;
+    struct route route = {.member = group->member, .group = group, .address.tag = tag};
+    status = route_by_rank(&route, from, true, "from");
+    return exit_member(route.member,
+                       status == CONVOY_OK ? probe(&route, timeout_ms, message) : status);
+}
+
 convoy_status convoy_await_message(convoy_member *member, convoy_id from, convoy_tag tag,
                                    convoy_request **request)
 {
@@ -288,99 +346,12 @@ convoy_status convoy_await_message(convoy_member *member, convoy_id from, convoy
     struct route route = route_between_peers(member, tag);
     if ((status = route_from(&route, from)) != CONVOY_OK)
         return exit_member(member, status);
+    if (route.leads_nowhere)
+        return exit_member(member, end_with_nobody(member, NULL, request));
     convoy_request *look = create_transfer(&route, REQUEST_PROBE, 0);
     if (!look)
         return exit_member(member, fail_memory());
     look->errand.transfer.only_looks = true;
     request_start_errand(look);
     return exit_member(member, hand_out(look, request));
-}
-
-static convoy_status take_claimed(convoy_message *message, const convoy_tensor *tensors,
-                                  size_t count, convoy_request **request)
-{
-    struct route route = {.member = peer_of(message->mailbox)->member,
-                          .address = {message->mailbox, message->space, message->tag}};
-    convoy_status status = check_tensor_count(tensors, count, "tensors");
-    if (status != CONVOY_OK)
-        return status;
-    if (count != message->tensor_count)
-        return fail_peer(CONVOY_ERR_MISMATCH, peer_of(message->mailbox)->id,
-                         "argument `count` is %zu, but the message has %zu tensors", count,
-                         message->tensor_count);
-    convoy_request *receive = create_transfer(&route, REQUEST_RECEIVE, count);
-    if (!receive) {
-        message_discard(message);
-        return fail_memory();
-    }
-    status = check_tensors(receive, receive->tensors, tensors, count, LAYOUT_WRITE, "tensors");
-    struct fault fault;
-    for (size_t i = 0; i < count && status == CONVOY_OK; i++)
-        if (!message_fits(message, i, receive->tensors[i].dtype, receive->tensors[i].count, &fault))
-            status = fault_raise(&fault);
-    if (status != CONVOY_OK)
-        return refuse(receive, status);
-    request_take_claimed(receive, message);
-    return hand_out(receive, request);
-}
-
-convoy_status convoy_message_recv(convoy_message *message, const convoy_tensor *tensors,
-                                  size_t count, convoy_request **request)
-{
-    clear_request(request);
-    if (!message)
-        return fail_null("message");
-    convoy_member *member = peer_of(message->mailbox)->member;
-    convoy_status status = enter_member(member);
-    if (status != CONVOY_OK)
-        return status;
-    return exit_member(member, take_claimed(message, tensors, count, request));
-}
-
-void convoy_message_discard(convoy_message *message)
-{
-    convoy_member *member = message ? peer_of(message->mailbox)->member : NULL;
-    if (!member || enter_member(member) != CONVOY_OK)
-        return;
-    message_discard(message);
-    member_unlock(member);
-}
-
-void convoy_message_unclaim(convoy_message *message)
-{
-    convoy_member *member = message ? peer_of(message->mailbox)->member : NULL;
-    if (!member || enter_member(member) != CONVOY_OK)
-        return;
-    if (message_unclaim(message))
-        absent_judge_message(member, message);
-    requests_take_events(member);
-    member_unlock(member);
-}
-
-/* A claimed message's description never changes, so these need no lock. */
-
-convoy_envelope convoy_message_envelope(const convoy_message *message)
-{
-    return (convoy_envelope){.peer = message ? peer_of(message->mailbox)->id : CONVOY_ANY_PEER,
-                             .tag = message ? message->tag : CONVOY_ANY_TAG,
-                             .rank = CONVOY_ANY_RANK};
-}
-
-size_t convoy_message_count(const convoy_message *message)
-{
-    return message ? message->tensor_count : 0;
-}
-
-const void *convoy_message_meta(const convoy_message *message, size_t *size)
-{
-    if (size)
-        *size = message ? message->meta_size : 0;
-    return message ? preamble_meta(message) : NULL;
-}
-
-convoy_tensor convoy_message_tensor(const convoy_message *message, size_t index)
-{
-    int64_t count;
-    return index < convoy_message_count(message) ? preamble_tensor(message, index, &count)
-                                                 : (convoy_tensor){0};
 }

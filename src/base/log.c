@@ -2,6 +2,7 @@
 #include "base/log.h"
 
 #include "base/text.h"
+#include "base/trace.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -42,13 +43,18 @@ static void write_without_sigpipe(const char *line, size_t length)
 
 void log_line(const struct log *log, enum log_level level, const char *format, ...)
 {
-    if (level > log->level || !reader_keeps_up())
+    bool is_traced = log->trace && level < LOG_DEBUG;
+    if (level > log->level && !is_traced)
         return;
     char text[ERROR_TEXT_SIZE + 256], line[sizeof text + 128];
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
+    if (is_traced)
+        trace_mark(log->trace, text, log_level_names[level]);
+    if (level > log->level || !reader_keeps_up())
+        return;
 
     text_format(line, sizeof line, "convoy[%s]: %s: ", log->name, log_level_names[level]);
     size_t length = strlen(line);

@@ -11,6 +11,7 @@ extern const char *const log_level_names[LOG_LEVELS];
 struct log {
     enum log_level level;
     char name[CONVOY_MAX_NAME];
+    struct trace *trace; /* that gets all but debug lines, whatever the level; or NULL */
 };
 
 void log_line(const struct log *log, enum log_level level, const char *format, ...) PRINTF_LIKE(3);

@@ -174,6 +174,11 @@ static bool set_address_file(struct settings *settings, const char *value)
     return parse_text(settings->address_file, sizeof settings->address_file, value);
 }
 
+static bool set_trace(struct settings *settings, const char *value)
+{
+    return parse_text(settings->trace, sizeof settings->trace, value);
+}
+
 static bool set_peer_timeout(struct settings *settings, const char *value)
 {
     return settings_parse_duration(value, 0, &settings->peer_timeout);
@@ -219,7 +224,8 @@ static const struct key {
     {"interfaces",
      "CONVOY_INTERFACES",
      set_interfaces,
-     "all, or a comma-separated list of interfaces, subnets and RDMA devices, of up to 511 bytes",
+     "all, or a comma-separated list of interfaces, subnets, RDMA devices and patterns, of up to "
+     "511 bytes",
      {"all", "any"}},
     {"gpu_mode", "CONVOY_GPU_MODE", set_gpu_mode, "windows, nccl or staging", {0}},
     {"quorum", "CONVOY_QUORUM", set_quorum, "majority or none", {0}},
@@ -242,6 +248,7 @@ static const struct key {
     {"peer_timeout", "CONVOY_PEER_TIMEOUT", set_peer_timeout, SETTINGS_DURATION, {0}},
     {"timeout", "CONVOY_TIMEOUT", set_timeout, SETTINGS_DURATION, {0}},
     {"log", "CONVOY_LOG", set_log, "error, warning, info or debug", {0}},
+    {"trace", "CONVOY_TRACE", set_trace, "none, or a path of up to 4095 bytes", {"none", "off"}},
     {"name", "CONVOY_NAME", set_name, "1 to 63 printable ASCII characters", {"host:pid"}},
     {"role", "CONVOY_ROLE", set_role, "none, or 1 to 63 printable ASCII characters", {"none"}},
 };

@@ -26,6 +26,7 @@ struct settings {
     int listen_port, port_low, port_high; /* 0 if not set */
     char secret[SECRET_SIZE];             /* empty if not set */
     char address_file[PATH_MAX];          /* empty if not set */
+    char trace[PATH_MAX];                 /* empty if not set */
     char role[CONVOY_MAX_NAME];           /* empty if not set */
     int64_t peer_timeout, timeout;
     bool skips_meeting; /* founders start without having reached each other */

@@ -130,3 +130,13 @@ convoy_status check_name(const char *text, const char *argument)
                 "argument `%s` is %s, but must be 1 to %d printable ASCII characters", argument,
                 text_quote(text).text, CONVOY_MAX_NAME - 1);
 }
+
+struct json_byte text_json_byte(char byte)
+{
+    struct json_byte written = {{byte}};
+    if (byte < ' ' || byte > '~')
+        text_format(written.text, sizeof written.text, "\\u%04x", (unsigned char)byte);
+    else if (byte == '"' || byte == '\\')
+        written = (struct json_byte){{'\\', byte}};
+    return written;
+}

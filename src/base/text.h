@@ -19,6 +19,12 @@ struct quoted {
 };
 struct quoted text_quote(const char *text);
 
+/* One byte as it stands within a JSON string. */
+struct json_byte {
+    char text[8];
+};
+struct json_byte text_json_byte(char byte);
+
 /* These are for what people type, and ignore the application's locale. */
 
 /* Takes blanks and line ends off both ends of `length` bytes, and returns the new length. */

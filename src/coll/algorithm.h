@@ -13,6 +13,7 @@ algorithm plan_direct, plan_split, plan_turned_split; /* direct.c */
 algorithm plan_pairwise;                              /* pairwise.c */
 algorithm plan_doubling, plan_tree, plan_chain;       /* tree.c */
 algorithm plan_packed_tree, plan_bruck;               /* packed.c */
+algorithm plan_scan;                                  /* scan.c */
 algorithm plan_ring, plan_layered;                    /* ring.c */
 
 struct range {

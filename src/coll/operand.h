@@ -36,6 +36,16 @@ static inline struct slice slice_find(struct slice slice)
     return slice;
 }
 
+/* A displaced tensor's slices are those of its parts. */
+struct slice slice_find_in_parts(const struct layout *displaced, size_t from, size_t size);
+
+static inline struct slice slice_first(const struct layout *tensors, size_t from, size_t size)
+{
+    return size > 0 && layout_is_displaced(tensors)
+               ? slice_find_in_parts(tensors, from, size)
+               : slice_find((struct slice){tensors, from, 0, 0, size});
+}
+
 static inline struct slice slice_next(struct slice slice)
 {
     slice.offset += slice.size;
@@ -44,8 +54,8 @@ static inline struct slice slice_next(struct slice slice)
     return slice_find(slice);
 }
 
-#define each_slice(name, operand, from, bytes)                                                  \
-    for (struct slice name = slice_find((struct slice){(operand)->tensors, from, 0, 0, bytes}); \
-         (name).left > 0; (name) = slice_next(name))
+#define each_slice(name, operand, from, bytes)                                              \
+    for (struct slice name = slice_first((operand)->tensors, from, bytes); (name).left > 0; \
+         (name) = slice_next(name))
 
 #endif

@@ -54,13 +54,15 @@ static const struct rule allreduce[] = {
     {ANY,                   UNLIMITED,    0,         USE(ring)},
 }, reduce_or_broadcast[] = {
     {PAIR,                  UNLIMITED,    0,         USE(pairwise)},
-    {FEW | ONE_HOST,       UNLIMITED,    0,         USE(pairwise)},
+    {FEW | ONE_HOST,        UNLIMITED,    0,         USE(pairwise)},
     {FEW,                   ACROSS_PEERS, 32 * KIB,  USE(pairwise)},
     {ANY,                   PER_HOST,     64 * KIB,  USE(tree)},
     {ANY,                   UNLIMITED,    0,         USE(chain)},
 }, spread[] = {
     {ANY,                   PER_HOST,     64 * KIB,  USE(tree)},
     {ANY,                   UNLIMITED,    0,         USE(chain)},
+}, scan[] = {
+    {ANY,                   UNLIMITED,    0,         USE(scan)},
 }, allgather[] = {
     {FEW | ALIKE,           UNLIMITED,    0,         USE(pairwise)},
     {FEW,                   IN_ALL,       32 * KIB,  USE(pairwise)},
@@ -90,6 +92,8 @@ static const struct rule *const rules[PATTERNS] = {[PATTERN_ALLREDUCE] = allredu
                                                    [PATTERN_REDUCE] = reduce_or_broadcast,
                                                    [PATTERN_BROADCAST] = reduce_or_broadcast,
                                                    [PATTERN_SPREAD] = spread,
+                                                   [PATTERN_SCAN] = scan,
+                                                   [PATTERN_EXCLUSIVE_SCAN] = scan,
                                                    [PATTERN_ALLGATHER] = allgather,
                                                    [PATTERN_REDUCE_SCATTER] = reduce_scatter,
                                                    [PATTERN_GATHER] = gather_or_scatter,

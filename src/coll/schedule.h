@@ -12,6 +12,8 @@ enum pattern {
     PATTERN_REDUCE,
     PATTERN_BROADCAST,
     PATTERN_SPREAD, /* a broadcast among some of the ranks */
+    PATTERN_SCAN,
+    PATTERN_EXCLUSIVE_SCAN,
     /* These cut a whole into one part for each rank. */
     PATTERN_ALLGATHER,
     PATTERN_REDUCE_SCATTER,

@@ -198,9 +198,10 @@ void pipeline_rewind(struct payload *payload)
 char *pipeline_memory(struct staging *staging, size_t number)
 {
     struct pipeline *pipeline = &staging->pipeline;
+    /* A sink that has shrunk may yet get a larger message, if this one is withdrawn. */
+    size_t most = MAX(pipeline->payload.size, pipeline->tensors->size);
     if (!pipeline->pinned.memory)
-        pipeline->pinned =
-            work_pin(&staging->work, MIN(pipeline->payload.size, PIECES * PINNED_PIECE));
+        pipeline->pinned = work_pin(&staging->work, MIN(most, PIECES * PINNED_PIECE));
     return pipeline->pinned.memory ? pipeline->pinned.memory + number % PIECES * PINNED_PIECE
                                    : NULL;
 }

@@ -42,6 +42,34 @@ static void append_operation(char *text, size_t size, struct operation operation
         text_append(text, size, " in %s", roster_title(&operation.group->core).text);
 }
 
+void operation_describe(const struct operation *operation, char *text, size_t size)
+{
+    text[0] = '\0';
+    append_operation(text, size, *operation);
+}
+
+/* Calls nest where one that is blocked runs the thread's interrupt check. */
+static _Thread_local unsigned open_calls;
+static _Thread_local uint64_t ended_before_call;
+
+void activity_begin_call(convoy_member *member, const char *call)
+{
+    open_calls++;
+    ended_before_call = member->activity.ended;
+    trace_begin(member->trace, call, NULL);
+}
+
+void activity_end_call(convoy_member *member)
+{
+    char ended[TRACE_TEXT_SIZE] = "";
+    if (open_calls == 0)
+        return;
+    open_calls--;
+    if (member->activity.ended != ended_before_call)
+        operation_describe(&member->activity.last, ended, sizeof ended);
+    trace_end(member->trace, ended);
+}
+
 /* The oldest operation under way. Returns how many there are. */
 static size_t find_current(const convoy_member *member, struct operation *current)
 {

@@ -46,6 +46,13 @@ static inline struct operation *activity_note(struct activity *activity)
 
 void activity_tend(struct activity *activity, int64_t now);
 
+/* Such as `recv(from member 3, tag 7) in group "world"`. */
+void operation_describe(const struct operation *operation, char *text, size_t size);
+
+/* For a member that is traced. The second does nothing unless the thread is in a call. */
+void activity_begin_call(convoy_member *member, const char *call);
+void activity_end_call(convoy_member *member);
+
 /* Completes "rank 2 ...", as in `waits in recv(from member 3, tag 7), and last did barrier in group
  * "world" 61 s ago`. */
 void activity_describe(const convoy_member *member, char *text, size_t size);

@@ -106,18 +106,32 @@ OUT_OF_LINE static void take_failure(convoy_request *request)
     transfer->fault = NULL;
 }
 
+static void count_transfer(const convoy_request *request)
+{
+    const struct transfer *transfer = &request->errand.transfer;
+    convoy_group *group = request->group;
+    if (request->kind == REQUEST_SEND) {
+        group->tally.bytes_sent += request->errand.payload.size;
+    } else if (request->kind == REQUEST_RECEIVE) {
+        group->core.messages.received++;
+        group->tally.bytes_received +=
+            (size_t)transfer->count * dtype_size(transfer->payload->dtype);
+    }
+}
+
 void requests_take_ended_transfers(convoy_member *member)
 {
     for (struct transfer *transfer; (transfer = messages_next_ended(&member->messages));) {
         convoy_request *request = container_of(transfer, convoy_request, errand.transfer);
         if (request->errand.envelope && transfer->sender.mailbox)
-            *request->errand.envelope = envelope_of(request->group, &transfer->sender);
+            *request->errand.envelope =
+                envelope_of(request->group, &transfer->sender, transfer->count);
         if (unlikely(transfer->status != CONVOY_OK)) {
             take_failure(request);
             continue;
         }
-        if (request->group && request->kind == REQUEST_RECEIVE)
-            request->group->core.messages.received++;
+        if (request->group)
+            count_transfer(request);
         request_finish(request, NULL);
     }
 }

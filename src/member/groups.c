@@ -44,7 +44,8 @@ static void port_entrants(struct group *core, struct writer *entrants)
 static void port_finished(struct group *core, struct collective *collective,
                           const struct fault *fault)
 {
-    (void)core;
+    if (!fault)
+        tally_collective(&host_of(core)->tally, collective);
     request_finish(container_of(collective, convoy_request, collective), fault);
 }
 
@@ -74,8 +75,10 @@ static void port_renewed(struct group *core)
     adopt_spaces(group);
     if (core->id == WORLD_ID && !groups_is_out(group))
         keeper_note_quorum(member);
-    if (old_space != group->message_space || groups_is_out(group))
+    if (old_space != group->message_space || groups_is_out(group)) {
         drop_messages(group, old_space);
+        tally_reset(&group->tally);
+    }
     exchange_detach(group);
 }
 
@@ -125,6 +128,7 @@ void groups_discard(convoy_group *group)
     group_destroy(&group->core);
     for (int i = 0; i < PREPARED_CALLS; i++)
         free(group->prepared[i].request);
+    tally_reset(&group->tally);
     free(group->channels);
     free(group);
 }
@@ -179,7 +183,7 @@ void groups_confirm(convoy_group *group, int64_t deadline)
     group_confirm(&group->core, &request->collective);
     groups_run(group);
     while (!request->done) {
-        enum wait_result result = member_wait(member, request_has_ended, request, deadline);
+        enum wait_result result = request_await_until(request, deadline);
         if (result == WAIT_INTERRUPTED)
             request_cancel(request);
         else if (result == WAIT_TIMED_OUT && !request->done)

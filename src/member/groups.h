@@ -4,6 +4,7 @@
 
 #include "group/group.h"
 #include "member/peer.h"
+#include "member/tally.h"
 #include "message/channel.h"
 
 #define WORLD_ID 1
@@ -39,6 +40,8 @@ struct convoy_group {
     unsigned holds; /* see reclaim.c */
     bool in_use;
 
+    struct tally tally;
+
     bool moved; /* since the last tick */
     bool warned;
     int64_t stalled_since, next_nudge;
@@ -59,6 +62,13 @@ static inline uint64_t space_of(uint64_t group_id, uint64_t round_or_epoch)
 static inline bool groups_is_out(const convoy_group *group)
 {
     return group->core.exchange.rank < 0;
+}
+
+/* The group whose present messages have this space, or NULL. */
+static inline convoy_group *groups_find_by_messages(const convoy_member *member, uint64_t space)
+{
+    convoy_group *group = table_get(&member->groups.by_id, space >> GROUP_ROUND_BITS);
+    return group && group->message_space == space && !groups_is_out(group) ? group : NULL;
 }
 
 /* ---- groups.c ---- */

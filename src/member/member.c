@@ -19,6 +19,7 @@ static void init_parts(convoy_member *member)
     struct list *lists[] = {&member->requests.all,
                             &member->requests.notices,
                             &member->events.queue,
+                            &member->waiting.delays,
                             &peers->all,
                             &peers->former,
                             &peers->wishers,
@@ -95,6 +96,17 @@ static void open_shm(convoy_member *member)
                   convoy_last_error());
 }
 
+static convoy_status start_tracing(convoy_member *member)
+{
+    convoy_status status = trace_open(member->settings.trace, &member->trace);
+    if (status != CONVOY_OK)
+        return status;
+    member->settings.log.trace = member->trace;
+    member->untraced_generation--;
+    trace_begin(member->trace, "starting", NULL);
+    return CONVOY_OK;
+}
+
 convoy_status member_create(const convoy_config *config, struct transport *mpi,
                             convoy_member **created)
 {
@@ -105,13 +117,18 @@ convoy_status member_create(const convoy_config *config, struct transport *mpi,
         mpi = NULL;
     process_reserve_streams();
     init_parts(member);
-    member->generation = process_generation;
+    member->generation = member->untraced_generation = process_generation;
+    member->mpi = mpi;
+    member->any_source = mpi ? mpi->any_source : -1;
+    member->proc_null = mpi ? mpi->proc_null : -2;
     member->waiting.bell = &member->waiting.own_bell;
     member->events.fd = -1;
     process_forget_shortage();
     member->quota = process_quota();
     member->listener = (struct control_listener){member_events_wait, member_descriptor_ready};
     convoy_status status = settings_load(&member->settings, config);
+    if (status == CONVOY_OK && member->settings.trace[0])
+        status = start_tracing(member);
     if (status == CONVOY_OK)
         status = handshake_prepare();
     if (status == CONVOY_OK)
@@ -130,6 +147,10 @@ convoy_status member_create(const convoy_config *config, struct transport *mpi,
 
 convoy_status member_start(convoy_member *member)
 {
+    if (member->trace) {
+        trace_name(member->trace, member->card.id, member->card.name);
+        trace_end(member->trace, NULL);
+    }
     member->peers.self = member->peers.last_used = peer_get(member, member->card.id);
     if (member->peers.self)
         member_take_events(member);
@@ -175,6 +196,8 @@ static convoy_status say_goodbye(convoy_member *member)
 
 convoy_status member_leave(convoy_member *member)
 {
+    if (member->trace)
+        trace_begin(member->trace, "convoy_leave", NULL);
     member_lock(member);
     list_each (convoy_group, group, &member->groups.all, node)
         groups_confirm(group, NEVER);
@@ -189,6 +212,8 @@ convoy_status member_leave(convoy_member *member)
     /* To announce the leaving is to promise that everything has arrived. */
     if (status == CONVOY_OK && !member->abandoned)
         control_leave(member->control);
+    if (member->trace)
+        trace_end(member->trace, NULL);
     return member->untold.status != CONVOY_OK ? fault_raise(&member->untold) : status;
 }
 
@@ -215,6 +240,8 @@ void member_destroy(convoy_member *member)
         member->shm->methods->destroy(member->shm);
     keeper_end(&member->keeper);
     host_close_marks(&member->marks);
+    if (member->trace)
+        trace_close(member->trace);
     explicit_bzero(member, sizeof *member);
     free(member);
 }

@@ -8,9 +8,11 @@
 #include "base/host.h"
 #include "base/lock.h"
 #include "base/process.h"
+#include "base/trace.h"
 #include "control/control.h"
 #include "gpu/staging.h"
 #include "member/activity.h"
+#include "member/delays.h"
 #include "member/keeper.h"
 #include "member/pace.h"
 
@@ -29,6 +31,7 @@ struct waiting {
     _Atomic bool summoned; /* the thread is to poll, since no caller will */
     bool crowded;          /* this host has more members than processors */
     int64_t shuns_yield_until;
+    struct list delays;
     struct pace pace;
     struct bell own_bell, thread_bell;
     pthread_t thread;
@@ -98,7 +101,9 @@ struct observer {
 
 struct convoy_member {
     struct lock lock;
-    unsigned generation; /* of the process that made it */
+    unsigned generation;          /* of the process that made it */
+    unsigned untraced_generation; /* the same unless it is traced, so that one test finds both */
+    struct trace *trace;          /* or NULL */
     struct alarm alarm;
     struct waiting waiting;
     struct requests requests;
@@ -117,13 +122,14 @@ struct convoy_member {
     struct links links;
     struct control *control;
     struct control_listener listener;
-    struct transport *shm;
-    struct fault shm_fault; /* why there is none */
-    int segment_count;      /* see memory.c */
+    struct transport *shm, *mpi; /* either may be NULL */
+    struct fault shm_fault;      /* why there is none */
+    int segment_count;           /* see memory.c */
     bool warned_of_segments;
 
     /* What it is, and where. */
-    convoy_launcher launcher; /* its size is 0 if there was none */
+    convoy_launcher launcher;  /* its size is 0 if there was none */
+    int any_source, proc_null; /* its MPI's */
     struct job job;
     struct card card;
     struct host_marks marks;
@@ -184,7 +190,7 @@ void member_unlock(convoy_member *member);
  * made no work but frames to send. */
 ALWAYS_INLINE void member_unlock_after_little(convoy_member *member)
 {
-    if (!links_need_no_help(&member->links) || member->waiting.sleepers > 0) {
+    if (!links_need_no_help(&member->links) || member->waiting.sleepers > 0 || member->trace) {
         member_unlock(member);
         return;
     }
@@ -195,9 +201,16 @@ ALWAYS_INLINE void member_unlock_after_little(convoy_member *member)
 enum wait_result { WAIT_DONE, WAIT_TIMED_OUT, WAIT_INTERRUPTED };
 typedef bool wait_condition(const void *argument);
 
-/* Polls until the condition holds. Other threads get the lock meanwhile. */
-enum wait_result member_wait(convoy_member *member, wait_condition *done, const void *argument,
-                             int64_t deadline);
+/* Polls until the condition holds. Other threads get the lock meanwhile. `interest` may be NULL. */
+enum wait_result member_wait_with(convoy_member *member, const struct interest *interest,
+                                  wait_condition *done, const void *argument, int64_t deadline);
+
+/* For what depends on no peer in particular. */
+static inline enum wait_result member_wait(convoy_member *member, wait_condition *done,
+                                           const void *argument, int64_t deadline)
+{
+    return member_wait_with(member, NULL, done, argument, deadline);
+}
 
 /* The same for the progress thread, which spares the processor and is never interrupted. */
 void member_wait_in_background(convoy_member *member, wait_condition *done, const void *argument,

@@ -17,6 +17,7 @@ struct peer {
     bool buried;         /* all that depended on it has failed */
     bool in_use;         /* see reclaim.c */
     unsigned holds;
+    int64_t waited; /* see delays.c */
     struct wish wish;
     struct card card;
     struct fault fault; /* set once it is gone or unreachable */

@@ -35,6 +35,7 @@ struct convoy_request {
     convoy_request *next_spare;
     enum request_kind kind;
     bool done;
+    bool is_listed; /* false but while convoy_wait_all checks its argument */
     convoy_status status;
     convoy_id error_peer;
     char *error;
@@ -44,7 +45,8 @@ struct convoy_request {
 
     struct layout *tensors; /* `few`, or allocated */
     size_t tensor_count;
-    int64_t *starts; /* allocated for uneven parts */
+    int64_t *starts;      /* allocated for uneven or displaced parts */
+    struct layout *parts; /* and this as well for displaced ones */
     union {
         struct errand errand;
         struct collective collective;
@@ -155,6 +157,14 @@ ALWAYS_INLINE void request_end(convoy_request *request, convoy_status status)
         notices_give(request);
 }
 
+/* Ends one that had nothing to do, and is no activity. */
+static inline void request_end_idly(convoy_request *request)
+{
+    request->done = true;
+    request->status = CONVOY_OK;
+    request->member->requests.running--;
+}
+
 /* `fault` is NULL on success. */
 static inline void request_finish(convoy_request *request, const struct fault *fault)
 {
@@ -199,7 +209,7 @@ static inline convoy_status request_collect(convoy_request *request)
     return status;
 }
 
-wait_condition request_has_ended;
+enum wait_result request_await_until(convoy_request *request, int64_t deadline);
 
 /* Waits until it has ended. An interrupt cancels it. */
 void request_await(convoy_request *request);
@@ -211,6 +221,10 @@ static inline convoy_status request_wait(convoy_request *request)
         request_await(request);
     return request_collect(request);
 }
+
+/* Waits until all have ended, NULLs aside; a failure or an interrupt cancels the rest. Collects
+ * them, sets their entries to NULL, and returns the first failure. */
+convoy_status requests_wait_all(convoy_member *member, convoy_request **requests, size_t count);
 
 void request_cancel(convoy_request *request);
 
@@ -243,12 +257,14 @@ static inline void requests_take_events(convoy_member *member)
 }
 
 /* `group` may be NULL. */
-static inline convoy_envelope envelope_of(const convoy_group *group, const struct address *sender)
+static inline convoy_envelope envelope_of(const convoy_group *group, const struct address *sender,
+                                          int64_t count)
 {
     convoy_id id = peer_of(sender->mailbox)->id;
     return (convoy_envelope){.peer = id,
                              .tag = sender->tag,
-                             .rank = group ? group_rank_of(&group->core, id) : CONVOY_ANY_RANK};
+                             .rank = group ? group_rank_of(&group->core, id) : CONVOY_ANY_RANK,
+                             .count = count};
 }
 
 #endif

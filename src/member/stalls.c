@@ -91,8 +91,9 @@ void groups_tend(convoy_member *member, int64_t now)
         if (group_is_busy(&group->core))
             tend_group(group, now);
     list_each (convoy_request, request, &member->requests.all, node)
-        if (request->kind == REQUEST_RECEIVE && request->group && !request->done &&
-            request->errand.transfer.address.mailbox && !request->errand.transfer.message &&
+        if ((request->kind == REQUEST_RECEIVE || request->kind == REQUEST_PROBE) &&
+            request->group && !request->done && request->errand.transfer.address.mailbox &&
+            !request->errand.transfer.message &&
             !(request->staging && staging_is_finishing(request->staging)))
             tend_receive(request, now);
 }

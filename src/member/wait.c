@@ -21,6 +21,10 @@
 #define COSTLY_YIELD MILLISECOND
 #define SHUN_TIME (20 * MILLISECOND)
 
+/* A wait shorter than the first leaves MPI alone. A longer one calls it after each sleep. */
+#define MPI_DELAY (500 * MICROSECOND)
+#define MPI_SLEEP MILLISECOND
+
 #define CHECK_INTERVAL (50 * MILLISECOND) /* for convoy_set_interrupt_check */
 
 enum { POLLS_PER_CLOCK = 64, POLLS_PER_HANDOVER = 16 };
@@ -41,6 +45,8 @@ bool member_has_work(const convoy_member *member)
 
 void member_unlock(convoy_member *member)
 {
+    if (unlikely(member->trace))
+        activity_end_call(member);
     links_flush(&member->links);
     bool work = has_work(member), sleepers = member->waiting.sleepers > 0;
     if (work && !load(member->waiting.has_work))
@@ -77,6 +83,8 @@ struct waiter {
     bool background, polite, gives_up;
     int64_t idle_since, checked; /* 0 until the clock has been read */
     uint32_t ticket;
+    bool serves_mpi;
+    struct delay delay;
 };
 
 static bool is_interrupted(const convoy_member *member, const struct waiter *waiter)
@@ -115,6 +123,8 @@ static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t 
         return;
     if (ticket != waiter->ticket)
         duration = MIN(duration, FIRST_SLEEP);
+    if (waiter->serves_mpi)
+        duration = MIN(duration, MPI_SLEEP);
     if (gpus_are_awaited(&member->gpus))
         duration = GPU_SLEEP;
     waiter->ticket = ticket;
@@ -125,12 +135,23 @@ static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t 
     member->waiting.sleepers--;
 }
 
+/* The rank that this one waits for may itself be waiting, inside MPI, for this one's MPI. */
+static void serve_mpi(convoy_member *member, struct waiter *waiter, int64_t now)
+{
+    if (member->mpi && now - waiter->delay.since >= MPI_DELAY)
+        waiter->serves_mpi = member->mpi->methods->serve_program(member->mpi);
+}
+
 /* False once the deadline has passed. */
 static bool idle(convoy_member *member, struct waiter *waiter, bool scarce, bool *yields)
 {
     int64_t now = clock_now();
     if (now >= waiter->deadline)
         return false;
+    if (!waiter->background) {
+        delay_note(member, &waiter->delay, now);
+        serve_mpi(member, waiter, now);
+    }
     if (run_check(member, waiter, now))
         return true;
     if (!waiter->idle_since)
@@ -179,16 +200,19 @@ static enum wait_result run_waiter(convoy_member *member, struct waiter *waiter)
     return WAIT_DONE;
 }
 
-enum wait_result member_wait(convoy_member *member, wait_condition *done, const void *argument,
-                             int64_t deadline)
+enum wait_result member_wait_with(convoy_member *member, const struct interest *interest,
+                                  wait_condition *done, const void *argument, int64_t deadline)
 {
     struct waiter waiter = {.done = done,
                             .argument = argument,
                             .deadline = deadline,
-                            .interrupts = load(member->waiting.interrupts)};
+                            .interrupts = load(member->waiting.interrupts),
+                            .delay.interest = interest};
     store(member->waiting.waiters, load(member->waiting.waiters) + 1);
     store(member->waiting.polls, load(member->waiting.polls) + 1);
     enum wait_result result = run_waiter(member, &waiter);
+    if (waiter.delay.since)
+        delay_end(member, &waiter.delay);
     member->waiting.waiters--; /* with a fence, before member_unlock looks whom to wake */
     return result;
 }

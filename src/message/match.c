@@ -74,8 +74,11 @@ bool message_fits(const convoy_message *message, size_t index, convoy_dtype dtyp
 
 static bool fits(const convoy_message *message, const struct transfer *receive, struct fault *fault)
 {
+    const struct payload *sink = receive->payload;
     if (message->tensor_count == 1 && message->meta_size == 0)
-        return message_fits(message, 0, receive->payload->dtype, receive->payload->count, fault);
+        return (receive->at_most && message->dtype == sink->dtype &&
+                message->count < sink->count) ||
+               message_fits(message, 0, sink->dtype, sink->count, fault);
     fault_set(fault, CONVOY_ERR_MISMATCH, message->mailbox->id,
               "the message from member %" PRIu64 " (%s) with tag %" PRIu64
               " has %zu tensors and %zu bytes of metadata; take it with convoy_probe",
@@ -90,6 +93,7 @@ static bool offer(convoy_message *message, struct transfer *receive)
     struct fault fault;
     if (receive->payload && !fits(message, receive, &fault)) {
         receive->sender = (struct address){message->mailbox, message->space, message->tag};
+        receive->count = message->count;
         receive_withdraw(receive, &fault);
         return false;
     }

@@ -150,6 +150,7 @@ struct convoy_message {
     bool revoked;   /* some of what was read may not be what was sent */
     char *buffer;   /* an eager one's tensors, until it has a receive */
     struct transfer *receive;
+    int rank; /* the host's, while it is claimed */
 };
 
 /* Whom a transfer is with, and under which name. A space keeps one group's traffic apart. */
@@ -168,11 +169,13 @@ struct transfer {
     struct payload *payload; /* NULL for a probe; it may be replaced until it is first used */
     struct writer preamble;  /* of a send; empty for a vector */
     bool only_looks;         /* of a probe: it claims nothing */
+    bool at_most; /* of a receive: its sink's size shrinks to that of a smaller message */
 
     /* Its owner reads these once it has ended. */
     convoy_status status;
     struct fault *fault;     /* to be freed; NULL on success, or if memory ran out */
     struct address sender;   /* of a message that a receive has met; else the mailbox is NULL */
+    int64_t count;           /* in that message's first tensor */
     convoy_message *message; /* that a probe has claimed, or a receive matched */
 
     struct queue_item item;
@@ -196,6 +199,7 @@ static inline void transfer_init(struct transfer *transfer)
     transfer->preamble = (struct writer){0};
     transfer->sender.mailbox = NULL;
     transfer->message = NULL;
+    transfer->at_most = false;
 }
 
 /* A contiguous tensor of one dimension in host memory. */

@@ -67,9 +67,11 @@ static void free_message(convoy_message *message)
     free(message);
 }
 
-static void end_receive(struct transfer *receive, struct address sender, const struct fault *fault)
+static void end_receive(struct transfer *receive, struct address sender, int64_t count,
+                        const struct fault *fault)
 {
     receive->sender = sender;
+    receive->count = count;
     receive->message = NULL;
     transfer_end(receive->messages, receive, fault);
 }
@@ -79,7 +81,8 @@ static void end_message(convoy_message *message, const struct fault *fault)
 {
     if (message->receive)
         end_receive(message->receive,
-                    (struct address){message->mailbox, message->space, message->tag}, fault);
+                    (struct address){message->mailbox, message->space, message->tag},
+                    message->count, fault);
     free_message(message);
 }
 
@@ -148,6 +151,10 @@ void receive_bind(convoy_message *message, struct transfer *receive)
     message->claimed = false;
     message->receive = receive;
     receive->message = message;
+    if (unlikely(receive->at_most)) {
+        receive->payload->size = message->size;
+        receive->payload->methods->rewind(receive->payload);
+    }
     if (unlikely(message->withdrawn)) {
         struct fault fault;
         withdrawal_fault(message, &fault);
@@ -292,11 +299,11 @@ static bool deliver_whole(struct mailbox *mailbox, const struct frame *frame, co
 {
     struct transfer *receive = match_posted(mailbox, frame->space, frame->tag);
     const struct payload *sink = receive ? receive->payload : NULL;
-    if (!sink || !is_whole(frame, sink->size, sink->dtype, sink->count))
+    if (!sink || receive->at_most || !is_whole(frame, sink->size, sink->dtype, sink->count))
         return false;
     deliver(receive, payload, frame->length);
     count_whole_message(mailbox, frame->length);
-    end_receive(receive, (struct address){mailbox, frame->space, frame->tag}, NULL);
+    end_receive(receive, (struct address){mailbox, frame->space, frame->tag}, sink->count, NULL);
     return true;
 }
 

@@ -8,11 +8,13 @@
 
 /* QUESTION_STATE has no body. Its answer is the member's id, its activity as text, the number of
  * operations that it has ended, a byte that says whether its processors are oversubscribed, and
- * then a block of link records and one of group records. */
+ * then a block of link records and one of group records. Last comes its oldest call that is blocked
+ * until others make theirs: for how long, a byte that says whether it needs all of them or any, and
+ * a block of wait records. */
 
 struct link_record {
     convoy_id peer;
-    uint64_t sent, received;
+    convoy_counters counters;
     char path[8];        /* empty if none is open */
     struct reader rails; /* their records */
 };
@@ -34,6 +36,15 @@ struct group_record {
     struct signature_text operation; /* empty if there is none */
     char fault[ERROR_TEXT_SIZE];     /* empty unless the group is broken */
     struct reader roster;            /* an id for each rank */
+    convoy_counters counters;
+    struct reader waited_for; /* nanoseconds for each rank; may be empty */
+};
+
+struct wait_record {
+    convoy_id peer; /* or CONVOY_ANY_PEER */
+    uint64_t group; /* or 0 */
+    bool is_transfer;
+    char operation[TRACE_TEXT_SIZE];
 };
 
 /* QUESTION_PATH has a peer's id, a patience in nanoseconds, and a byte that says whether to measure
@@ -65,6 +76,8 @@ void rail_record_put(struct writer *writer, const struct rail_report *report);
 void rail_record_get(struct reader *reader, struct rail_record *record);
 void group_record_put(struct writer *writer, const struct group_record *record);
 void group_record_get(struct reader *reader, struct group_record *record);
+void wait_record_put(struct writer *writer, const struct wait_record *record);
+void wait_record_get(struct reader *reader, struct wait_record *record);
 void path_record_put(struct writer *writer, const struct path_record *record);
 void path_record_get(struct reader *reader, struct path_record *record);
 

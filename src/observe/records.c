@@ -1,11 +1,21 @@
 /* The records in answers to observers, as bytes. */
 #include "observe/observe.h"
 
+static void counters_put(struct writer *writer, const convoy_counters *counters)
+{
+    put_bytes(writer, counters, offsetof(convoy_counters, reserved));
+}
+
+static void counters_get(struct reader *reader, convoy_counters *counters)
+{
+    get_bytes(reader, counters, offsetof(convoy_counters, reserved));
+    counters->waited_ns &= INT64_MAX;
+}
+
 void link_record_put(struct writer *writer, const struct link_record *record)
 {
     put_u64(writer, record->peer);
-    put_u64(writer, record->sent);
-    put_u64(writer, record->received);
+    counters_put(writer, &record->counters);
     put_text(writer, record->path);
     put_block(writer, record->rails.data, record->rails.left);
 }
@@ -13,8 +23,7 @@ void link_record_put(struct writer *writer, const struct link_record *record)
 void link_record_get(struct reader *reader, struct link_record *record)
 {
     record->peer = get_u64(reader);
-    record->sent = get_u64(reader);
-    record->received = get_u64(reader);
+    counters_get(reader, &record->counters);
     get_text(reader, record->path, sizeof record->path);
     record->rails = get_block(reader);
 }
@@ -51,6 +60,8 @@ void group_record_put(struct writer *writer, const struct group_record *record)
     put_text(writer, record->operation.text);
     put_text(writer, record->fault);
     put_block(writer, record->roster.data, record->roster.left);
+    counters_put(writer, &record->counters);
+    put_block(writer, record->waited_for.data, record->waited_for.left);
 }
 
 void group_record_get(struct reader *reader, struct group_record *record)
@@ -65,6 +76,24 @@ void group_record_get(struct reader *reader, struct group_record *record)
     get_text(reader, record->operation.text, sizeof record->operation.text);
     get_text(reader, record->fault, sizeof record->fault);
     record->roster = get_block(reader);
+    counters_get(reader, &record->counters);
+    record->waited_for = get_block(reader);
+}
+
+void wait_record_put(struct writer *writer, const struct wait_record *record)
+{
+    put_u64(writer, record->peer);
+    put_u64(writer, record->group);
+    put_u8(writer, record->is_transfer);
+    put_text(writer, record->operation);
+}
+
+void wait_record_get(struct reader *reader, struct wait_record *record)
+{
+    record->peer = get_u64(reader);
+    record->group = get_u64(reader);
+    record->is_transfer = get_u8(reader);
+    get_text(reader, record->operation, sizeof record->operation);
 }
 
 void path_record_put(struct writer *writer, const struct path_record *record)

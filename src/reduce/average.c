@@ -1,5 +1,5 @@
 /* The average of integers, whose sums are held wide enough not to wrap. */
-#include "reduce/average.h"
+#include "reduce/scalar.h"
 
 #include "base/macros.h"
 

@@ -5,7 +5,7 @@
 #include "reduce/reduce.h"
 #include "tensor/dtype.h"
 
-enum { OP_LIMIT = CONVOY_XOR + 1 };
+enum { OP_LIMIT = CONVOY_MAXLOC + 1 };
 
 /* Needs the default floating-point mode. */
 typedef void reduce_kernel(const struct reduction *reduction);

@@ -8,8 +8,8 @@
 
 #include "base/macros.h"
 #include "reduce/arithmetic.h"
-#include "reduce/average.h"
 #include "reduce/instruction_set.h"
+#include "reduce/scalar.h"
 #include "reduce/small_float.h"
 
 #include <string.h>
@@ -234,13 +234,16 @@ KERNEL(COMPLEX64, PROD)     KERNEL(COMPLEX128, PROD)
 /* Rows of the table, in the order of convoy_op. */
 #define INTEGER_ROW(dtype, wrapping)                                                      \
     [CONVOY_##dtype] = {NULL, SUM_##wrapping, average_integers, PROD_##wrapping,          \
-                        MIN_##dtype, MAX_##dtype, AND_UINT8, OR_UINT8, XOR_UINT8}
+                        MIN_##dtype, MAX_##dtype, AND_UINT8, OR_UINT8, XOR_UINT8,         \
+                        combine_truths, combine_truths, combine_truths}
 #define FLOAT_ROW(dtype) \
     [CONVOY_##dtype] = {NULL, SUM_##dtype, AVG_##dtype, PROD_##dtype, MIN_##dtype, MAX_##dtype}
 #define COMPLEX_ROW(dtype, part) [CONVOY_##dtype] = {NULL, SUM_##part, AVG_##part, PROD_##dtype}
+#define PAIR_ROW(dtype) [CONVOY_##dtype] = {[CONVOY_MINLOC] = pick_pairs, pick_pairs}
 
 #define INSTRUCTION_SET(name) {name, available, copy, {                                            \
-    [CONVOY_BOOL] = {NULL, OR_BOOL, NULL, AND_BOOL, AND_BOOL, OR_BOOL, AND_BOOL, OR_BOOL, XOR_BOOL}, \
+    [CONVOY_BOOL] = {NULL, OR_BOOL, NULL, AND_BOOL, AND_BOOL, OR_BOOL, AND_BOOL, OR_BOOL, XOR_BOOL, \
+                     AND_BOOL, OR_BOOL, XOR_BOOL},                                                 \
     INTEGER_ROW(INT8, UINT8),        INTEGER_ROW(UINT8, UINT8),                                    \
     INTEGER_ROW(INT16, UINT16),      INTEGER_ROW(UINT16, UINT16),                                  \
     INTEGER_ROW(INT32, UINT32),      INTEGER_ROW(UINT32, UINT32),                                  \
@@ -248,6 +251,8 @@ KERNEL(COMPLEX64, PROD)     KERNEL(COMPLEX128, PROD)
     FLOAT_ROW(FLOAT8_E4M3),          FLOAT_ROW(FLOAT8_E5M2),                                       \
     FLOAT_ROW(FLOAT16),              FLOAT_ROW(BFLOAT16),                                          \
     FLOAT_ROW(FLOAT32),              FLOAT_ROW(FLOAT64),                                           \
+    PAIR_ROW(INT32_INT),             PAIR_ROW(INT64_INT),                                          \
+    PAIR_ROW(FLOAT32_INT),           PAIR_ROW(FLOAT64_INT),                                        \
     COMPLEX_ROW(COMPLEX64, FLOAT32), COMPLEX_ROW(COMPLEX128, FLOAT64)}}
 /* clang-format on */
 

@@ -84,8 +84,11 @@ bool reduce_supports(convoy_dtype dtype, convoy_op op)
 const char *reduce_op_name(convoy_op op)
 {
     static const char *const names[OP_LIMIT] = {
-        [CONVOY_SUM] = "sum", [CONVOY_AVG] = "avg", [CONVOY_PROD] = "prod", [CONVOY_MIN] = "min",
-        [CONVOY_MAX] = "max", [CONVOY_AND] = "and", [CONVOY_OR] = "or",     [CONVOY_XOR] = "xor",
+        [CONVOY_SUM] = "sum",       [CONVOY_AVG] = "avg",   [CONVOY_PROD] = "prod",
+        [CONVOY_MIN] = "min",       [CONVOY_MAX] = "max",   [CONVOY_AND] = "and",
+        [CONVOY_OR] = "or",         [CONVOY_XOR] = "xor",   [CONVOY_LAND] = "land",
+        [CONVOY_LOR] = "lor",       [CONVOY_LXOR] = "lxor", [CONVOY_MINLOC] = "minloc",
+        [CONVOY_MAXLOC] = "maxloc",
     };
     return (unsigned)op < OP_LIMIT ? names[op] : NULL;
 }

@@ -26,6 +26,10 @@ const char *convoy_dtype_name(convoy_dtype dtype)
         [CONVOY_FLOAT64] = "float64",
         [CONVOY_COMPLEX64] = "complex64",
         [CONVOY_COMPLEX128] = "complex128",
+        [CONVOY_INT32_INT] = "int32_int",
+        [CONVOY_INT64_INT] = "int64_int",
+        [CONVOY_FLOAT32_INT] = "float32_int",
+        [CONVOY_FLOAT64_INT] = "float64_int",
     };
     return (unsigned)dtype < DTYPE_LIMIT ? names[dtype] : NULL;
 }

@@ -4,7 +4,7 @@
 
 #include <convoy.h>
 
-enum { DTYPE_LIMIT = CONVOY_COMPLEX128 + 1 };
+enum { DTYPE_LIMIT = CONVOY_FLOAT64_INT + 1 };
 
 /* In the header, so that the size of a constant dtype is a constant. */
 static const uint8_t dtype_sizes[DTYPE_LIMIT] = {
@@ -13,7 +13,8 @@ static const uint8_t dtype_sizes[DTYPE_LIMIT] = {
     [CONVOY_UINT16] = 2,      [CONVOY_UINT32] = 4,      [CONVOY_UINT64] = 8,
     [CONVOY_FLOAT8_E4M3] = 1, [CONVOY_FLOAT8_E5M2] = 1, [CONVOY_FLOAT16] = 2,
     [CONVOY_BFLOAT16] = 2,    [CONVOY_FLOAT32] = 4,     [CONVOY_FLOAT64] = 8,
-    [CONVOY_COMPLEX64] = 8,   [CONVOY_COMPLEX128] = 16,
+    [CONVOY_COMPLEX64] = 8,   [CONVOY_COMPLEX128] = 16, [CONVOY_INT32_INT] = 8,
+    [CONVOY_INT64_INT] = 16,  [CONVOY_FLOAT32_INT] = 8, [CONVOY_FLOAT64_INT] = 16,
 };
 
 /* Bytes in one element, always a power of two, or 0 if `dtype` is none. */

@@ -21,7 +21,12 @@ static convoy_status check_fields(const convoy_tensor *tensor, const char *argum
     for (int i = 0; i < tensor->ndim; i++)
         if (tensor->shape[i] < 0)
             return refuse(argument, "has a negative shape[%d], %" PRId64, i, tensor->shape[i]);
-    if (!reserved_is_zero(tensor))
+    if (tensor->displacements)
+        return refuse(argument, "has displacements, which %s", "only a tensor with parts takes");
+    if (tensor->at_most)
+        return refuse(argument, "has at_most set, which %s",
+                      "only convoy_recv and convoy_group_recv take");
+    if (!has_no_extras(tensor))
         return fail(CONVOY_ERR_ARGUMENT, "argument `%s` has reserved fields that are not zero",
                     argument);
     if ((unsigned)tensor->memory > CONVOY_MEMORY_CUDA)

@@ -16,15 +16,33 @@ struct layout {
     uint8_t gpu;     /* 1 + its ordinal once src/gpu has found `data` on one, and else 0 */
     bool contiguous; /* the sequence lies at `data` as it is; the fields below are then unset */
     int ndim;        /* after dropping dimensions of one and merging neighbours */
-    int64_t shape[CONVOY_MAX_DIMS];
-    int64_t strides[CONVOY_MAX_DIMS]; /* in bytes */
+    union {
+        struct {
+            int64_t shape[CONVOY_MAX_DIMS];
+            int64_t strides[CONVOY_MAX_DIMS]; /* in bytes */
+        };
+        /* With no dimensions, the sequence is that of contiguous parts, end to end. Only a
+         * collective's operand can be such a layout; no function of this folder takes one. */
+        struct {
+            const struct layout *parts;
+            const int64_t *starts; /* of each part in the sequence, in elements */
+            int part_count;
+        };
+    };
 };
+
+static inline bool layout_is_displaced(const struct layout *layout)
+{
+    return !layout->contiguous && layout->ndim == 0;
+}
 
 enum layout_access { LAYOUT_READ, LAYOUT_WRITE };
 
-static inline bool reserved_is_zero(const convoy_tensor *tensor)
+/* A call that takes `displacements` or `at_most` checks a copy without it. */
+static inline bool has_no_extras(const convoy_tensor *tensor)
 {
-    return !(tensor->reserved[0] | tensor->reserved[1] | tensor->reserved[2] | tensor->reserved[3]);
+    return !((uintptr_t)tensor->displacements | tensor->at_most | tensor->reserved[0] |
+             tensor->reserved[1]);
 }
 
 static inline void layout_init_contiguous(struct layout *layout, const convoy_tensor *tensor,
@@ -46,7 +64,7 @@ ALWAYS_INLINE bool is_plain_vector(const convoy_tensor *tensor)
            tensor->dtype - 1U < DTYPE_LIMIT - 1 &&
            (uint64_t)tensor->shape[0] <= LAYOUT_MAX_SIZE / dtype_size(CONVOY_COMPLEX128) &&
            (intptr_t)tensor->data > 0 && (unsigned)tensor->memory <= CONVOY_MEMORY_CUDA &&
-           reserved_is_zero(tensor);
+           has_no_extras(tensor);
 }
 
 convoy_status layout_init_any(struct layout *layout, const convoy_tensor *tensor,

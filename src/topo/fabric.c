@@ -111,19 +111,25 @@ uint64_t fabric_port_mark(const char *root, const char *port)
 }
 
 /* An entry names a port, or all ports of a device. */
-static bool names_port(const char *entry, const struct fabric_port *port)
+/* A port is DEVICE:NUMBER, and goes by either name. */
+static bool names_port(const struct choice *choice, const struct fabric_port *port, bool exists)
 {
-    size_t length = strlen(entry);
-    return strncmp(entry, port->name, length) == 0 &&
-           (port->name[length] == '\0' || port->name[length] == ':');
+    char device[PORT_NAME_SIZE];
+    text_copy(device, MIN(strcspn(port->name, ":") + 1, sizeof device), port->name);
+    return choice_matches(choice, strchr(choice->text, ':') ? port->name : device, exists);
 }
 
-static bool names_any_port(const char *entry, const struct fabric *fabric)
+/* Whether it stands for `port`, or with NULL for any. */
+static bool chooses(const struct choice *choice, const struct fabric *fabric,
+                    const struct fabric_port *port)
 {
+    bool exists = if_nametoindex(choice->text) != 0, found = false;
     for (int i = 0; i < fabric->count; i++)
-        if (names_port(entry, &fabric->ports[i]))
-            return true;
-    return false;
+        exists |= names_port(choice, &fabric->ports[i], true);
+    for (int i = 0; i < fabric->count; i++)
+        found |=
+            (!port || port == &fabric->ports[i]) && names_port(choice, &fabric->ports[i], exists);
+    return found;
 }
 
 static convoy_status fail_interfaces(const char *problem, const char *value,
@@ -145,21 +151,23 @@ static convoy_status fail_interfaces(const char *problem, const char *value,
                 text_quote(value).text, problem, known[0] ? known : "none");
 }
 
-/* Sets *names_ports if an entry is an RDMA device. */
+/* Sets *names_ports if an entry chooses an RDMA device. Hosts differ, so an exclusion may match
+ * nothing, and so may a pattern if another entry is left. */
 static convoy_status check_setting(const char *setting, const struct fabric *fabric,
                                    const struct interfaces *interfaces, bool *names_ports)
 {
     const char *rest = setting;
-    for (char entry[ENTRY_SIZE]; list_next_entry(&rest, entry);) {
-        struct ip subnet;
-        int prefix;
-        if (names_any_port(entry, fabric))
-            *names_ports = true;
-        else if (!ip_parse_subnet(entry, &subnet, &prefix) &&
-                 (strchr(entry, ':') || if_nametoindex(entry) == 0))
-            return fail_interfaces("is no interface, RDMA device or subnet", entry, fabric,
+    bool chooses_any = false;
+    for (struct choice choice = {0}; choice_next(&rest, &choice) && !choice.excludes;) {
+        bool is_port = chooses(&choice, fabric, NULL);
+        if (!is_port && !choice_is_pattern(&choice) && !interfaces_know(&choice))
+            return fail_interfaces("is no interface, RDMA device or subnet", choice.text, fabric,
                                    interfaces);
+        *names_ports |= is_port;
+        chooses_any = true;
     }
+    if (chooses_any && !*names_ports && !interfaces->chosen)
+        return fail_interfaces("matches no interface or RDMA device", setting, fabric, interfaces);
     for (int i = 0; i < interfaces->count; i++)
         if (interfaces->items[i].allowed)
             return CONVOY_OK;
@@ -170,15 +178,15 @@ static convoy_status check_setting(const char *setting, const struct fabric *fab
 }
 
 /* Without an RDMA device in the setting, a port goes with its IP interface. */
-static bool is_allowed(const struct fabric_port *port, const char *setting, bool names_ports,
-                       const struct interfaces *interfaces)
+static bool is_allowed(const struct fabric *fabric, const struct fabric_port *port,
+                       const char *setting, bool names_ports, const struct interfaces *interfaces)
 {
-    if (!names_ports)
-        return !interfaces->restricted || interfaces_allow(interfaces, port->interface);
-    for (char entry[ENTRY_SIZE]; list_next_entry(&setting, entry);)
-        if (names_port(entry, port))
-            return true;
-    return false;
+    bool allowed = !names_ports && !(interfaces->restricted &&
+                                     interfaces_exclude(interfaces, setting, port->interface));
+    for (struct choice choice = {0}; choice_next(&setting, &choice);)
+        if (chooses(&choice, fabric, port))
+            allowed = !choice.excludes;
+    return allowed;
 }
 
 /* The variable may name only network interfaces, for the sake of an MPI. */
@@ -186,12 +194,11 @@ static bool ucx_allows(const char *devices, const struct fabric_port *port)
 {
     if (!devices || !strchr(devices, ':'))
         return true;
-    bool excludes = devices[0] == '^';
-    devices += excludes;
-    for (char entry[ENTRY_SIZE]; list_next_entry(&devices, entry);)
-        if (names_port(entry, port))
-            return !excludes;
-    return excludes;
+    struct choice choice = {.is_exact = true};
+    while (choice_next(&devices, &choice))
+        if (names_port(&choice, port, true))
+            return !choice.excludes;
+    return choice.excludes;
 }
 
 static void add_port(struct fabric_plan *plan, const struct fabric_port *port)
@@ -210,7 +217,7 @@ static bool choose_ports(struct fabric_plan *plan, const struct settings *settin
     for (int i = 0; i < fabric->count; i++) {
         const struct fabric_port *port = &fabric->ports[i];
         const char *separator = reason[0] ? ", " : "";
-        if (!is_allowed(port, settings->interfaces, names_ports, interfaces))
+        if (!is_allowed(fabric, port, settings->interfaces, names_ports, interfaces))
             continue;
         any_allowed = true;
         has_efa |= port->active && port->efa;

@@ -16,15 +16,6 @@
 #define NET_SYSFS "/sys/class/net"
 #define LOWER_PREFIX "lower_"
 
-bool list_next_entry(const char **list, char entry[ENTRY_SIZE])
-{
-    *list += strspn(*list, ", \t");
-    size_t length = strcspn(*list, ", \t");
-    text_copy(entry, MIN(length + 1, ENTRY_SIZE), *list);
-    *list += length;
-    return length > 0;
-}
-
 struct ip ip_of(const struct sockaddr *address)
 {
     struct ip ip = {0};
@@ -81,26 +72,50 @@ static bool share_prefix(const struct ip *a, const struct ip *b, int bits)
     return bits % 8 == 0 || (a->bytes[bits / 8] ^ b->bytes[bits / 8]) >> (8 - bits % 8) == 0;
 }
 
-static bool restricts(const char *setting)
+/* The kernel would take eth0:1 for eth0. */
+static bool names_interface(const struct choice *choice, const char *name)
+{
+    return !strchr(choice->text, ':') &&
+           choice_matches(choice, name, if_nametoindex(choice->text) != 0);
+}
+
+bool interfaces_know(const struct choice *choice)
 {
     struct ip subnet;
     int prefix;
-    for (char entry[ENTRY_SIZE]; list_next_entry(&setting, entry);)
-        if (ip_parse_subnet(entry, &subnet, &prefix) ||
-            (!strchr(entry, ':') && if_nametoindex(entry) != 0))
+    bool found = ip_parse_subnet(choice->text, &subnet, &prefix);
+    struct if_nameindex *all = if_nameindex();
+    if (!all) {
+        process_note_failure(errno);
+        return found;
+    }
+    for (const struct if_nameindex *one = all; one->if_name && !found; one++)
+        found = names_interface(choice, one->if_name);
+    if_freenameindex(all);
+    return found;
+}
+
+static bool is_named(const struct interface *item, const char *setting, bool by_exclusion)
+{
+    struct ip subnet;
+    int prefix;
+    for (struct choice choice = {0}; choice_next(&setting, &choice);)
+        if (choice.excludes == by_exclusion && (ip_parse_subnet(choice.text, &subnet, &prefix)
+                                                    ? share_prefix(&item->address, &subnet, prefix)
+                                                    : names_interface(&choice, item->name)))
             return true;
     return false;
 }
 
-static bool is_named(const struct interface *item, const char *setting)
+bool interfaces_exclude(const struct interfaces *interfaces, const char *setting, const char *name)
 {
-    struct ip subnet;
-    int prefix;
-    for (char entry[ENTRY_SIZE]; list_next_entry(&setting, entry);)
-        if (ip_parse_subnet(entry, &subnet, &prefix) ? share_prefix(&item->address, &subnet, prefix)
-                                                     : strcmp(item->name, entry) == 0)
-            return true;
-    return false;
+    struct interface bare = {0};
+    bool has_address = false;
+    text_copy(bare.name, sizeof bare.name, name);
+    for (int i = 0; i < interfaces->count; i++)
+        has_address |= strcmp(interfaces->items[i].name, name) == 0;
+    return has_address || interfaces->chosen ? !interfaces_allow(interfaces, name)
+                                             : name[0] && is_named(&bare, setting, true);
 }
 
 static bool has_entry(const char *name, const char *entry)
@@ -194,7 +209,8 @@ static void add_address(struct interfaces *interfaces, const struct ifaddrs *one
                  !(item.address.size == 16 && ip_is_link_local(&item.address)) &&
                  !interfaces_first(interfaces, item.name, item.address.size);
     item.rank = rank_address(&item, one->ifa_flags);
-    item.allowed = !interfaces->restricted || is_named(&item, setting);
+    item.allowed =
+        (!interfaces->chosen || is_named(&item, setting, false)) && !is_named(&item, setting, true);
     if (leads_nowhere(&item, one->ifa_flags))
         return;
     if (interfaces->count < MAX_INTERFACES)
@@ -207,7 +223,13 @@ void interfaces_scan(struct interfaces *interfaces, const char *setting)
 {
     struct ifaddrs *all;
     interfaces->count = 0;
-    interfaces->restricted = restricts(setting);
+    interfaces->restricted = interfaces->chosen = false;
+    const char *rest = setting;
+    for (struct choice choice = {0}; choice_next(&rest, &choice);) {
+        bool is_known = interfaces_know(&choice);
+        interfaces->restricted |= is_known;
+        interfaces->chosen |= is_known && !choice.excludes;
+    }
     if (getifaddrs(&all) != 0) {
         process_note_failure(errno);
         return;

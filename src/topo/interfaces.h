@@ -2,12 +2,14 @@
 #ifndef CONVOY_TOPO_INTERFACES_H
 #define CONVOY_TOPO_INTERFACES_H
 
+#include "topo/choice.h"
+
 #include <net/if.h>
 #include <netinet/in.h>
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { MAX_INTERFACES = 256, ENTRY_SIZE = 64 };
+enum { MAX_INTERFACES = 256 };
 
 /* An IPv4 address has a size of 4, and an IPv6 one of 16. */
 struct ip {
@@ -32,7 +34,8 @@ enum rank {
 
 struct interfaces {
     int count;
-    bool restricted; /* the setting names an interface or a subnet */
+    bool restricted; /* the setting chooses or excludes an interface or a subnet */
+    bool chosen;     /* and some are chosen, so the others are not allowed */
     struct interface {
         char name[IF_NAMESIZE];
         struct ip address;
@@ -73,7 +76,10 @@ struct ip_text ip_format(const struct ip *ip);
 /* Parses "10.0.0.0/8". */
 bool ip_parse_subnet(const char *text, struct ip *ip, int *prefix);
 
-/* Takes the next entry off a comma-separated list. False at its end. */
-bool list_next_entry(const char **list, char entry[ENTRY_SIZE]);
+/* Whether it is a subnet, or stands for one of the host's interfaces, up or not. */
+bool interfaces_know(const struct choice *choice);
+
+/* Whether the setting rules out the interface of this name, which need not have an address. */
+bool interfaces_exclude(const struct interfaces *interfaces, const char *setting, const char *name);
 
 #endif

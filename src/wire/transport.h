@@ -34,6 +34,9 @@ struct transport_methods {
     int (*arm)(struct transport *transport);
     /* All rails are closed first, and all pins undone. */
     void (*destroy)(struct transport *transport);
+    /* Of the mpi path alone, whether it is in use or not: lets the program's own MPI operations
+     * advance. False if this thread may not. */
+    bool (*serve_program)(struct transport *transport);
     /* Of the shm path alone: zeroed memory that peers can map. */
     struct region *(*allocate)(struct transport *transport, size_t size);
     void (*release)(struct transport *transport, struct region *region);
@@ -48,6 +51,7 @@ struct transport {
      * field stays first. */
     const char *version;
     bool has_libfabric;
+    int any_source, proc_null; /* the ranks that the program was compiled with */
 
     const struct transport_methods *methods;
     size_t unfinished; /* operations that need progress to end */

@@ -63,7 +63,7 @@ static void malformed_tensors(struct job *job)
         convoy_array(memory, CONVOY_INT32, 2, (int64_t[]){INT64_C(1) << 32, INT64_C(1) << 32}),
         {memory, CONVOY_INT32, .ndim = 1, .shape = {16}, .strides = {INT64_MIN}},
         {memory, CONVOY_INT32, (convoy_memory)3, .ndim = 1, .shape = {16}, .strides = {1}},
-        {memory, CONVOY_INT32, .ndim = 1, .shape = {16}, .strides = {1}, .reserved = {[3] = 1}},
+        {memory, CONVOY_INT32, .ndim = 1, .shape = {16}, .strides = {1}, .reserved = {[1] = 1}},
     };
     expect_tensor_refused(job, NULL, false);
     for (size_t i = 0; i < LENGTH(table); i++) {

@@ -327,7 +327,7 @@ static void checks_repeated_calls(struct job *job)
         describe_trial("fault %d", fault);
         for (int call = 0; call < 2; call++)
             EXPECT_OK(convoy_allreduce(job->world, tensors, tensors + 1, CONVOY_SUM, NULL));
-        spoilt->reserved[3] = kind == 0;
+        spoilt->reserved[1] = kind == 0;
         spoilt->ndim = kind == 1 ? -1 : 1;
         spoilt->memory = kind == 2 ? (convoy_memory)77 : spoilt->memory;
         spoilt->data = kind == 3 ? NULL : kind == 4 ? words + 1 : spoilt->data;

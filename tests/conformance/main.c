@@ -22,10 +22,11 @@ static const char usage[] =
     "  --watchdog SECONDS    after which a case counts as hanging (default 60)\n";
 
 static const struct test_case *const tables[] = {
-    send_cases,     request_cases,   cancel_cases,  message_cases, pressure_cases,
-    thread_cases,   allreduce_cases, parts_cases,   list_cases,    collective_cases,
-    mismatch_cases, group_cases,     commit_cases,  join_cases,    init_cases,
-    setting_cases,  argument_cases,  process_cases, plan_cases,    heavy_cases,
+    send_cases,         request_cases,   cancel_cases,  message_cases, pressure_cases,
+    thread_cases,       allreduce_cases, parts_cases,   list_cases,    scan_cases,
+    displacement_cases, porting_cases,   layer_cases,   counter_cases, collective_cases,
+    mismatch_cases,     group_cases,     commit_cases,  join_cases,    init_cases,
+    setting_cases,      argument_cases,  process_cases, plan_cases,    heavy_cases,
 };
 
 struct options {

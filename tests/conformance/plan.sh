@@ -21,8 +21,9 @@ check_path() {
 
     # Above eight ranks the collectives use other algorithms.
     suite "9 ranks" 9 send.every_pair allreduce.sizes allreduce.same_bits broadcast.roots \
-        parts.roots parts.sizes parts.cuts list.mixed_dtypes \
+        parts.roots parts.sizes parts.cuts list.mixed_dtypes scan.sums displacement.any_order \
         collective.outstanding mismatch.broadcast mismatch.counts commit.no_in_mid_step
     suite "11 ranks" 11 allreduce.random allreduce.rounds_once collective.barrier \
-        parts.dtypes parts.shuffled_groups mismatch.allreduce mismatch.parts commit.retire
+        parts.dtypes parts.shuffled_groups mismatch.allreduce mismatch.parts commit.retire \
+        scan.pairs scan.truths counter.straggler
 }

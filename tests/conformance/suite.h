@@ -39,8 +39,10 @@ struct test_case {
 /* Each ends with a case that has no name. */
 extern const struct test_case allreduce_cases[], argument_cases[], cancel_cases[],
     collective_cases[], commit_cases[], group_cases[], heavy_cases[], init_cases[], join_cases[],
-    list_cases[], parts_cases[], message_cases[], mismatch_cases[], plan_cases[], pressure_cases[],
-    process_cases[], request_cases[], send_cases[], setting_cases[], thread_cases[];
+    list_cases[], scan_cases[], displacement_cases[], porting_cases[], layer_cases[],
+    counter_cases[], parts_cases[], message_cases[], mismatch_cases[], plan_cases[],
+    pressure_cases[], process_cases[], request_cases[], send_cases[], setting_cases[],
+    thread_cases[];
 
 /* ---- Jobs ---- */
 

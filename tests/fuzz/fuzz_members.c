@@ -27,7 +27,7 @@ STAND_IN(void, interfaces_scan, (struct interfaces * interfaces, const char *set
 {
     (void)setting;
     interfaces->count = 0;
-    interfaces->restricted = false;
+    interfaces->restricted = interfaces->chosen = false;
 }
 
 STAND_IN(int, process_quota, (void))

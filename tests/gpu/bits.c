@@ -29,9 +29,11 @@ static void compare_all(convoy_member *member)
         gpu.data = words.memory.data;
         gpu.stream = words.memory.stream;
         draw_input(input, dtype);
-        for (convoy_op op = CONVOY_SUM; op <= CONVOY_XOR; op++) {
+        for (convoy_op op = CONVOY_SUM; op <= CONVOY_MAXLOC; op++) {
             convoy_status status = convoy_allreduce(world, &in, &out, op, NULL);
-            EXPECT(status == CONVOY_OK || (status == CONVOY_ERR_ARGUMENT && op != CONVOY_SUM));
+            EXPECT(status == CONVOY_OK ||
+                   (status == CONVOY_ERR_ARGUMENT &&
+                    op != (dtype < CONVOY_INT32_INT ? CONVOY_SUM : CONVOY_MINLOC)));
             gpu_upload(&words.memory, input);
             EXPECT_STATUS(convoy_allreduce(world, &gpu, &gpu, op, NULL), status);
             gpu_download(&words.memory, found);
@@ -52,7 +54,7 @@ static void compare(int ranks, size_t bytes, convoy_dtype first, convoy_dtype la
 
 static void same_bits_as_host(void)
 {
-    compare(2, MOST_BYTES, CONVOY_BOOL, CONVOY_COMPLEX128);
+    compare(2, MOST_BYTES, CONVOY_BOOL, CONVOY_FLOAT64_INT);
 }
 
 /* Above eight ranks, small floats and integer averages travel as partial results. */

@@ -1,5 +1,7 @@
 """Each call on a group reaches the library with its arguments in their places."""
 
+import time
+
 import numpy
 import pytest
 from numpy.testing import assert_array_equal
@@ -208,3 +210,39 @@ def test_a_refused_call_takes_one_place(worlds, refused):
         assert group.commit()
 
     on_each(worlds, check)
+
+
+def test_scans_and_logical_reductions(worlds, run):
+    def check(group):
+        mine, out = numpy.array([group.rank + 1, group.rank]), numpy.full(2, -1)
+        run(group, "scan", mine, out, exclusive=True)
+        assert_array_equal(out, [[-1, -1], [1, 0], [3, 1]][group.rank])
+        run(group, "allreduce", mine, out, op="land")
+        assert_array_equal(out, [1, 0])
+        run(group, "scan", mine, op="max")
+        assert_array_equal(mine, [group.rank + 1, group.rank])
+
+    on_each(worlds, check)
+
+
+def test_a_probe_in_a_group_gives_the_rank(worlds):
+    worlds[2].send(numpy.arange(5), 0, tag=3)
+    message = worlds[0].probe(timeout=PATIENCE)
+    assert (message.rank, message.tag) == (2, 3)
+    assert_array_equal(message.recv(), range(5))
+    with pytest.raises(convoy.ArgumentError):
+        worlds[0].send(numpy.arange(5), -2)
+
+
+def test_counters_name_the_straggler(worlds):
+    def check(world):
+        with world.split(0) as group:
+            if group.rank == 1:
+                time.sleep(0.5)
+            group.allreduce(numpy.zeros(4))
+            counters = group.counters()
+            assert (counters.collectives, counters.bytes_sent) == (1, 32)
+            assert group.straggler().rank == 1
+
+    on_each(worlds, check)
+    assert worlds[0].member.counters(worlds[1].member.id).waited > 0

@@ -43,12 +43,14 @@ static void check_pattern(enum pattern pattern, int size, const uint64_t *hosts,
                           size_t seen_size)
 {
     bool cuts = pattern >= PATTERN_ALLGATHER;
+    bool scans =
+        pattern == PATTERN_SCAN || pattern == PATTERN_EXCLUSIVE_SCAN; /* alike at any size */
     bool spans_hosts = false;
     for (int rank = 1; rank < size; rank++)
         spans_hosts |= hosts[rank] != hosts[0];
-    int depth = spans_hosts && one_in(2) ? (int)random_between(1, 32) : 0;
-    int64_t most = (int64_t)FRAME_MAX * (6 + 2 * depth) * (cuts ? 1 : size);
-    most *= one_in(8) ? (int64_t)(PIECE_MAX / FRAME_MAX) : 1;
+    int depth = spans_hosts && !scans && one_in(2) ? (int)random_between(1, 32) : 0;
+    int64_t most = (int64_t)FRAME_MAX * (6 + 2 * depth) * (cuts || scans ? 1 : size);
+    most *= !scans && one_in(8) ? (int64_t)(PIECE_MAX / FRAME_MAX) : 1;
     for (int64_t bytes = 0; bytes < most; bytes = bytes * 8 + 8) {
         struct trial trial = {.pattern = pattern,
                               .dtype = one_in(4) ? CONVOY_BFLOAT16 : CONVOY_COMPLEX128,

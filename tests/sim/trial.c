@@ -37,6 +37,7 @@ struct player {
     struct collective collective;
     struct exchange exchange;
     struct layout tensor;
+    struct line running_sum; /* of the inputs up to its own */
     int64_t *starts, *output_starts;
     struct sent **inbox; /* by source */
     uint8_t *linked;
@@ -61,9 +62,9 @@ static uint64_t order;
 
 const char *pattern_name(enum pattern pattern)
 {
-    static const char *const names[] = {"allreduce", "reduce",    "broadcast",
-                                        "sync",      "allgather", "reduce-scatter",
-                                        "gather",    "scatter",   "alltoall"};
+    static const char *const names[] = {
+        "allreduce", "reduce",         "broadcast", "sync",    "scan",    "exclusive scan",
+        "allgather", "reduce-scatter", "gather",    "scatter", "alltoall"};
     return names[pattern];
 }
 
@@ -108,6 +109,8 @@ static int64_t output_count(int rank)
     case PATTERN_BROADCAST:
     case PATTERN_SPREAD:
         return rank == trial->root ? 0 : trial->count;
+    case PATTERN_EXCLUSIVE_SCAN:
+        return rank == 0 ? 0 : trial->count;
     case PATTERN_GATHER:
         return rank == trial->root ? starts[trial->size] : 0;
     case PATTERN_ALLGATHER:
@@ -163,6 +166,10 @@ static struct line expected_at(int rank, int64_t index)
         return advance(input_of(trial->root), starts[rank] + index);
     case PATTERN_ALLTOALL:
         return advance(input_of(from), players[from].starts[rank] + index - list[from]);
+    case PATTERN_SCAN:
+    case PATTERN_EXCLUSIVE_SCAN:
+        return advance(players[rank - (trial->pattern == PATTERN_EXCLUSIVE_SCAN)].running_sum,
+                       index);
     default:
         return advance(sum_of_inputs, index);
     }
@@ -392,6 +399,7 @@ static void seat_player(int rank)
     collective_start(&player->collective, &player->exchange);
     sum_of_inputs.first += input_of(rank).first;
     sum_of_inputs.slope += input_of(rank).slope;
+    player->running_sum = sum_of_inputs;
     wake(rank);
 }
 

@@ -2,8 +2,11 @@
  *
  *   create | join     through the environment's address file
  *   team N            waits for N members, and forms the group "team" of them, by seniority
- *   send R | recv R   1000 bytes with tag 7, to or from that rank
+ *   send R | recv R   1000 bytes with tag 7, to or from that rank; -1 is any
+ *   flood R           sends it a megabyte, which waits for its receive
+ *   plan R            runs a plan that receives from every rank from R on
  *   allreduce | commit
+ *   repeat N          so many allreduces
  *   say WORD          prints it
  *   await FILE        stays out of Convoy until the file exists
  *   quiet             fails if a member has come or gone since the team was formed */
@@ -54,17 +57,46 @@ static convoy_status take_plain_step(const char *step, const convoy_tensor *tens
                : convoy_set_error(CONVOY_ERR_MISMATCH, "the membership has changed");
 }
 
+static convoy_status run_plan(int first)
+{
+    static char bytes[MAX_TEAM];
+    static convoy_edge edges[MAX_TEAM];
+    convoy_plan *plan;
+    size_t count = 0;
+    for (int rank = first; rank < convoy_size(team); rank++)
+        edges[count++] = (convoy_edge){rank, .tensor = convoy_vector(&bytes[rank], CONVOY_INT8, 1)};
+    convoy_status status = convoy_plan_create(team, NULL, 0, edges, count, &plan);
+    if (status == CONVOY_OK && (status = convoy_plan_start(plan)) == CONVOY_OK)
+        status = convoy_plan_wait(plan);
+    convoy_plan_free(plan);
+    return status;
+}
+
+static convoy_status repeat(int count, const convoy_tensor *tensor)
+{
+    convoy_status status = CONVOY_OK;
+    while (count-- > 0 && status == CONVOY_OK)
+        status = take_plain_step("allreduce", tensor);
+    return status;
+}
+
 /* Moves *words past the step. */
 static convoy_status take_step(char ***words)
 {
-    static float data[250];
+    static float data[1 << 18];
     convoy_tensor tensor = convoy_vector(data, CONVOY_FLOAT32, 250);
     const char *step = (*words)[0], *value = (*words)[1] ? (*words)[1] : "";
     int number = (int)strtol(value, NULL, 10);
     *words += 2;
     if (strcmp(step, "team") == 0)
         return form_team((size_t)number);
-    if (strcmp(step, "send") == 0)
+    if (strcmp(step, "plan") == 0)
+        return run_plan(number);
+    if (strcmp(step, "repeat") == 0)
+        return repeat(number, &tensor);
+    if (strcmp(step, "flood") == 0)
+        tensor.shape[0] = sizeof data / sizeof *data;
+    if (strcmp(step, "send") == 0 || strcmp(step, "flood") == 0)
         return convoy_send(member, convoy_id_of(team, number), 7, &tensor, NULL);
     if (strcmp(step, "recv") == 0)
         return convoy_recv(member, convoy_id_of(team, number), 7, &tensor, NULL, NULL);

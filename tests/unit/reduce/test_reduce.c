@@ -253,16 +253,18 @@ TEST(the_table_of_ops_is_that_of_the_header)
     for (int dtype = -1; dtype <= DTYPE_LIMIT; dtype++) {
         char ops[64] = "";
         for (int op = -1; op <= OP_LIMIT; op++) {
-            assert_int_equal(reduce_op_name(op) != NULL, op >= CONVOY_SUM && op <= CONVOY_XOR);
+            assert_int_equal(reduce_op_name(op) != NULL, op >= CONVOY_SUM && op <= CONVOY_MAXLOC);
             if (reduce_supports(dtype, op))
                 (void)snprintf(ops + strlen(ops), sizeof ops - strlen(ops), "%s ",
                                reduce_op_name(op));
         }
-        assert_string_equal(ops, !dtype_size(dtype)        ? ""
-                                 : dtype == CONVOY_BOOL    ? "sum prod min max and or xor "
-                                 : dtype <= CONVOY_UINT64  ? "sum avg prod min max and or xor "
-                                 : dtype <= CONVOY_FLOAT64 ? "sum avg prod min max "
-                                                           : "sum avg prod ");
+        assert_string_equal(
+            ops, !dtype_size(dtype)           ? ""
+                 : dtype == CONVOY_BOOL       ? "sum prod min max and or xor land lor lxor "
+                 : dtype <= CONVOY_UINT64     ? "sum avg prod min max and or xor land lor lxor "
+                 : dtype <= CONVOY_FLOAT64    ? "sum avg prod min max "
+                 : dtype <= CONVOY_COMPLEX128 ? "sum avg prod "
+                                              : "minloc maxloc ");
     }
 }
 

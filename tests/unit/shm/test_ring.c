@@ -150,7 +150,7 @@ static const struct region region = {.id = 7, .base = (char *)pattern, .size = s
 
 static void map_pattern(void)
 {
-    static struct mapping mapping = {.id = 7, .base = (char *)pattern, .size = sizeof pattern};
+    static struct mapping mapping = {.id = 7, .base = (uintptr_t)pattern, .size = sizeof pattern};
     list_append(&ends[1].ring.mappings, &mapping.node);
 }
 

@@ -20,7 +20,7 @@ TEST(a_name_tells_the_size)
 
 TEST(other_numbers_are_no_dtype)
 {
-    const int numbers[] = {0, -1, CONVOY_COMPLEX128 + 1, INT32_MAX, INT32_MIN};
+    const int numbers[] = {0, -1, CONVOY_FLOAT64_INT + 1, INT32_MAX, INT32_MIN};
     for (size_t i = 0; i < COUNT_OF(numbers); i++) {
         assert_int_equal(convoy_dtype_size((convoy_dtype)numbers[i]), 0);
         assert_null(convoy_dtype_name((convoy_dtype)numbers[i]));

@@ -343,8 +343,10 @@ TEST(each_bad_field_is_named)
     assert_refused_with(strides[0], -(INT64_C(1) << 55), CONVOY_ERR_ARGUMENT, "address space");
     /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
     assert_refused_with(data, (void *)(UINTPTR_MAX - 8), CONVOY_ERR_ARGUMENT, "address space");
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < 2; i++)
         assert_refused_with(reserved[i], 1, CONVOY_ERR_ARGUMENT, "reserved");
+    assert_refused_with(at_most, true, CONVOY_ERR_ARGUMENT, "at_most");
+    assert_refused_with(displacements, (int64_t[]){0}, CONVOY_ERR_ARGUMENT, "displacements");
 }
 
 int main(void)

@@ -148,6 +148,21 @@ TEST(interfaces_choose_ports_by_name_or_by_their_ip_interface)
     assert_contains(plan.reasons[PATH_RDMA], "`interfaces`");
 }
 
+TEST(interfaces_take_prefixes_patterns_and_exclusions)
+{
+    static const char both[] = "shm rdma[mlx5_1:1][mlx5_10:1] tcp";
+    assert_order(roce_host, everything, "interfaces", "mlx5", both);
+    assert_order(roce_host, everything, "interfaces", "^docker,veth*,172.17.0.0/16", both);
+    assert_order(roce_host, everything, "interfaces", "mlx5_1?,ib*", "shm rdma[mlx5_10:1] tcp");
+    assert_order(roce_host, everything, "interfaces", "=mlx5_1:1", "shm rdma[mlx5_1:1] tcp");
+    assert_order(roce_host, everything, "interfaces", "^mlx5_1", "shm rdma[mlx5_10:1] tcp");
+    assert_order(roce_host, everything, "interfaces", "^=mlx5_0,mlx5_10", "shm rdma[mlx5_1:1] tcp");
+    assert_order(roce_host, everything, "interfaces", "mlx5*,^mlx5_10", "shm rdma[mlx5_1:1] tcp");
+    assert_order(roce_host, everything, "interfaces", "l", "shm rdma[mlx5_1:1] tcp");
+    assert_false(choice_matches(&(struct choice){.text = "eth1"}, "eth10", false));
+    assert_true(choice_matches(&(struct choice){.text = "ens1"}, "ens1f0", false));
+}
+
 TEST(ucx_net_devices_narrows_the_ports_if_it_names_any)
 {
     struct fabric_software software = everything;
@@ -178,8 +193,8 @@ TEST(a_ports_mark_changes_when_its_addresses_move)
 
 TEST(an_unknown_interface_is_refused_with_the_known_ones)
 {
-    static const char *const bad[] = {"mlx5", "lo,mlx5_2",   "mlx5_1:2",
-                                      "lo:1", "10.0.0.0/33", "127.128.0.0/9"};
+    static const char *const bad[] = {"=mlx5",    "wlan*", "lo,^l*",      "lo,mlx5_2",
+                                      "mlx5_1:2", "lo:1",  "10.0.0.0/33", "127.128.0.0/9"};
     for (size_t i = 0; i < COUNT_OF(bad); i++) {
         assert_int_equal(make_plan(roce_host, everything, "interfaces", bad[i]),
                          CONVOY_ERR_ARGUMENT);
@@ -196,6 +211,7 @@ int main(void)
         cmocka_unit_test(mpi_is_tried_elsewhere_only_on_request),
         cmocka_unit_test(ports_that_are_not_active_are_left_out_and_named),
         cmocka_unit_test(interfaces_choose_ports_by_name_or_by_their_ip_interface),
+        cmocka_unit_test(interfaces_take_prefixes_patterns_and_exclusions),
         cmocka_unit_test(ucx_net_devices_narrows_the_ports_if_it_names_any),
         cmocka_unit_test(a_ports_mark_changes_when_its_addresses_move),
         cmocka_unit_test(an_unknown_interface_is_refused_with_the_known_ones),
