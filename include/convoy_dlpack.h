@@ -12,7 +12,7 @@
 #include <dlpack/dlpack.h>
 #endif
 
-/* DLPack's name for `dtype`, with no bits if that is no dtype. */
+/* DLPack's name for `dtype`, with no bits if it has none. */
 static inline DLDataType convoy_dtype_to_dlpack(convoy_dtype dtype)
 {
     /* By convoy_dtype. These are numbers because older headers lack 6 (kDLBool), 10

@@ -32,8 +32,10 @@ static int lose_a_rank(convoy_group *world, int victim, int signal_number)
     EXPECT_OK(sum_ranks(world));
     MPI_Barrier(MPI_COMM_WORLD); /* so that MPI has connections to the victim too */
     EXPECT_OK(convoy_commit(world, true, &verdict));
-    if (convoy_rank(world) == victim)
+    if (convoy_rank(world) == victim) {
+        rig_sleep_ms(50); /* by when the others wait for it, and let MPI advance */
         raise(signal_number);
+    }
     if (verdict.removed == 0) {
         EXPECT_STATUS(sum_ranks(world), CONVOY_ERR_PEER_LOST);
         EXPECT_EQUAL(convoy_last_error_peer(), victim);

@@ -19,7 +19,8 @@ from ctypes import (
 
 import numpy
 
-from support import found, on_each
+import convoy
+from support import PATIENCE, found, on_each
 
 cuda = ctypes.CDLL("libcuda.so.1")
 make_capsule = PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
@@ -126,6 +127,18 @@ def exchange(member):
     member.leave()
 
 
+def publish_and_fetch():
+    values = numpy.arange(500_000, dtype="float32")
+    with convoy.create(role="learner", secret="s") as learner:
+        with convoy.join(learner.address, secret="s") as collector:
+            learner_feed, feed = learner.publisher("weights"), collector.subscribe("learner", "weights")
+            version = learner_feed.publish({"layer": StreamedVector(values, device=1)})
+            into = {"layer": StreamedVector(0 * values, device=5)}
+            assert feed.fetch(into=into, timeout=PATIENCE) is not None and feed.version == version
+            assert (into["layer"].download() == values).all()
+
+
 if __name__ == "__main__":
     call("cuInit", 0)
     on_each(found(2), exchange)
+    publish_and_fetch()

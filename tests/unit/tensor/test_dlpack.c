@@ -29,7 +29,8 @@ TEST(dtypes_have_dlpacks_codes)
         {CONVOY_COMPLEX64, kDLComplex, 64},
         {CONVOY_COMPLEX128, kDLComplex, 128},
     };
-    assert_null(convoy_dtype_name((convoy_dtype)(COUNT_OF(pairs) + 1)));
+    assert_int_equal(COUNT_OF(pairs) + 1, CONVOY_INT32_INT);
+    assert_int_equal(convoy_dtype_to_dlpack(CONVOY_INT32_INT).bits, 0);
     for (size_t i = 0; i < COUNT_OF(pairs); i++) {
         convoy_tensor tensor = convoy_vector(NULL, pairs[i].dtype, 0), back = {0};
         DLTensor theirs = convoy_to_dlpack(&tensor, host);

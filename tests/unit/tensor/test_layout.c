@@ -332,7 +332,7 @@ TEST(each_bad_field_is_named)
     assert_int_equal(layout_init(&layout, NULL, LAYOUT_READ, "in"), CONVOY_ERR_ARGUMENT);
     assert_contains(convoy_last_error(), "`in` is NULL");
     assert_refused_with(data, NULL, CONVOY_ERR_ARGUMENT, "NULL data");
-    assert_refused_with(dtype, 18, CONVOY_ERR_ARGUMENT, "dtype 18");
+    assert_refused_with(dtype, 22, CONVOY_ERR_ARGUMENT, "dtype 22");
     assert_refused_with(memory, 3, CONVOY_ERR_ARGUMENT, "memory 3");
     assert_refused_with(ndim, 13, CONVOY_ERR_ARGUMENT, "ndim 13");
     assert_refused_with(shape[0], -4, CONVOY_ERR_ARGUMENT, "shape[0]");
