@@ -120,7 +120,9 @@ def subscribe(options: argparse.Namespace) -> None:
         os.write(1, f"{subscription.version if is_whole else 'mixed'}\n".encode())
 
 
-def start_subscriber(options: argparse.Namespace, stack: contextlib.ExitStack, host: int | None) -> Process:
+def start_subscriber(
+    options: argparse.Namespace, stack: contextlib.ExitStack, host: int | None
+) -> Process:
     return start(stack, host, "subscribe", "--mib", options.mib, "--folder", options.folder)
 
 
@@ -139,7 +141,9 @@ def read_versions(subscriber: Process, patience: float) -> list[int]:
 class Learner:
     def __init__(self, options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         settings = {"address_file": options.folder / "job", "listen": "10.77.0.254", "log": "error"}
-        self.member = stack.enter_context(convoy.create(role="learner", peer_timeout=600, **settings))
+        self.member = stack.enter_context(
+            convoy.create(role="learner", peer_timeout=600, **settings)
+        )
         self.feed, self.state = self.member.publisher("state"), make_state(options.mib)
         self.version = 0
 
@@ -199,7 +203,10 @@ def churn(options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
             checked += fresh
             if subscriber.poll() is not None:
                 raise SystemExit("a subscriber has failed")
-        if sum(map(bool, fetches)) < len(hosts) - 1 or not fetches[slot := random.randrange(len(hosts))]:
+        if (
+            sum(map(bool, fetches)) < len(hosts) - 1
+            or not fetches[slot := random.randrange(len(hosts))]
+        ):
             continue
         stacks[slot].close()
         subscribers[slot], fetches[slot] = start_subscriber(options, stacks[slot], hosts[slot]), 0
@@ -209,7 +216,9 @@ def churn(options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("what", choices=["spread", "publish", "churn", "subscribe"])
     parser.add_argument("--mib", type=int, help="of the state (256, 64 and 8)")
     parser.add_argument("--rounds", type=int, default=3)

@@ -75,9 +75,13 @@ def learn(folder: Path) -> None:
                 episode, played_with = member.recv(library=torch)
                 episodes += [episode] if played_with == version else []
         score = statistics.mean(len(each["seen"]) for each in episodes)
-        print(f"version {version:3}: {score:3.0f} steps, {len(member.members('collector'))} collectors")
+        print(
+            f"version {version}: {score:3.0f} steps, {len(member.members('collector'))} collectors"
+        )
         if score < 490:
-            improve(model, optimizer, {key: torch.cat([e[key] for e in episodes]) for key in episode})
+            improve(
+                model, optimizer, {key: torch.cat([e[key] for e in episodes]) for key in episode}
+            )
 
 
 def collect(folder: Path) -> None:

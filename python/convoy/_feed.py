@@ -78,7 +78,9 @@ class Subscription(_Feed):
         would. It raises StateLostError once if a restart has taken the versions back."""
         return self._take(self._claim(timeout), into=into, library=library, device=device)
 
-    def poll(self, *, into: object = None, library: ModuleType = numpy, device: object = None) -> Any:
+    def poll(
+        self, *, into: object = None, library: ModuleType = numpy, device: object = None
+    ) -> Any:
         """As ``fetch``, but returns None if no new version has arrived."""
         try:
             return self.fetch(into=into, timeout=0, library=library, device=device)

@@ -235,7 +235,10 @@ class Member(MemberOperations[None, Envelope]):
         """Waits for a live member with this role, and returns the latest to have come in."""
         request = _start_find(self._handle, role)
         try:
-            if timeout is not None and _core.wait_any((request._handle,), milliseconds(timeout)) is None:
+            if (
+                timeout is not None
+                and _core.wait_any((request._handle,), milliseconds(timeout)) is None
+            ):
                 raise TimeoutError(f"no member with the role {role!a} came within {timeout} s")
             return request.wait()
         finally:

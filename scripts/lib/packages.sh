@@ -19,7 +19,7 @@ install_packages() {
     done
     ((${#missing[@]} > 0)) || return 0
 
-    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+    local apt=(flock "${BASH_SOURCE[0]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
     if ((EUID != 0)); then
         if ! command -v sudo >/dev/null; then
             echo "Packages are missing. As root, run: apt-get install ${missing[*]}" >&2

@@ -10,7 +10,7 @@ struct trace;
 enum { TRACE_TEXT_SIZE = 256 }; /* enough to describe an operation */
 
 /* Creates the file, or adds to one that is such a trace. */
-convoy_status trace_open(const char *path, struct trace **trace);
+convoy_status trace_open(const char *path, struct trace **opened);
 void trace_close(struct trace *trace);
 
 void trace_name(struct trace *trace, convoy_id id, const char *name);

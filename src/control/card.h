@@ -38,7 +38,7 @@ static inline uint64_t card_host(const struct card *card)
 }
 
 /* The most that card_put writes. */
-enum { CARD_MAX_SIZE = 48 + sizeof(cpu_set_t) + 2 * CONVOY_MAX_NAME + ADDRESS_SIZE };
+enum { CARD_MAX_SIZE = 48 + sizeof(cpu_set_t) + (size_t)2 * CONVOY_MAX_NAME + ADDRESS_SIZE };
 
 static inline void card_put(struct writer *writer, const struct card *card)
 {

@@ -289,7 +289,7 @@ void routes_plan(struct routes *routes, int64_t now)
         begin_round(routes);
     /* The chain begins with another host each time, which shows up a slow one at its head. */
     size_t start = 0;
-    for (size_t skipped = routes->rounds % routes->host_count; skipped > 0; skipped--)
+    for (size_t skipped = routes->rounds % MAX(routes->host_count, 1); skipped > 0; skipped--)
         start = routes->parties[start]->after;
     for (size_t i = 0; i < routes->count; i++)
         find_source(routes, routes->parties[(start + i) % routes->count], now);

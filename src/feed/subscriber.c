@@ -248,7 +248,7 @@ convoy_status convoy_fetch(convoy_feed *feed, int timeout_ms, uint64_t *version,
         status = await_news(feed, timeout_ms);
     if (status != CONVOY_OK)
         return status;
-    struct version delivered;
+    struct version delivered = {0};
     convoy_tag tag = feed_new_tag();
     status = deliver(subscriber_of(feed), tag, &delivered);
     pthread_mutex_unlock(&feed->lock);

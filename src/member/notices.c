@@ -11,13 +11,18 @@ struct notice {
     uint64_t token;
 };
 
+/* False if the descriptor has no room. */
+static bool deliver(const struct notice *notice)
+{
+    return write(notice->fd, &notice->token, sizeof notice->token) >= 0 || errno != EAGAIN;
+}
+
 /* Writes as many as there is room for. A full descriptor is tried once for a run of its notices. */
 void notices_retry(convoy_member *member)
 {
     int full = -1;
     list_each_safe (struct notice, notice, &member->requests.notices, node) {
-        if (notice->fd == full ||
-            (write(notice->fd, &notice->token, sizeof notice->token) < 0 && errno == EAGAIN)) {
+        if (notice->fd == full || !deliver(notice)) {
             full = notice->fd;
             continue;
         }
@@ -30,7 +35,7 @@ void notices_give(convoy_request *request)
 {
     struct notice *notice = request->notice;
     request->notice = NULL;
-    if (write(notice->fd, &notice->token, sizeof notice->token) < 0 && errno == EAGAIN)
+    if (!deliver(notice))
         list_append(&request->member->requests.notices, &notice->node);
     else
         free(notice);
@@ -54,7 +59,8 @@ convoy_status notices_ask(convoy_request *request, int fd, uint64_t token)
 
 void notices_destroy(convoy_member *member)
 {
-    notices_retry(member);
-    list_each_safe (struct notice, notice, &member->requests.notices, node)
+    list_each_safe (struct notice, notice, &member->requests.notices, node) {
+        deliver(notice);
         free(notice);
+    }
 }

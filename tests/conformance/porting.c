@@ -209,7 +209,8 @@ static void mpi_advances(struct job *job)
         MPI_Send(memset(halo, 7, LARGE), LARGE, MPI_BYTE, 0, 77, MPI_COMM_WORLD);
     if (level != MPI_THREAD_SERIALIZED)
         EXPECT_OK(convoy_barrier(job->world, NULL));
-    side_wait(&request); /* NOLINT(clang-analyzer-optin.mpi.MPI-Checker) */
+    side_wait(&request);
+    /* NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): side_wait has ended it */
     EXPECT(job->rank > 1 || halo[LARGE - 1] == 7);
     free(halo);
 }

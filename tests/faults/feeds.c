@@ -175,7 +175,7 @@ static void no_version_is_mixed_while_relays_die(void)
 
 static void a_version_crosses_each_card_once(void)
 {
-    words = 2 * LARGE;
+    words = (size_t)2 * LARGE;
     rig_host_count = 4;
     const rig_process *learner = start_learner();
     size_t size = words * sizeof(uint64_t);
@@ -299,7 +299,7 @@ static void cut_off(int frozen)
     rig_join(RIG_WHERE, be_told_to_join_again);
     rig_await("found", 1);
     rig_freeze(rig_at(frozen));
-    rig_sleep_ms(2 * RIG_PEER_TIMEOUT_MS);
+    rig_sleep_ms((uint64_t)2 * RIG_PEER_TIMEOUT_MS);
     rig_thaw(rig_at(frozen));
 }
 

@@ -177,7 +177,7 @@ static void run_ring(struct reader input)
     size_t size = ring_window_size(RAIL_CAPACITY), cells_end = ring_window_size(0);
     struct ring ring = {0}, other = {0};
     struct bell bell = {0};
-    struct mapping mapping = {.id = 0, .base = region, .size = sizeof region};
+    struct mapping mapping = {.id = 0, .base = (uintptr_t)region, .size = sizeof region};
     for (int i = 0; i < 2; i++) {
         windows[i] = windows[i] ? windows[i] : aligned_alloc(CACHE_LINE, size);
         REQUIRE(windows[i]);

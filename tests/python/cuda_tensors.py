@@ -129,13 +129,15 @@ def exchange(member):
 
 def publish_and_fetch():
     values = numpy.arange(500_000, dtype="float32")
-    with convoy.create(role="learner", secret="s") as learner:
-        with convoy.join(learner.address, secret="s") as collector:
-            learner_feed, feed = learner.publisher("weights"), collector.subscribe("learner", "weights")
-            version = learner_feed.publish({"layer": StreamedVector(values, device=1)})
-            into = {"layer": StreamedVector(0 * values, device=5)}
-            assert feed.fetch(into=into, timeout=PATIENCE) is not None and feed.version == version
-            assert (into["layer"].download() == values).all()
+    with (
+        convoy.create(role="learner", secret="s") as learner,
+        convoy.join(learner.address, secret="s") as collector,
+    ):
+        published, feed = learner.publisher("weights"), collector.subscribe("learner", "weights")
+        version = published.publish({"layer": StreamedVector(values, device=1)})
+        into = {"layer": StreamedVector(0 * values, device=5)}
+        feed.fetch(into=into, timeout=PATIENCE)
+        assert feed.version == version and (into["layer"].download() == values).all()
 
 
 if __name__ == "__main__":

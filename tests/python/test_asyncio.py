@@ -57,7 +57,7 @@ def test_loops_on_several_threads_get_their_own(worlds):
             assert value == 3
         return True
 
-    assert all([each.result(PATIENCE) for each in [in_thread(run, total(w)) for w in worlds]])
+    assert all(each.result(PATIENCE) for each in [in_thread(run, total(w)) for w in worlds])
 
 
 def test_cancelling_a_task_cancels_its_request(pair):

@@ -71,7 +71,10 @@ def test_a_nest_is_received_in_place_by_key(pair):
     [
         (lambda into: into.pop("bias"), r"into\['bias'\] is missing"),
         (lambda into: into.update(more=numpy.zeros(1)), r"into\['more'\] is a tensor, but"),
-        (lambda into: into.update(bias=numpy.zeros(1)), r"\['bias'\] is float64 \(1,\), but.* int8"),
+        (
+            lambda into: into.update(bias=numpy.zeros(1)),
+            r"\['bias'\] is float64 \(1,\), but.* int8",
+        ),
         (
             lambda into: setattr(into["layers"][0], "weight", numpy.zeros((3, 2), "f")),
             r"into\['layers'\]\[0\]\['weight'\] is float32 \(3, 2\)",
@@ -136,7 +139,9 @@ def test_a_subscriber_gets_the_newest_snapshot_and_skips_the_rest(learner, colle
 
 def test_feeds_stay_out_of_the_programs_messages_and_of_each_other(learner, collector):
     feeds = {name: learner.publisher(name) for name in ("a", "b")}
-    followers = [(name, of.subscribe("learner", name)) for name in "aab" for of in (learner, collector)]
+    followers = [
+        (name, of.subscribe("learner", name)) for name in "aab" for of in (learner, collector)
+    ]
     for name, feed in feeds.items():
         feed.publish(name)
     for name, follower in followers:
@@ -180,7 +185,9 @@ def test_leaving_ends_a_fetch(collector):
 
 def test_a_state_dict_reaches_a_model(learner, collector):
     torch = pytest.importorskip("torch", reason="no PyTorch")
-    ours, theirs = (torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.BatchNorm1d(5)) for _ in "12")
+    ours, theirs = (
+        torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.BatchNorm1d(5)) for _ in "12"
+    )
     ours(torch.randn(4, 3))
     feed = learner.publisher("model")
     feed.publish(ours.state_dict())

@@ -1,5 +1,5 @@
 /* A seeded simulator that hosts the shipped control plane, groups and collectives; see
- * docs/agreement.md.
+ * docs/testing.md.
  *
  *   trainer.c   the application of each member: the training loop
  *   host.c      its library: drives the group, routes messages and implements the port
