@@ -54,7 +54,7 @@ static void malformed_tensors(struct job *job)
         convoy_vector(NULL, CONVOY_INT32, 16),
         convoy_vector(memory, CONVOY_INT32, -1),
         convoy_vector(memory, CONVOY_INT32, INT64_MAX),
-        convoy_vector(memory, (convoy_dtype)18, 16),
+        convoy_vector(memory, (convoy_dtype)22, 16),
         convoy_vector(memory, (convoy_dtype)-1, 16),
         convoy_array(memory, CONVOY_INT32, -1, (int64_t[]){16}),
         convoy_array(memory, CONVOY_INT32, CONVOY_MAX_DIMS + 1, (int64_t[CONVOY_MAX_DIMS + 1]){1}),
@@ -136,7 +136,7 @@ static void transfers(struct job *job)
     EXPECT_REFUSED(convoy_group_send(job->world, 0, CONVOY_ANY_TAG, &good, NULL), "tag");
     EXPECT_REFUSED(convoy_group_recv(NULL, 0, 0, &good, NULL, NULL), "group");
     EXPECT_REFUSED(convoy_group_recv(job->world, job->size, 0, &good, NULL, NULL), "from");
-    EXPECT_REFUSED(convoy_group_recv(job->world, -2, 0, &good, NULL, NULL), "from");
+    EXPECT_REFUSED(convoy_group_recv(job->world, -3, 0, &good, NULL, NULL), "from");
 }
 
 static void requests(struct job *job)
@@ -176,7 +176,7 @@ static void groups(struct job *job)
 
     EXPECT_REFUSED(convoy_allreduce(NULL, &good, &good, CONVOY_SUM, NULL), "group");
     EXPECT_REFUSED(convoy_allreduce(world, &good, &good, (convoy_op)0, NULL), "op");
-    EXPECT_REFUSED(convoy_allreduce(world, &good, &good, (convoy_op)9, NULL), "op");
+    EXPECT_REFUSED(convoy_allreduce(world, &good, &good, (convoy_op)14, NULL), "op");
     EXPECT_REFUSED(convoy_broadcast(NULL, &good, 0, NULL), "group");
     EXPECT_REFUSED(convoy_broadcast(world, &good, -1, NULL), "root");
     EXPECT_REFUSED(convoy_broadcast(world, &good, job->size, NULL), "root");
@@ -216,7 +216,7 @@ static void parts(struct job *job)
     EXPECT_REFUSED(convoy_gather(NULL, &part, &whole, NULL, 0, NULL), "group");
     EXPECT_REFUSED(convoy_scatter(NULL, &whole, &part, NULL, 0, NULL), "group");
     EXPECT_REFUSED(convoy_reduce(world, &part, &part, (convoy_op)0, 0, NULL), "`op`");
-    EXPECT_REFUSED(convoy_reduce_scatter(world, &whole, &part, NULL, (convoy_op)9, NULL), "`op`");
+    EXPECT_REFUSED(convoy_reduce_scatter(world, &whole, &part, NULL, (convoy_op)14, NULL), "`op`");
     for (int root = -1; root <= job->size; root += job->size + 1) {
         EXPECT_REFUSED(convoy_reduce(world, &part, &part, CONVOY_SUM, root, NULL), "root");
         EXPECT_REFUSED(convoy_gather(world, &part, &whole, NULL, root, NULL), "root");
@@ -364,7 +364,7 @@ static void descriptions(struct job *job)
         EXPECT_TEXT(convoy_dtype_name(dtype), dtypes[dtype - CONVOY_BOOL].name);
         EXPECT_EQUAL(convoy_dtype_size(dtype), dtypes[dtype - CONVOY_BOOL].size);
     }
-    EXPECT(!convoy_dtype_name((convoy_dtype)0) && convoy_dtype_size((convoy_dtype)18) == 0);
+    EXPECT(!convoy_dtype_name((convoy_dtype)0) && convoy_dtype_size((convoy_dtype)22) == 0);
 
     static const char *const errors[] = {"ARGUMENT",    "MISMATCH",    "PEER_LOST", "TIMEOUT",
                                          "UNREACHABLE", "DENIED",      "EXPELLED",  "STATE_LOST",
