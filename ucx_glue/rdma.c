@@ -109,7 +109,7 @@ static void drop_packet(struct packet *packet)
         free(packet);
         return;
     }
-    list_append(pool->spares.next, &packet->node); /* first: it is still in the cache */
+    list_prepend(&pool->spares, &packet->node); /* first: it is still in the cache */
     pool->spare_count++;
 }
 

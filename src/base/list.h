@@ -29,6 +29,11 @@ static inline void list_append(struct list *list, struct list *node)
     list->previous = node;
 }
 
+static inline void list_prepend(struct list *list, struct list *node)
+{
+    list_append(list->next, node);
+}
+
 /* Does nothing to a node that is in no list. */
 static inline void list_remove(struct list *node)
 {
@@ -64,16 +69,19 @@ static inline void *list_item(const struct list *list, struct list *node, size_t
 /* NULL if the list is empty. */
 #define list_first(list, type, field) ((type *)list_item(list, (list)->next, offsetof(type, field)))
 
+/* NULL after the last item. */
+#define list_next(list, item, type, field) \
+    ((type *)list_item(list, (item)->field.next, offsetof(type, field)))
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): `type` and `item` form a declaration. */
 #define list_each(type, item, list, field)                 \
     for (type *item = list_first(list, type, field); item; \
-         item = list_item(list, item->field.next, offsetof(type, field)))
+         item = list_next(list, item, type, field))
 
 /* The body may remove or free `item`, but no other node. */
-#define list_each_safe(type, item, list, field)                                                  \
-    for (type *item = list_first(list, type, field), *item##_next;                               \
-         item && (item##_next = list_item(list, item->field.next, offsetof(type, field)), true); \
-         item = item##_next)
+#define list_each_safe(type, item, list, field)                    \
+    for (type *item = list_first(list, type, field), *item##_next; \
+         item && (item##_next = list_next(list, item, type, field), true); item = item##_next)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 #endif

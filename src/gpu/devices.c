@@ -205,6 +205,6 @@ struct block *block_take(struct devices *devices, size_t size, struct fault *fau
 void block_give_back(struct devices *devices, struct block *block)
 {
     list_remove(&block->node);
-    list_append(spares_of(devices, block->size)->next, &block->node); /* first: it is cached */
+    list_prepend(spares_of(devices, block->size), &block->node); /* first: it is cached */
     devices->pinned_in_use -= block->size;
 }

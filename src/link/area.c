@@ -90,7 +90,7 @@ static void recycle(struct links *links, struct area *block)
         area_free(block);
         return;
     }
-    list_append(links->spare_blocks.next, &block->node); /* first: it is still in the cache */
+    list_prepend(&links->spare_blocks, &block->node); /* first: it is still in the cache */
     links->spare_block_count++;
 }
 

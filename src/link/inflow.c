@@ -82,7 +82,7 @@ static void close_gap(struct track *track, struct batch *batch)
 {
     struct inflow *in = &track->link->stream->in;
     for (; batch && batch->number == in->received && !batch->track;
-         batch = list_item(&in->arrived, batch->node.next, offsetof(struct batch, node))) {
+         batch = list_next(&in->arrived, batch, struct batch, node)) {
         in->received++;
         if (batch->asks)
             owe_news(track);

@@ -142,11 +142,11 @@ const char *probe_diagnosis(const struct attempt *attempt);
 
 enum { FINDING_SIZE = 512 };
 
-/* Names the track, followed by ": REASON". */
-void report_word_finding(const struct track *track, const char *reason, char finding[FINDING_SIZE]);
-
 /* Keeps a finding of either end, and the caveats of the track's attempt. */
 void report_note_failure(struct track *track, const char *finding, bool theirs);
+
+/* Words this end's finding, the track's name followed by ": REASON", and keeps it. */
+void report_own_failure(struct track *track, const char *reason, char finding[FINDING_SIZE]);
 
 void report_choice(const struct link *link);
 

@@ -235,7 +235,7 @@ bool outflow_take_news(struct stream *stream, const struct batch_header *header)
     for (; out->acknowledged < header->received; out->acknowledged++) {
         struct batch *batch = container_of(out->kept.next, struct batch, node);
         if (out->unsent == batch)
-            out->unsent = list_item(&out->kept, batch->node.next, offsetof(struct batch, node));
+            out->unsent = list_next(&out->kept, batch, struct batch, node);
         out->kept_cost -= batch_cost(batch);
         batch_free(batch);
         stream->link->upkeep.stalled = stream->link->upkeep.stranded = 0;

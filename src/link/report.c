@@ -21,14 +21,6 @@ static struct name name_of(const struct track *track)
     return name;
 }
 
-void report_word_finding(const struct track *track, const char *reason, char finding[FINDING_SIZE])
-{
-    text_copy(finding, FINDING_SIZE, name_of(track).text);
-    if (track->attempt.caveat != CAVEAT_NONE && track->address.size > 0)
-        text_append(finding, FINDING_SIZE, " (%s)", ip_format(&track->address).text);
-    text_append(finding, FINDING_SIZE, ": %s", reason);
-}
-
 /* Ports tend to fail alike, so a reason is spelt out only once. Rounds add only what is new. */
 static void note_finding(struct search *search, const char *finding, bool theirs)
 {
@@ -58,6 +50,15 @@ void report_note_failure(struct track *track, const char *finding, bool theirs)
         note_finding(search, caveat_text(track->attempt.caveat), false);
     if (track->attempt.their_caveat != CAVEAT_NONE)
         note_finding(search, caveat_text(track->attempt.their_caveat), true);
+}
+
+void report_own_failure(struct track *track, const char *reason, char finding[FINDING_SIZE])
+{
+    text_copy(finding, FINDING_SIZE, name_of(track).text);
+    if (track->attempt.caveat != CAVEAT_NONE && track->address.size > 0)
+        text_append(finding, FINDING_SIZE, " (%s)", ip_format(&track->address).text);
+    text_append(finding, FINDING_SIZE, ": %s", reason);
+    report_note_failure(track, finding, false);
 }
 
 void report_gather_failures(struct link *link, bool all)
@@ -175,9 +176,8 @@ bool link_report_rail(const struct link *link, const struct track **cursor,
 {
     const struct track *track;
     do {
-        track = *cursor =
-            list_item(&link->tracks, *cursor ? (*cursor)->node.next : link->tracks.next,
-                      offsetof(struct track, node));
+        track = *cursor = *cursor ? list_next(&link->tracks, *cursor, struct track, node)
+                                  : list_first(&link->tracks, struct track, node);
     } while (track && track->state == TRACK_DOWN && !track->remark[0]);
     if (!track)
         return false;

@@ -54,8 +54,7 @@ void link_break(struct link *link, const char *reason)
     char finding[FINDING_SIZE];
     if (link->track) {
         link->track->loss_is_untold = false;
-        report_word_finding(link->track, reason, finding);
-        report_note_failure(link->track, finding, false);
+        report_own_failure(link->track, reason, finding);
         report_gather_failures(link, true);
     }
     give_up(link);

@@ -284,7 +284,7 @@ bool stripe_send(struct stream *stream)
         return true;
     stream->clock = now_of(stream->link);
     for (struct batch *batch; (batch = out->unsent) && batch != out->filling;
-         out->unsent = list_item(&out->kept, batch->node.next, offsetof(struct batch, node)))
+         out->unsent = list_next(&out->kept, batch, struct batch, node))
         if (!batch->track && !send_batch(choose_track(stream, batch), batch))
             return false;
     return true;

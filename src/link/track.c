@@ -116,8 +116,7 @@ void track_fail(struct track *track, const char *reason)
 {
     char finding[FINDING_SIZE] = "";
     if (reason[0])
-        report_word_finding(track, reason, finding);
-    report_note_failure(track, finding, false);
+        report_own_failure(track, reason, finding);
     if (track->state >= TRACK_UP)
         upkeep_note_loss(track, reason[0]);
     struct writer body = {0};

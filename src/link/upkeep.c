@@ -192,8 +192,7 @@ static bool is_moving(struct track *track)
 static void silence_track(struct track *track)
 {
     char finding[FINDING_SIZE];
-    report_word_finding(track, STOPPED, finding);
-    report_note_failure(track, finding, false);
+    report_own_failure(track, STOPPED, finding);
     upkeep_note_loss(track, true);
     track->state = TRACK_SILENT;
     track->age = 0;
