@@ -69,7 +69,8 @@ def spread_as_rank(options: argparse.Namespace) -> None:
             member.recv(into=state)
 
     def broadcast() -> None:
-        for work in [dist.broadcast(torch.from_numpy(each), 0, async_op=True) for each in state]:
+        works = [dist.broadcast(torch.from_numpy(each), 0, async_op=True) for each in state]
+        for work in filter(None, works):
             work.wait()
 
     ways: dict[str, Callable[[], object]] = {

@@ -82,7 +82,8 @@ void work_copy(struct work *work, const struct layout *layout, size_t offset, si
                void *packed, enum layout_access access)
 {
     int gpu = layout->gpu;
-    if (work_failed(work) || size == 0)
+    bool is_in_place = layout->contiguous && (char *)layout->data + offset == packed;
+    if (work_failed(work) || size == 0 || is_in_place)
         return;
     if (gpu)
         note_queued(work,

@@ -111,7 +111,7 @@ void messages_leave(struct messages *messages, const struct fault *why, int64_t 
     list_each (struct mailbox, mailbox, &messages->mailboxes, node) {
         if (!link_is_open(mailbox->link))
             continue;
-        mailbox->is_mute = true;
+        mailbox->is_mute = !link_is_loop(mailbox->link); /* which carries no goodbye */
         send_fail(mailbox, NULL, why);
         if (link_is_loop(mailbox->link))
             continue;

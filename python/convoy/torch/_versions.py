@@ -179,7 +179,7 @@ class Adapter(dist.ProcessGroup):
     """Passes calls to the backend, or for devices that are not Convoy's to the group ``others``."""
 
     def __init__(self, backend: Any, store: Any, devices: list[str], others: Any = None) -> None:
-        super().__init__(backend.group.rank, backend.group.size)  # type: ignore[call-arg]
+        super().__init__(backend.group.rank, backend.group.size)  # type: ignore[call-arg, unused-ignore]
         self.backend = backend
         self._store = store
         self._devices = devices
