@@ -19,7 +19,8 @@ extern "C" {
  *
  * While a call blocks, it also lets the program's own MPI operations advance: on any thread under
  * MPI_THREAD_MULTIPLE, on the main thread under MPI_THREAD_SINGLE and MPI_THREAD_FUNNELED, and not
- * under MPI_THREAD_SERIALIZED, where only the program knows whose turn it is.
+ * under MPI_THREAD_SERIALIZED, where only the program knows whose turn it is. Without ULFM it does
+ * not in a job that is to outlive its ranks, since Open MPI would abort at a death.
  *
  * CONVOY_ERR_UNSUPPORTED if the program runs on another MPI than Convoy was built for. */
 convoy_status convoy_init_mpi(MPI_Comm comm, const convoy_config *config, convoy_member **member);

@@ -46,7 +46,7 @@ struct carrier {
     MPI_Comm comm;
     pthread_t thread;
     int level;
-    bool used;
+    bool used, has_ulfm, is_to_outlive_ranks;
     struct list rails;
     struct list cancelled, abandoned; /* slots: receives yet to be cancelled, and all others */
 };
@@ -251,12 +251,16 @@ static bool progress(struct transport *transport)
 }
 
 /* MPI has no call that only makes progress, but a probe that finds nothing must make some. It goes
- * past any profiler, since it is none of the program's calls. */
-static bool serve_program(struct transport *transport)
+ * past any profiler, since it is none of the program's calls.
+ *
+ * Without ULFM, Open MPI aborts when its progress meets the broken socket of a dead rank, whatever
+ * the error handler. It may meet that before Convoy knows of the death. */
+static bool serve_program(struct transport *transport, bool has_lost_a_rank)
 {
     const struct carrier *carrier = container_of(transport, struct carrier, transport);
     int may_call = carrier->level == MPI_THREAD_MULTIPLE, found;
-    if (!mpi_is_running())
+    bool may_abort = !carrier->has_ulfm && (carrier->is_to_outlive_ranks || has_lost_a_rank);
+    if (may_abort || !mpi_is_running())
         return false;
     if (carrier->level < MPI_THREAD_SERIALIZED)
         PMPI_Is_thread_main(&may_call);
@@ -293,6 +297,13 @@ static bool libfabric_is_loaded(void)
     return handle != NULL;
 }
 
+/* mpirun hands its --mca options to the ranks in their environment. */
+static bool is_switched_on(const char *variable)
+{
+    const char *value = getenv(variable);
+    return value && !strchr("0fFnNdD", value[0]);
+}
+
 struct transport *carrier_create(MPI_Comm comm, int any_source, int proc_null)
 {
     static const struct transport_methods methods = {.prepare = prepare,
@@ -313,6 +324,11 @@ struct transport *carrier_create(MPI_Comm comm, int any_source, int proc_null)
                                             .any_source = any_source,
                                             .proc_null = proc_null,
                                             .path = PATH_MPI};
+    carrier->has_ulfm = is_switched_on("OMPI_MCA_mpi_ft_enable");
+    /* Open MPI 5 does not tell a rank that its job is recoverable, but such a job needs the first.
+     */
+    carrier->is_to_outlive_ranks = is_switched_on("OMPI_MCA_async_mpi_finalize") ||
+                                   is_switched_on("OMPI_MCA_orte_enable_recovery");
     carrier->comm = comm;
     carrier->thread = pthread_self();
     list_init(&carrier->transport.node);

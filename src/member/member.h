@@ -57,7 +57,7 @@ struct peers {
     struct list wishers; /* those that want to enter a group */
     struct list finds;   /* requests that wait for a role */
     size_t live_count, most_live, former_count, gone_count;
-    bool locals_changed;
+    bool locals_changed, has_lost_a_founder;
 };
 
 /* See absent.c. */

@@ -175,6 +175,7 @@ static void bury(struct peer *peer, const struct control_event *event)
     member_drain(member, peer);
     peer_mark_gone(peer, event->standing);
     bool left = peer->standing == STANDING_LEFT, is_news = !event->past && peer->known;
+    member->peers.has_lost_a_founder |= !left && peer->card.id < (convoy_id)member->launcher.size;
     if (is_news)
         log_line(&member->settings.log, left || member->leaving ? LOG_INFO : LOG_WARNING, "%s",
                  peer->fault.text);

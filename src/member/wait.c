@@ -139,7 +139,8 @@ static void sleep_on_bell(convoy_member *member, struct waiter *waiter, int64_t 
 static void serve_mpi(convoy_member *member, struct waiter *waiter, int64_t now)
 {
     if (member->mpi && now - waiter->delay.since >= MPI_DELAY)
-        waiter->serves_mpi = member->mpi->methods->serve_program(member->mpi);
+        waiter->serves_mpi =
+            member->mpi->methods->serve_program(member->mpi, member->peers.has_lost_a_founder);
 }
 
 /* False once the deadline has passed. */

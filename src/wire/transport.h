@@ -35,8 +35,8 @@ struct transport_methods {
     /* All rails are closed first, and all pins undone. */
     void (*destroy)(struct transport *transport);
     /* Of the mpi path alone, whether it is in use or not: lets the program's own MPI operations
-     * advance. False if this thread may not. */
-    bool (*serve_program)(struct transport *transport);
+     * advance. False if this thread may not, or if a rank's death would then end this one. */
+    bool (*serve_program)(struct transport *transport, bool has_lost_a_rank);
     /* Of the shm path alone: zeroed memory that peers can map. */
     struct region *(*allocate)(struct transport *transport, size_t size);
     void (*release)(struct transport *transport, struct region *region);
